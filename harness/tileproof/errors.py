@@ -1,0 +1,35 @@
+"""The errors that users meet. Each message is complete, so none needs a traceback."""
+
+
+class TileproofError(Exception):
+    """The base of every error that tileproof raises on purpose."""
+
+
+class BadInput(TileproofError, ValueError):
+    """A call, option or file that can't be used as given."""
+
+
+class TilingError(BadInput):
+    """A tiling that is malformed, or that does not fit the chip."""
+
+
+class BackendUnavailable(TileproofError):
+    """A back end that was asked for can't run on this host."""
+
+
+class Unsupported(TileproofError):
+    """The back end's documented types, shapes or values exclude this case."""
+
+
+class KernelError(TileproofError):
+    """The kernel did not compile, or did not run to its end."""
+
+
+class GoldenError(TileproofError):
+    """A stored golden is missing, stale or damaged."""
+
+
+def first_line(error: BaseException) -> str:
+    """A foreign exception as one line, for a message of our own."""
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__

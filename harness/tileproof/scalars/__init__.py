@@ -1,0 +1,1 @@
+"""Data types, typed scalars and rounding."""

@@ -1,0 +1,135 @@
+"""Conversions that round exactly once.
+
+torch and ml_dtypes take fp64 to 16 bits through fp32, which rounds twice, and numpy's fp16 casts are slow.
+"""
+
+import math
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from tileproof.jit import jit
+from tileproof.scalars.dtypes import BF16, FP16, FP32, FP64, Array, DType, bits_of, dtype
+
+_EXPONENT_FIELD = 0x7FF << 52
+
+
+def widen(values: Array) -> Array:
+    """Floats narrower than fp32 as fp32, on which numpy is fast; other arrays as they are."""
+    if values.dtype == np.float16:
+        out = np.empty(values.shape, np.float32)
+        _decode_fp16(bits_of(values).ravel(), out.reshape(-1))
+        return out
+    return values.astype(dtype(values.dtype).accumulator.numpy, copy=False)
+
+
+def to_fp64(values: Array) -> Array:
+    with np.errstate(invalid="ignore"):
+        return widen(values).astype(np.float64, copy=False)
+
+
+def convert(values: ArrayLike, to: DType) -> Array:
+    """`values` in the type `to`.
+
+    A float result is rounded once, to nearest even. An integer wraps to a narrower one. A float becomes an
+    integer by truncation, saturating at the limits, with NaN as 0.
+    """
+    array = np.asarray(values)
+    if array.dtype == to.numpy:
+        return array
+    array = widen(array)
+    with np.errstate(over="ignore", invalid="ignore"):
+        if to.is_float and to.bits < 32:
+            return _round_to_narrow_float(array, to)
+        if to.is_integer and array.dtype.kind == "f":
+            return _truncate(array, to)
+        return array.astype(to.numpy, copy=False)
+
+
+def ulp(values: Array, of: DType) -> Array:
+    """The gap between neighbouring values of the type `of` around each of `values`, in fp64."""
+    values = to_fp64(values)
+    out = np.empty(values.shape)
+    _fill_ulps(values.ravel(), of.epsilon, of.smallest_normal, of.max, out.reshape(-1))
+    return out
+
+
+def _round_to_narrow_float(array: Array, to: DType) -> Array:
+    if array.dtype.kind != "f":
+        array = _to_fp64_rounding_to_odd(array)
+    if to in (FP16, BF16):
+        out = np.empty(array.shape, to.numpy)
+        _encode_16_bits(array.ravel(), to.mantissa_bits, to.min_exponent, bits_of(out).reshape(-1))
+        return out
+    gap = ulp(array, to)
+    return np.asarray(np.rint(array / gap) * gap).astype(FP32.numpy).astype(to.numpy)
+
+
+def _to_fp64_rounding_to_odd(integers: Array) -> Array:
+    """Keeps a trace of the bits that fp64 drops, so that a second rounding is still right."""
+    if integers.itemsize == 8:
+        kind = integers.dtype.type
+        low = integers & kind(0x7FF)
+        sticky = (integers - low) | np.where(low != 0, kind(0x800), kind(0))
+        integers = np.where(np.abs(integers.astype(np.float64)) >= 2.0**53, sticky, integers)
+    return integers.astype(FP64.numpy)
+
+
+def _truncate(floats: Array, to: DType) -> Array:
+    whole = np.trunc(floats.astype(np.float64))
+    too_big = whole >= float(to.max + 1)
+    inside = np.where(too_big | np.isnan(whole), 0, np.maximum(whole, float(to.min)))
+    return np.where(too_big, np.array(to.max, to.numpy), inside.astype(to.numpy))
+
+
+@jit
+def power_of_two_below(magnitude: float) -> float:
+    return np.int64(np.float64(magnitude).view(np.int64) & _EXPONENT_FIELD).view(np.float64)  # type: ignore[return-value]
+
+
+@jit
+def scalar_ulp(value: float, epsilon: float, smallest_normal: float, largest: float) -> float:
+    magnitude = abs(value)
+    magnitude = magnitude if magnitude < largest else largest
+    return power_of_two_below(magnitude if magnitude > smallest_normal else smallest_normal) * epsilon
+
+
+@jit
+def scalar_round(value: float, epsilon: float, smallest_normal: float, largest: float) -> float:
+    """`value` rounded to a float type, as fp64."""
+    gap = scalar_ulp(value, epsilon, smallest_normal, largest)
+    rounded: float = np.rint(value / gap) * gap
+    return rounded * math.inf if abs(rounded) > largest else rounded
+
+
+@jit
+def _fill_ulps(values: Array, epsilon: float, smallest_normal: float, largest: float, out: Array) -> None:
+    for i in range(values.size):
+        out[i] = scalar_ulp(values[i], epsilon, smallest_normal, largest)
+
+
+@jit
+def _encode_16_bits(values: Array, mantissa_bits: int, min_exponent: int, out: Array) -> None:
+    infinity = 0x7FFF >> mantissa_bits << mantissa_bits
+    lowest = min_exponent + 1023
+    for i in range(values.size):
+        value = np.float64(values[i])
+        bits = value.view(np.int64)
+        exponent = min(max(bits >> 52 & 0x7FF, lowest), 1023 + 128)
+        # The last place of `shifter` is one unit of the result, so adding it does the rounding.
+        shifter = np.int64(exponent + 52 - mantissa_bits << 52)
+        units = np.float64(abs(value) + shifter.view(np.float64)).view(np.int64) - shifter
+        code = min((exponent - lowest << mantissa_bits) + units, infinity)
+        if value != value:
+            code = infinity | 1 << mantissa_bits - 1
+        out[i] = code | bits >> 48 & 0x8000
+
+
+@jit
+def _decode_fp16(codes: Array, out: Array) -> None:
+    for i in range(codes.size):
+        magnitude = np.int32(codes[i] & 0x7FFF)
+        rebias = 0x70000000 if magnitude >= 0x7C00 else 0x38000000
+        normal = np.int32((magnitude << 13) + rebias).view(np.float32)
+        value = np.float32(magnitude) * np.float32(2.0**-24) if magnitude < 0x400 else normal
+        out[i] = -value if codes[i] & 0x8000 else value

@@ -1,0 +1,79 @@
+"""Passing tensors between numpy and torch without copying or converting them."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import xxhash
+
+from tileproof.errors import BadInput
+from tileproof.scalars.dtypes import Array, DType, dtype
+
+if TYPE_CHECKING:
+    import torch
+
+AUTOLOAD = "TORCH_DEVICE_BACKEND_AUTOLOAD"
+
+
+@contextmanager
+def without_device_autoload() -> Iterator[None]:
+    """Keeps `import torch` from loading torch_npu, which raises on a host without CANN."""
+    before = os.environ.get(AUTOLOAD)
+    os.environ[AUTOLOAD] = "0"
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ[AUTOLOAD]
+        else:
+            os.environ[AUTOLOAD] = before
+
+
+def import_torch() -> Any:
+    if "torch" not in sys.modules:
+        with without_device_autoload():
+            import torch  # noqa: F401
+    return sys.modules["torch"]
+
+
+def is_tensor(value: object) -> bool:
+    return isinstance(value, np.ndarray) or (
+        "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+    )
+
+
+def torch_dtype(kind: DType) -> torch.dtype:
+    if kind.torch is None:
+        raise BadInput(f"torch has no type for {kind}")
+    return getattr(import_torch(), kind.torch)  # type: ignore[no-any-return]
+
+
+def to_numpy(tensor: Any) -> Array:
+    """A numpy array or scalar, or a torch tensor on any device, as a contiguous array of the same type."""
+    if isinstance(tensor, np.ndarray | np.generic):
+        dtype(tensor.dtype)
+        return np.asarray(tensor, order="C")
+    if not is_tensor(tensor):
+        raise BadInput(f"expected a numpy array or a torch tensor, not {type(tensor).__name__}")
+    kind = dtype(tensor.dtype)
+    carrier = getattr(import_torch(), f"int{kind.bits}")
+    host = tensor.detach().cpu().resolve_neg().contiguous()
+    return host.view(carrier).numpy().view(kind.numpy)  # type: ignore[no-any-return]
+
+
+def to_torch(array: Array) -> torch.Tensor:
+    """A CPU tensor over the same memory."""
+    carrier = array.view(f"i{array.itemsize}")
+    return import_torch().from_numpy(carrier).view(torch_dtype(dtype(array.dtype)))  # type: ignore[no-any-return]
+
+
+def checksum(*arrays: Array) -> str:
+    digest = xxhash.xxh3_128()
+    for array in arrays:
+        digest.update(array.reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()
