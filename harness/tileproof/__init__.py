@@ -1,0 +1,133 @@
+"""A test harness for operators on Huawei Ascend NPUs. docs/python.md describes these names.
+
+Each is imported at first use, so that `tileproof --help` and pytest start quickly.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tileproof.budget import public as budgets
+    from tileproof.errors import BackendUnavailable, BadInput, KernelError, TileproofError, TilingError, Unsupported
+    from tileproof.kernel import language as tl
+    from tileproof.kernel.tracing import TensorType
+    from tileproof.run.api import assert_matches, compare, execute, judge, reference
+    from tileproof.scalars.dtypes import (
+        BF16,
+        BOOL,
+        FLOATS,
+        FP16,
+        FP32,
+        FP64,
+        INT8,
+        INT16,
+        INT32,
+        INT64,
+        INTEGERS,
+        NUMBERS,
+        UINT8,
+        UINT16,
+        UINT32,
+        UINT64,
+        Array,
+        DType,
+        Shape,
+        dtype,
+    )
+    from tileproof.scalars.element import Element
+    from tileproof.scalars.rounding import convert, ulp
+    from tileproof.scalars.tensors import torch_dtype
+    from tileproof.spec import attributes, data, suites
+    from tileproof.spec.elementwise import broadcast, elementwise
+    from tileproof.spec.sample import Sample, sample
+    from tileproof.spec.spec import ExpectedFailure, Operand, Spec
+    from tileproof.verdict.verdict import Verdict
+
+_MODULES = {
+    "attributes": "spec.attributes",
+    "budgets": "budget.public",
+    "data": "spec.data",
+    "suites": "spec.suites",
+    "tl": "kernel.language",
+}
+# Searched in this order, which is from light to heavy.
+_HOMES = (
+    "errors",
+    "scalars.dtypes",
+    "scalars.element",
+    "scalars.rounding",
+    "scalars.tensors",
+    "kernel.tracing",
+    "spec.sample",
+    "spec.spec",
+    "spec.elementwise",
+    "verdict.verdict",
+    "run.api",
+)
+
+__all__ = [
+    "BF16",
+    "BOOL",
+    "FLOATS",
+    "FP16",
+    "FP32",
+    "FP64",
+    "INT8",
+    "INT16",
+    "INT32",
+    "INT64",
+    "INTEGERS",
+    "NUMBERS",
+    "UINT8",
+    "UINT16",
+    "UINT32",
+    "UINT64",
+    "Array",
+    "BackendUnavailable",
+    "BadInput",
+    "DType",
+    "Element",
+    "ExpectedFailure",
+    "KernelError",
+    "Operand",
+    "Sample",
+    "Shape",
+    "Spec",
+    "TensorType",
+    "TileproofError",
+    "TilingError",
+    "Unsupported",
+    "Verdict",
+    "assert_matches",
+    "attributes",
+    "broadcast",
+    "budgets",
+    "compare",
+    "convert",
+    "data",
+    "dtype",
+    "elementwise",
+    "execute",
+    "judge",
+    "reference",
+    "sample",
+    "suites",
+    "tl",
+    "torch_dtype",
+    "ulp",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name in _MODULES:
+        globals()[name] = importlib.import_module(f"tileproof.{_MODULES[name]}")
+    elif name in __all__:
+        homes = (importlib.import_module(f"tileproof.{home}") for home in _HOMES)
+        globals()[name] = next(vars(home)[name] for home in homes if name in vars(home))
+    else:
+        raise AttributeError(f"module 'tileproof' has no attribute {name!r}")
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return __all__

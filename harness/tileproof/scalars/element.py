@@ -50,7 +50,7 @@ class Element:
             return cls(BOOL if isinstance(value, bool) else UINT64 if value > INT64.max else INT64, value)
         if isinstance(value, float):
             return cls(FP64, value)
-        raise BadInput(f"{value!r} is not a number or an Element")
+        raise BadInput(f"expected a tensor, a number or an Element, not {type(value).__name__}")
 
     @classmethod
     def parse(cls, dtype: object, text: str) -> Element:
@@ -90,9 +90,7 @@ class Element:
         """The same type, and the same bytes in that type."""
         if self._dtype is not other._dtype:
             return False
-        return self._dtype is BOTTOM or bool(
-            self.cast(self._dtype).tobytes() == other.cast(self._dtype).tobytes()
-        )
+        return self._dtype is BOTTOM or bool(self.cast(self._dtype).tobytes() == other.cast(self._dtype).tobytes())
 
     def to_json(self) -> dict[str, Any]:
         """PyPTO's form. Strict JSON has no NaN or infinity, so those are "nan", "inf" and "-inf"."""

@@ -42,9 +42,7 @@ def import_torch() -> Any:
 
 
 def is_tensor(value: object) -> bool:
-    return isinstance(value, np.ndarray) or (
-        "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
-    )
+    return isinstance(value, np.ndarray) or ("torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor))
 
 
 def torch_dtype(kind: DType) -> torch.dtype:

@@ -1,0 +1,65 @@
+"""What every back end provides, and the checks around every launch."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+
+from tileproof.backends.poison import FIRST_POISON, SECOND_POISON, poison_bits
+from tileproof.kernel.soc import Soc
+from tileproof.kernel.tiling import Tiling
+from tileproof.scalars.dtypes import Array, bits_of, dtype
+from tileproof.scalars.tensors import checksum
+from tileproof.spec.call import Call
+
+# Takes the inputs and which poison to fill the outputs with first; returns the outputs. Whatever the
+# kernel does to its inputs, on any device, must show in the arrays that were passed.
+Kernel: TypeAlias = Callable[[Sequence[Array], int], list[Array]]
+
+
+class Backend(ABC):
+    name: str
+    soc: Soc
+    device = "cpu"
+
+    @property
+    @abstractmethod
+    def description(self) -> str:
+        """What runs and where, in words that can't be taken for an NPU where there is none."""
+
+    @abstractmethod
+    def prepare(self, call: Call, tiling: Tiling) -> Kernel:
+        """The kernel for `call`. This, or the kernel itself, raises Unsupported for what is excluded."""
+
+    def versions(self) -> dict[str, str]:
+        """Versions that the installed packages don't tell."""
+        return {}
+
+
+@dataclass(frozen=True)
+class Launch:
+    outputs: list[Array]
+    unwritten: list[Array | None]  # for each output, a mask of what the kernel left alone
+    changed_inputs: list[int]
+
+
+def launch(kernel: Kernel, inputs: Sequence[Array]) -> Launch:
+    before = [checksum(array) for array in inputs]
+    outputs = kernel(inputs, FIRST_POISON)
+    changed = [at for at, array in enumerate(inputs) if checksum(array) != before[at]]
+    unwritten = [_still_poisoned(output, FIRST_POISON) for output in outputs]
+    if not changed and any(mask is not None for mask in unwritten):
+        # A right result can equal one poison, but not two.
+        again = [_still_poisoned(output, SECOND_POISON) for output in kernel(inputs, SECOND_POISON)]
+        unwritten = [
+            first & second if first is not None and second is not None and (first & second).any() else None
+            for first, second in zip(unwritten, again, strict=True)
+        ]
+    return Launch(outputs, unwritten, changed)
+
+
+def _still_poisoned(output: Array, which: int) -> Array | None:
+    mask = np.asarray(bits_of(output) == poison_bits(dtype(output.dtype), which))
+    return mask if mask.any() else None

@@ -1,0 +1,52 @@
+"""Building the library through which PyPTO's interpreter computes, once, into the user's cache."""
+
+import shutil
+import subprocess
+import sys
+import tempfile
+from importlib import metadata
+from pathlib import Path
+
+import platformdirs
+import xxhash
+from filelock import FileLock
+
+from tileproof.errors import BackendUnavailable
+from tileproof.scalars.tensors import import_torch
+
+_LIBRARY = "libtile_fwk_calculator.so"
+
+
+def calculator() -> Path:
+    """The library for the installed pypto and torch. It finds them already loaded, wherever they lie."""
+    versions = f"pypto {metadata.version('pypto')}, torch {metadata.version('torch')}"
+    folder = platformdirs.user_cache_path("tileproof") / f"calculator-{xxhash.xxh3_64_hexdigest(versions.encode())}"
+    library = folder / _LIBRARY
+    if not library.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder / "build.lock"):
+            if not library.exists():
+                _build(library, versions)
+    return library
+
+
+def _build(library: Path, versions: str) -> None:
+    missing = [tool for tool in ("cmake", "make", "g++") if shutil.which(tool) is None]
+    if missing:
+        raise BackendUnavailable(f"pypto-cpu needs {' and '.join(missing)} to build PyPTO's calculator")
+    print(f"Building PyPTO's calculator for {versions}; once, about a minute, into {library.parent}", file=sys.stderr)
+    torch = import_torch()
+    source = Path(str(metadata.distribution("pypto").locate_file("pypto/lib/calculator")))
+    settings = {
+        "CMAKE_BUILD_TYPE": "Release",
+        "PY3_MOD_TORCH_VERSION": torch.__version__,
+        "PY3_MOD_TORCH_ROOT_PATH": Path(torch.__file__).parent,
+        "PY3_MOD_TORCH_C_GLIBCXX_USE_CXX11_ABI": int(torch.compiled_with_cxx11_abi()),
+    }
+    log = library.with_name("build.log")
+    with tempfile.TemporaryDirectory(dir=library.parent) as build, log.open("w") as output:
+        configure = ["cmake", "-S", str(source), "-B", build, *(f"-D{k}={v}" for k, v in settings.items())]
+        for command in (configure, ["cmake", "--build", build, "-j", "2"]):
+            if subprocess.run(command, stdout=output, stderr=subprocess.STDOUT, check=False).returncode:
+                raise BackendUnavailable(f"PyPTO's calculator did not build; the compiler's output is in {log}")
+        Path(build, _LIBRARY).replace(library)

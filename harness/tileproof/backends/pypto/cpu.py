@@ -1,0 +1,129 @@
+"""The generated kernel through PyPTO's own passes and interpreter, on the CPU."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from importlib import metadata
+from pathlib import Path
+
+from tileproof.backends.base import Backend, Kernel
+from tileproof.backends.poison import poisoned
+from tileproof.backends.pypto.calculator import calculator
+from tileproof.backends.pypto.dumps import Dumps, dump_bytes
+from tileproof.backends.pypto.limits import check_values
+from tileproof.backends.pypto.source import Generated, generate
+from tileproof.backends.pypto.workspace import logged_errors, new_workspace, output_variables
+from tileproof.errors import BackendUnavailable, KernelError, Unsupported
+from tileproof.kernel.soc import DEFAULT_SOC, Soc
+from tileproof.kernel.tiling import Tiling
+from tileproof.scalars.dtypes import Array, dtype
+from tileproof.scalars.tensors import AUTOLOAD
+from tileproof.spec.call import Call
+
+PYPTO_VERSION = "0.2.0"
+MOST_DUMP_BYTES = 2**30
+
+
+class PyptoCpu(Backend):
+    name = "pypto-cpu"
+
+    def __init__(self, soc: Soc | None = None) -> None:
+        self.soc = soc or DEFAULT_SOC
+        try:
+            installed = metadata.version("pypto")
+        except metadata.PackageNotFoundError:
+            installed = "not"
+        if installed != PYPTO_VERSION:
+            raise BackendUnavailable(
+                f"pypto-cpu is tied to pypto {PYPTO_VERSION}, whose private names it uses, and pypto is "
+                f"{installed} installed; run `pip install pypto=={PYPTO_VERSION}`"
+            )
+        if self.soc is not DEFAULT_SOC:
+            raise BackendUnavailable(f"without a card, PyPTO {PYPTO_VERSION} compiles for {DEFAULT_SOC.name} alone")
+        self._folder = new_workspace()
+        self._server: subprocess.Popen[str] | None = None
+        self._start()
+
+    @property
+    def description(self) -> str:
+        return f"generated kernels through PyPTO {PYPTO_VERSION}'s passes and interpreter, on the CPU"
+
+    def prepare(self, call: Call, tiling: Tiling) -> Kernel:
+        generated = generate(call, self.soc, tiling)
+        size = dump_bytes(generated.program)
+        if size > MOST_DUMP_BYTES:
+            raise Unsupported(
+                f"PyPTO's interpreter would dump {size >> 20:,} MiB, and the limit is {MOST_DUMP_BYTES >> 20:,}; "
+                "larger views dump less"
+            )
+
+        def kernel(inputs: Sequence[Array], poison: int) -> list[Array]:
+            check_values(generated.program, inputs)
+            outputs = [poisoned(output.shape, output.dtype, poison) for output in call.outputs]
+            first_output = len(inputs) + len(generated.program.located("constant"))
+            with self.interpreted(generated, [*inputs, *outputs]) as folder:
+                dumps = Dumps(folder)
+                for at, array in enumerate(inputs):
+                    dumps.read_input(at, array)
+                for at, array in enumerate(outputs, first_output):
+                    dumps.read_output(at, array)
+            return outputs
+
+        return kernel
+
+    @contextmanager
+    def interpreted(self, generated: Generated, arrays: Sequence[Array]) -> Iterator[Path]:
+        """Runs the kernel, and gives the folder of PyPTO's output, which is removed afterwards."""
+        with tempfile.TemporaryDirectory(dir=self._folder) as name:
+            folder = Path(name)
+            (folder / "kernel.py").write_text(generated.source, encoding="utf-8")
+            for at, array in enumerate(arrays):
+                array.tofile(folder / f"{at}.bin")
+            tensors = [(dtype(array.dtype).torch, array.shape) for array in arrays]
+            job = {"kernel": generated.kernel, "launcher": generated.launcher, "tensors": tensors}
+            (folder / "job.json").write_text(json.dumps(job))
+            (folder / "environment.json").write_text(json.dumps(output_variables(folder)))
+            status = self._ask(folder)
+            try:
+                if status:
+                    error = folder / "error.txt"
+                    cause = error.read_text().split("\n")[0] if error.exists() else f"signal {-status}"
+                    raise KernelError(f"PyPTO stopped with {cause}")
+                yield folder / "output"
+            except KernelError as error:
+                raise KernelError(f"{error}. {logged_errors(folder)}".strip()) from None
+
+    def _start(self) -> subprocess.Popen[str]:
+        if self._server is None or self._server.poll() is not None:
+            environment = {**os.environ, **output_variables(self._folder), AUTOLOAD: "0"}
+            environment.pop("ASCEND_HOME_PATH", None)
+            command = [sys.executable, "-P", str(Path(__file__).with_name("interpreter.py")), str(calculator())]
+            log = self._folder / "server.log"
+            with log.open("w") as errors:
+                pipe = subprocess.PIPE
+                self._server = subprocess.Popen(
+                    command, stdin=pipe, stdout=pipe, stderr=errors, text=True, env=environment, cwd=self._folder
+                )
+            if self._reply(self._server) != "ready":
+                cause = log.read_text(errors="replace").strip().rpartition("\n")[2]
+                raise BackendUnavailable(f"pypto does not load ({cause})")
+        return self._server
+
+    def _ask(self, folder: Path) -> int:
+        server = self._start()
+        try:
+            print(json.dumps(str(folder)), file=server.stdin, flush=True)
+            return int(self._reply(server))
+        except BaseException:
+            server.kill()  # else its late reply would answer the next job
+            server.wait()
+            raise
+
+    @staticmethod
+    def _reply(server: subprocess.Popen[str]) -> str:
+        assert server.stdout is not None
+        return server.stdout.readline().strip()

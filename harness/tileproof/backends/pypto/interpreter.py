@@ -1,0 +1,67 @@
+"""A server that runs jit kernels through PyPTO 0.2.0's passes and interpreter.
+
+This is the only module that uses PyPTO's private names. It runs as a script, and reads the folder of one job
+from each line of its input. A failed pass leaves a process unusable, so each job gets a fork; the server
+itself never computes, since a fork hangs once torch has started its threads.
+"""
+
+import ctypes
+import json
+import os
+import runpy
+import signal
+import sys
+from pathlib import Path
+from typing import Any
+
+_PR_SET_PDEATHSIG = 1
+
+
+def interpret(folder: Path, pypto: Any, torch: Any) -> None:
+    job = json.loads((folder / "job.json").read_text())
+    module = runpy.run_path(str(folder / "kernel.py"))
+    tensors = [
+        torch.frombuffer(bytearray((folder / f"{at}.bin").read_bytes()), dtype=getattr(torch, kind)).view(shape)
+        for at, (kind, shape) in enumerate(job["tensors"])
+    ]
+    kernel = module[job["kernel"]]
+    kernel._runtime_options["run_mode"] = pypto.RunMode.SIM.value
+    kernel._verify_options = {"enable_pass_verify": True, "pass_verify_pass_filter": ["InferDynShape"]}
+    kernel._host_options = {"compile_stage": pypto.CompStage.CODEGEN_INSTRUCTION}
+    kernel._run_with_cpu = lambda *_: None
+    # An argument is dumped only if it has a golden. What the goldens hold does not matter.
+    kernel._setup_verify_data = lambda arguments: pypto.set_verify_golden_data(arguments, arguments)
+    module[job["launcher"]](*tensors)
+
+
+def serve(calculator: str) -> None:
+    libc = ctypes.CDLL(None)
+    libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    replies = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)
+    import pypto
+    import torch
+
+    ctypes.CDLL(calculator, mode=ctypes.RTLD_GLOBAL)
+    print("ready", file=replies)
+    for line in sys.stdin:
+        folder = Path(json.loads(line))
+        child = os.fork()
+        if child:
+            print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), file=replies)
+            continue
+        libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        status = 1
+        try:
+            os.environ.update(json.loads((folder / "environment.json").read_text()))
+            interpret(folder, pypto, torch)
+            status = 0
+        except BaseException as error:
+            (folder / "error.txt").write_text(f"{type(error).__name__}: {error}")
+        finally:
+            libc.fflush(None)  # PyPTO never closes its tables of dumps
+            os._exit(status)
+
+
+if __name__ == "__main__":
+    serve(sys.argv[1])

@@ -1,0 +1,112 @@
+"""What PyPTO 0.2.0's docs exclude. Its interpreter accepts more than a card does, so the docs decide."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from tileproof.backends.sim.machine import simulate
+from tileproof.errors import Unsupported
+from tileproof.kernel.folding import HIGHEST_RANK
+from tileproof.kernel.program import Apply, Expand, Load, Matmul, Node, Program, Reduce, Scalar, Stage, Take
+from tileproof.kernel.soc import BLOCK_BYTES
+from tileproof.scalars.dtypes import (
+    BOOL,
+    FLOATS,
+    INT8,
+    INT16,
+    INT32,
+    INTEGERS,
+    UINT8,
+    UINT16,
+    UINT32,
+    Array,
+    DType,
+    dtype,
+)
+from tileproof.scalars.rounding import widen
+
+_MOST_ELEMENTS = 2**31 - 1
+_LONGEST_MATRIX_ROW = 65_535
+_SELECT_TYPES = (*FLOATS, INT8, INT16, INT32)
+_EXPAND_TYPES = (*_SELECT_TYPES, UINT8, UINT16, UINT32, BOOL)
+_CUBE_TYPES = {"910B": (*FLOATS, INT8), "950": (*FLOATS, INT8, dtype("fp8e4m3"), dtype("fp8e5m2"))}
+
+
+def check_program(program: Program) -> None:
+    """Raises Unsupported for a lowered program's types, shapes and tiles."""
+    for buffer in program.buffers:
+        if not math.prod(buffer.shape):
+            raise Unsupported("PyPTO's operations don't take empty tensors")
+        if math.prod(buffer.shape) > _MOST_ELEMENTS:
+            raise Unsupported(f"PyPTO's tensors hold at most {_MOST_ELEMENTS:,} elements")
+        if buffer.dtype.pypto is None:
+            raise Unsupported(f"PyPTO has no type {buffer.dtype}")
+    for stage in program.stages:
+        if len(stage.extent) > HIGHEST_RANK:
+            raise Unsupported(f"PyPTO takes {HIGHEST_RANK} axes, and this needs {len(stage.extent)} after folding")
+        for node in stage.nodes:
+            _check_node(program, stage, node)
+        for store in stage.stores:
+            if store.rows is not None:
+                _check_type("index_put_", store.value.dtype, FLOATS + INTEGERS)
+            elif isinstance(store.value, Load):
+                _check_aligned("a copy's tile", stage.tile[-1], store.value.dtype)
+
+
+def check_values(program: Program, inputs: Sequence[Array]) -> None:
+    """Raises Unsupported if NaN or infinity in the inputs would reach an operand that excludes them."""
+
+    def observe(node: Apply, args: list[Array]) -> None:
+        if node.primitive.finite_second_operand and not _finite(args[1]):
+            raise Unsupported(_not_finite(node))
+
+    if not all(map(_finite, inputs)):
+        outputs = [np.empty(buffer.shape, buffer.dtype.numpy) for buffer in program.located("output")]
+        simulate(program, inputs, outputs, observe)
+
+
+def _check_node(program: Program, stage: Stage, node: Node) -> None:
+    match node:
+        case Apply(primitive=primitive):
+            _check_type(primitive.pypto, node.dtype, primitive.types)
+            last = node.args[-1]
+            if primitive.finite_second_operand and isinstance(last, Scalar) and not _finite(last.value):
+                raise Unsupported(_not_finite(node))
+        case Reduce():
+            _check_type(node.reduction.pypto, node.dtype, node.reduction.types)
+            if node.axis == len(stage.extent) - 1:
+                _check_aligned("a reduction's tile", stage.tile[-1], node.dtype)
+        case Take():
+            _check_type("index_select", node.dtype, _SELECT_TYPES)
+        case Expand():
+            _check_type("expand_clone", node.dtype, _EXPAND_TYPES)
+        case Matmul():
+            operand = node.left.buffer.dtype
+            _check_type("matmul", operand, _CUBE_TYPES[program.soc.name])
+            if max(node.depth, node.shape[-1]) > _LONGEST_MATRIX_ROW:
+                raise Unsupported(f"pypto.matmul takes rows of at most {_LONGEST_MATRIX_ROW:,} elements")
+            multiple = max(16, BLOCK_BYTES // operand.size)
+            if node.depth_tile % multiple or stage.tile[-1] % multiple:
+                raise Unsupported(f"PyPTO needs a cube tile's k and n to be multiples of {multiple} for {operand}")
+
+
+def _check_type(operation: str, kind: DType, allowed: Sequence[DType]) -> None:
+    if kind not in allowed:
+        raise Unsupported(f"pypto.{operation} takes {', '.join(map(str, allowed))}, not {kind}")
+
+
+def _check_aligned(what: str, size: int, kind: DType) -> None:
+    if size * kind.size % BLOCK_BYTES:
+        raise Unsupported(
+            f"PyPTO needs the last axis of {what} to be a multiple of {BLOCK_BYTES} bytes, "
+            f"and {size} {kind} elements are {size * kind.size}"
+        )
+
+
+def _finite(array: Array) -> bool:
+    return not dtype(array.dtype).is_float or bool(np.isfinite(widen(array)).all())
+
+
+def _not_finite(node: Apply) -> str:
+    return f"PyPTO's docs exclude NaN and infinity in the second operand of pypto.{node.primitive.pypto}"

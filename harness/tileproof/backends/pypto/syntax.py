@@ -1,0 +1,76 @@
+"""Spelling names, numbers and calls as Python."""
+
+import keyword
+import math
+from collections.abc import Iterable
+
+import numpy as np
+
+from tileproof.scalars.dtypes import FP32, Array, DType, dtype
+from tileproof.scalars.rounding import to_fp64
+
+_LINE_LENGTH = 110
+INDENT = "    "
+
+
+class Names:
+    """Hands out identifiers that differ from each other and from what generated source needs."""
+
+    def __init__(self, taken: Iterable[str] = ()) -> None:
+        self.taken = {"pypto", "torch", "range", "float", "print", *keyword.kwlist, *taken}
+
+    def new(self, wish: str) -> str:
+        name, number = wish, 1
+        while name in self.taken:
+            number += 1
+            name = f"{wish}_{number}"
+        self.taken.add(name)
+        return name
+
+
+def listed(items: Iterable[object]) -> str:
+    return f"[{', '.join(map(str, items))}]"
+
+
+def pypto_type(kind: DType) -> str:
+    return f"pypto.{kind.pypto}"
+
+
+def literal(value: Array) -> str:
+    """A number that reads back as exactly `value`."""
+    kind = dtype(value.dtype)
+    if not kind.is_float:
+        return str(value.item())
+    exact = float(to_fp64(value))
+    if not math.isfinite(exact):
+        return f'float("{exact}")'
+    short = float(str(value[()])) if kind is FP32 else exact
+    return repr(short if abs(short) <= kind.max and np.float32(short) == np.float32(exact) else exact)
+
+
+def index_list(positions: Array) -> str:
+    """A list display in which each arithmetic run is one `range`."""
+    values, parts, at = positions.tolist(), [], 0
+    while at < len(values):
+        end = at + 1
+        step = values[end] - values[at] if end < len(values) else 0
+        while end < len(values) and values[end] - values[end - 1] == step:
+            end += 1
+        if end - at < 4:
+            parts.append(str(values[at]))
+            end = at + 1
+        elif step == 0:
+            parts.append(f"*[{values[at]}] * {end - at}")
+        else:
+            parts.append(f"*range({values[at]}, {values[end - 1] + step}{'' if step == 1 else f', {step}'})")
+        at = end
+    return listed(parts)
+
+
+def wrapped(depth: int, head: str, args: Iterable[str]) -> list[str]:
+    """`head(args)` on one line if it fits, else with one argument a line."""
+    pad, args = INDENT * depth, list(args)
+    line = f"{pad}{head}({', '.join(args)})"
+    if len(line) <= _LINE_LENGTH:
+        return [line]
+    return [f"{pad}{head}(", *(f"{pad}{INDENT}{arg}," for arg in args), f"{pad})"]

@@ -1,0 +1,29 @@
+"""Keeping PyPTO's files out of the working and home folders."""
+
+import atexit
+import shutil
+import tempfile
+from pathlib import Path
+
+
+def new_workspace() -> Path:
+    """A temporary folder that lasts as long as this process."""
+    folder = Path(tempfile.mkdtemp(prefix="tileproof-"))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return folder
+
+
+def output_variables(folder: Path) -> dict[str, str]:
+    return {
+        "TILE_FWK_OUTPUT_DIR": str(folder / "output"),
+        "PYPTO_HOME": str(folder / "home"),
+        "ASCEND_PROCESS_LOG_PATH": str(folder / "log"),
+    }
+
+
+def logged_errors(folder: Path) -> str:
+    """The first errors in PyPTO's log, which is the only place that gives the cause of a failed pass."""
+    logs = sorted((folder / "log").rglob("*.log"))
+    lines = [line for log in logs for line in log.read_text(errors="replace").splitlines()]
+    errors = [line.partition("]:")[2].strip() or line for line in lines if line.startswith("[ERROR]")]
+    return " | ".join(list(dict.fromkeys(errors))[:3])[:900]

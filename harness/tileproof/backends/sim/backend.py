@@ -1,0 +1,33 @@
+from collections.abc import Sequence
+
+from tileproof.backends.base import Backend, Kernel
+from tileproof.backends.poison import poisoned
+from tileproof.backends.sim.machine import simulate
+from tileproof.kernel.program import Program
+from tileproof.kernel.soc import DEFAULT_SOC, Soc
+from tileproof.kernel.tiling import Tiling
+from tileproof.scalars.dtypes import Array
+from tileproof.spec.call import Call
+
+
+class Simulator(Backend):
+    name = "sim"
+
+    def __init__(self, soc: Soc | None = None) -> None:
+        self.soc = soc or DEFAULT_SOC
+
+    @property
+    def description(self) -> str:
+        return f"the tile program for {self.soc.name}, simulated on the CPU"
+
+    def prepare(self, call: Call, tiling: Tiling) -> Kernel:
+        return simulated(call.program(self.soc, tiling))
+
+
+def simulated(program: Program) -> Kernel:
+    def kernel(inputs: Sequence[Array], poison: int) -> list[Array]:
+        outputs = [poisoned(buffer.shape, buffer.dtype, poison) for buffer in program.located("output")]
+        simulate(program, inputs, outputs)
+        return outputs
+
+    return kernel

@@ -1,0 +1,171 @@
+"""Executing a tile program: copy in, compute on every lane, copy out."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tileproof.backends.poison import PAD_POISON, poisoned
+from tileproof.backends.sim.lanes import Lanes, batches
+from tileproof.errors import KernelError
+from tileproof.kernel.program import (
+    Apply,
+    Buffer,
+    Cast,
+    Expand,
+    Load,
+    Matmul,
+    Node,
+    Program,
+    Reduce,
+    Scalar,
+    Stage,
+    Store,
+    Take,
+    Window,
+)
+from tileproof.scalars.dtypes import Array, Shape, dtype, format_shape
+from tileproof.scalars.rounding import convert, widen
+
+Observer: TypeAlias = Callable[[Apply, list[Array]], None]
+
+
+def simulate(
+    program: Program, inputs: Sequence[Array], outputs: Sequence[Array], observe: Observer | None = None
+) -> None:
+    """Runs `program`, writing to `outputs`. `observe` sees the valid lanes of each primitive's arguments."""
+    memory = dict(zip(program.located("input") + program.located("output"), [*inputs, *outputs], strict=True))
+    memory |= {buffer: poisoned(buffer.shape, buffer.dtype, PAD_POISON) for buffer in program.located("scratch")}
+    memory |= {buffer: buffer.values for buffer in program.buffers if buffer.values is not None}
+    with np.errstate(all="ignore"):
+        for stage in program.stages:
+            for lanes in batches(stage):
+                _Batch(stage, lanes, memory).run(observe)
+
+
+class _Batch:
+    def __init__(self, stage: Stage, lanes: tuple[Lanes, ...], memory: dict[Buffer, Array]) -> None:
+        self.stage, self.lanes, self.memory = stage, lanes, memory
+
+    def run(self, observe: Observer | None) -> None:
+        values: dict[Node, Array] = {}
+        for node in self.stage.nodes:
+            values[node] = self.compute(node, [values[arg] for arg in node.args])
+            if observe and isinstance(node, Apply):
+                observe(node, [self.valid_lanes(values[arg], arg.shape) for arg in node.args])
+        for store in self.stage.stores:
+            self.copy_out(store, *(self.valid_lanes(values[node], node.shape) for node in store.nodes))
+
+    def compute(self, node: Node, args: list[Array]) -> Array:
+        match node:
+            case Scalar():
+                return node.value.reshape(node.shape)
+            case Load():
+                return self.pad(self.region(node.window, self.spans(node.shape)), node.shape)
+            case Take():
+                return self.pad(self.take(node), node.shape)
+            case Matmul():
+                return self.pad(self.multiply(node), node.shape)
+            case Apply():
+                return convert(node.primitive.numpy(*map(widen, args)), node.dtype)
+            case Cast():
+                return convert(args[0], node.dtype)
+            case Expand():
+                counts = [run.count if size != 1 else 1 for run, size in zip(self.lanes, node.shape, strict=True)]
+                return np.broadcast_to(args[0], counts)
+            case Reduce():
+                return self.reduce(node, args[0])
+        raise KernelError(f"the simulator has no rule for {type(node).__name__}")
+
+    def spans(self, shape: Shape) -> list[range]:
+        return [
+            range(1) if size == 1 else range(run.start, run.stop) for run, size in zip(self.lanes, shape, strict=True)
+        ]
+
+    def region(self, window: Window, spans: Sequence[range]) -> Array:
+        cuts = []
+        for axis, (span, offset, size) in enumerate(zip(spans, window.offset, window.shape, strict=True)):
+            if span.start + offset < 0 or span.stop + offset > size:
+                raise KernelError(
+                    f"out of bounds: {self.stage.name} reaches positions {span.start + offset} to "
+                    f"{span.stop + offset - 1} on axis {axis} of {window.buffer.name} ({format_shape(window.shape)})"
+                )
+            cuts.append(slice(span.start + offset, span.stop + offset))
+        return self.memory[window.buffer].reshape(window.shape)[tuple(cuts)]
+
+    def ragged_axes(self, shape: Shape) -> list[tuple[int, Lanes]]:
+        return [(axis, run) for axis, run in enumerate(self.lanes) if run.padded and shape[axis] != 1]
+
+    def pad(self, block: Array, shape: Shape) -> Array:
+        for axis, run in self.ragged_axes(shape):
+            wider = poisoned(_resized(block.shape, axis, run.count), dtype(block.dtype), PAD_POISON)
+            wider[_along(axis, run.valid)] = block
+            block = wider
+        return block
+
+    def valid_lanes(self, block: Array, shape: Shape) -> Array:
+        for axis, run in self.ragged_axes(shape):
+            block = block[_along(axis, run.valid)]
+        return block
+
+    def take(self, node: Take) -> Array:
+        spans = self.spans(node.shape)
+        read = [
+            span if lookup is None else range(size)
+            for span, lookup, size in zip(spans, node.indices, node.window.shape, strict=True)
+        ]
+        block = self.region(node.window, read)
+        for axis, (span, lookup) in enumerate(zip(spans, node.indices, strict=True)):
+            if lookup is not None:
+                positions = self.memory[lookup][span.start : span.stop]
+                block = block[_along(axis, _checked(positions, node.window, axis))]
+        return block
+
+    def multiply(self, node: Matmul) -> Array:
+        rows, columns = self.spans(node.shape)
+        # fp64 holds every sum of int8 products exactly, and numpy's integer matmul is slow.
+        working = np.float32 if node.dtype.is_float else np.float64
+        left = widen(self.region(node.left, [rows, range(node.depth)])).astype(working, copy=False)
+        right = widen(self.region(node.right, [range(node.depth), columns])).astype(working, copy=False)
+        total = np.zeros((len(rows), len(columns)), node.dtype.numpy)
+        for at in range(0, node.depth, node.depth_tile):
+            part = left[:, at : at + node.depth_tile] @ right[at : at + node.depth_tile]
+            total = convert(widen(total) + part.astype(widen(total).dtype, copy=False), node.dtype)
+        return total
+
+    def reduce(self, node: Reduce, block: Array) -> Array:
+        axis, run, combine = node.axis, self.lanes[node.axis], node.reduction.numpy
+        if run.padded:
+            filled = np.full(block.shape, node.pad, block.dtype)
+            filled[_along(axis, run.valid)] = block[_along(axis, run.valid)]
+            block = filled
+        tiles = block.reshape(*block.shape[:axis], -1, run.tile, *block.shape[axis + 1 :])
+        partial = combine.reduce(tiles, axis + 1, dtype=block.dtype)
+        carried: Array = combine.accumulate(partial, axis, dtype=block.dtype)
+        return carried[_along(axis, slice(-1, None))]
+
+    def copy_out(self, store: Store, *blocks: Array) -> None:
+        spans = self.spans(store.value.shape)
+        if store.rows is None:
+            self.region(store.window, spans)[...] = blocks[0]
+        else:
+            rows, value = blocks
+            target = self.region(store.window, [range(store.window.shape[0]), *spans[1:]])
+            target[_checked(rows.reshape(-1), store.window, 0)] = value
+
+
+def _along(axis: int, index: slice | Array) -> tuple[Any, ...]:
+    return (*[slice(None)] * axis, index)
+
+
+def _resized(shape: Shape, axis: int, size: int) -> Shape:
+    return (*shape[:axis], size, *shape[axis + 1 :])
+
+
+def _checked(positions: Array, window: Window, axis: int) -> Array:
+    outside = positions[(positions < 0) | (positions >= window.shape[axis])]
+    if outside.size:
+        raise KernelError(
+            f"out of bounds: index {outside[0]} on axis {axis} of {window.buffer.name} ({format_shape(window.shape)})"
+        )
+    return positions

@@ -1,0 +1,1 @@
+"""Error budgets: how far a right kernel's result may lie from the golden."""

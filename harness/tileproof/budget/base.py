@@ -1,0 +1,98 @@
+"""The interface of a budget, and the budgets of elementwise operators. docs/accuracy.md derives them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tileproof.scalars.dtypes import Array, DType
+from tileproof.scalars.rounding import convert, to_fp64, ulp
+
+
+@dataclass(frozen=True)
+class Problem:
+    """What a budget may depend on. The kernel under test is not among it."""
+
+    operands: Sequence[Array]
+    attributes: Mapping[str, Any]
+    compute: DType
+    output: DType
+
+
+@dataclass(frozen=True)
+class Suspects:
+    """Elements that lie outside their first budget. `expected`, `slack` and `actual` are flat."""
+
+    index: tuple[Array, ...]
+    expected: Array
+    slack: Array
+    actual: Array
+
+
+@dataclass(frozen=True, kw_only=True)
+class Budget:
+    """No error at all: the result is the golden, rounded once. `signed_zero` tells -0 from +0."""
+
+    signed_zero: bool = False
+
+    @property
+    def exact(self) -> bool:
+        """Whether tensor operands give no slack, so that a stored golden is just its rounded values."""
+        return type(self).slack in (Budget.slack, Exact.slack)
+
+    def slack(self, problem: Problem, expected: Array) -> Array | None:
+        """The error allowed before the last rounding, for each element; None where there is none."""
+        return None
+
+    def second_look(self, problem: Problem, suspects: Suspects) -> tuple[Array, Array] | None:
+        """Another expected value and slack for each suspect, where a costlier analysis allows one."""
+        return None
+
+    def second_look_cost(self, problem: Problem) -> int:
+        """About how many values `second_look` reads for each suspect."""
+        return 1
+
+
+@dataclass(frozen=True)
+class Exact(Budget):
+    """For integers, moves, casts, and arithmetic that IEEE 754 rounds correctly."""
+
+    def slack(self, problem: Problem, expected: Array) -> Array | None:
+        output, compute = problem.output, problem.compute
+        if not output.is_float or output.holds(compute):
+            return None
+        # A scalar finer than the output makes the rounding in the compute type visible: two roundings are legal.
+        scalars = [operand for operand in problem.operands if operand.ndim == 0]
+        if len(problem.operands) < 2 or all(_holds(output, scalar) for scalar in scalars):
+            return None
+        return ulp(expected, compute) / 2
+
+
+@dataclass(frozen=True)
+class Ulps(Budget):
+    """`count` units in the output's last place.
+
+    `condition(*operands)` is how much the function magnifies the rounding of an intermediate value.
+    """
+
+    count: float
+    condition: Callable[..., Array] | None = None
+
+    def slack(self, problem: Problem, expected: Array) -> Array | None:
+        if not problem.output.is_float:
+            return None
+        slack: Array = self.count * ulp(expected, problem.output)
+        if self.condition:
+            magnified = np.abs(self.condition(*problem.operands, **problem.attributes) * expected)
+            slack += problem.compute.unit_roundoff * magnified
+        return slack
+
+
+def narrow_output_ulp(problem: Problem, expected: Array) -> Array | float:
+    """A kernel that accumulates in fp32 may round to a 16-bit output more than once."""
+    return 0.0 if problem.output.holds(problem.compute) else ulp(expected, problem.output)
+
+
+def _holds(kind: DType, value: Array) -> bool:
+    return bool(np.array_equal(to_fp64(convert(value, kind)), to_fp64(value), equal_nan=True))

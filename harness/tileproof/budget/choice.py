@@ -1,0 +1,31 @@
+"""Budgets for operators that have more than one right answer."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from tileproof.budget.base import Budget, Problem, Suspects
+from tileproof.scalars.dtypes import Array, bits_of
+from tileproof.scalars.rounding import convert
+
+
+@dataclass(frozen=True)
+class AnyWriter(Budget):
+    """Exact, but where several updates name one element, any of them may win.
+
+    `writes(*operands, **attributes)` gives the flat position and the value of every update.
+    """
+
+    writes: Callable[..., tuple[Array, Array]]
+
+    def second_look(self, problem: Problem, suspects: Suspects) -> tuple[Array, Array] | None:
+        positions, values = self.writes(*problem.operands, **problem.attributes)
+        wanted = np.ravel_multi_index(suspects.index, problem.operands[0].shape)
+        order = np.argsort(wanted)
+        nearest = order[np.searchsorted(wanted, positions, sorter=order).clip(max=len(wanted) - 1)]
+        actual = convert(suspects.actual, problem.output)
+        same = (bits_of(values) == bits_of(actual)[nearest]) | ((values != values) & (actual != actual)[nearest])
+        won = np.zeros(len(wanted), bool)
+        won[nearest[same & (wanted[nearest] == positions)]] = True
+        return np.where(won, suspects.actual, suspects.expected), suspects.slack

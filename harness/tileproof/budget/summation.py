@@ -1,0 +1,164 @@
+"""Budgets for operators that add many terms, in whatever order. docs/accuracy.md derives them."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from tileproof.budget.base import Budget, Problem, Suspects, narrow_output_ulp
+from tileproof.jit import jit
+from tileproof.scalars.dtypes import Array, DType
+from tileproof.scalars.rounding import to_fp64
+
+_SAFETY = 4
+_LANE_COUNTS = (1, 2, 16)
+
+
+@dataclass(frozen=True)
+class _Summation(Budget):
+    def terms(self, problem: Problem, index: tuple[Array, ...]) -> Array:
+        """One row of fp64 terms for each of the output's elements at `index`."""
+        raise NotImplementedError
+
+    def second_look(self, problem: Problem, suspects: Suspects) -> tuple[Array, Array] | None:
+        if not problem.output.is_float:
+            return None
+        terms = self.terms(problem, suspects.index)
+        widened = _SAFETY * summation_error(terms, problem.compute) + narrow_output_ulp(problem, suspects.expected)
+        slack = np.where(suspects.slack > 0, np.fmax(suspects.slack, widened), 0)
+        overflowed = _may_overflow_to(suspects.actual, terms, problem.compute)
+        return np.where(overflowed, suspects.actual, suspects.expected), slack
+
+    def first_look(self, problem: Problem, expected: Array, count: int, squares: Array) -> Array:
+        spread = np.sqrt(squares) + np.abs(expected) / 2
+        rounding = _SAFETY * problem.compute.unit_roundoff * math.sqrt(count) * spread
+        return np.asarray(rounding + narrow_output_ulp(problem, expected))
+
+
+@dataclass(frozen=True)
+class Sum(_Summation):
+    """For a sum of the first operand over the attribute `axis`."""
+
+    def slack(self, problem: Problem, expected: Array) -> Array | None:
+        x, axes = problem.operands[0], problem.attributes["axis"]
+        if not problem.output.is_float:
+            return None
+        if _whole(x) and np.abs(x).sum(axes).max(initial=0) <= _exact_up_to(problem.compute):
+            return None
+        kept = [axis for axis in range(x.ndim) if axis not in axes]
+        squares = np.einsum(x, range(x.ndim), x, range(x.ndim), kept).reshape(expected.shape)
+        return self.first_look(problem, expected, self.second_look_cost(problem), squares)
+
+    def second_look_cost(self, problem: Problem) -> int:
+        return math.prod(problem.operands[0].shape[axis] for axis in problem.attributes["axis"])
+
+    def terms(self, problem: Problem, index: tuple[Array, ...]) -> Array:
+        return rows_at(problem.operands[0], problem.attributes["axis"], index)
+
+
+@dataclass(frozen=True)
+class Matmul(_Summation):
+    """For the matrix product of the two operands."""
+
+    def slack(self, problem: Problem, expected: Array) -> Array | None:
+        left, right = problem.operands
+        if not problem.output.is_float:
+            return None
+        whole = _whole(left) and _whole(right)
+        if whole and (np.abs(left) @ np.abs(right)).max(initial=0) <= _exact_up_to(problem.compute):
+            return None
+        count = left.shape[-1]
+        underflow = count * problem.compute.smallest_subnormal / 2
+        return self.first_look(problem, expected, count, np.square(left) @ np.square(right)) + underflow
+
+    def second_look_cost(self, problem: Problem) -> int:
+        return int(problem.operands[0].shape[-1])
+
+    def terms(self, problem: Problem, index: tuple[Array, ...]) -> Array:
+        left, right = problem.operands
+        return np.asarray(to_fp64(left[index[0]]) * to_fp64(right.T[index[1]]))
+
+
+@dataclass(frozen=True)
+class Softmax(Budget):
+    """For the softmax of the first operand over the attribute `axis`."""
+
+    def slack(self, problem: Problem, expected: Array) -> Array | None:
+        x, axes, compute = problem.operands[0], problem.attributes["axis"], problem.compute
+        # Where the result is 0 the distance may be infinite, and counts for nothing.
+        distance = np.minimum(x.max(axes, keepdims=True, initial=-np.inf) - x, 1000)
+        relative = compute.unit_roundoff * (8 + 3 * distance + 2 * math.sqrt(self.second_look_cost(problem)))
+        return np.asarray(expected * relative + narrow_output_ulp(problem, expected) + 4 * compute.smallest_subnormal)
+
+    def second_look_cost(self, problem: Problem) -> int:
+        return math.prod(problem.operands[0].shape[axis] for axis in problem.attributes["axis"])
+
+    def second_look(self, problem: Problem, suspects: Suspects) -> tuple[Array, Array] | None:
+        x, axes = problem.operands[0], problem.attributes["axis"]
+        if not x.ndim:
+            return None
+        firsts = [np.zeros_like(at) if axis in axes else at for axis, at in enumerate(suspects.index)]
+        distinct, row_of = np.unique(np.ravel_multi_index(firsts, x.shape), return_inverse=True)
+        rows = rows_at(x, axes, np.unravel_index(distinct, x.shape))
+        terms = np.exp(rows - rows.max(1, keepdims=True))
+        relative = _SAFETY * summation_error(terms, problem.compute) / terms.sum(1)
+        return suspects.expected, suspects.slack + suspects.expected * relative[row_of]
+
+
+def rows_at(x: Array, axes: tuple[int, ...], index: tuple[Array, ...]) -> Array:
+    """The values along `axes`, for each position in `index`, which may keep or drop those axes."""
+    kept = [axis for axis in range(x.ndim) if axis not in axes]
+    picked = tuple(index[axis] for axis in kept) if len(index) == x.ndim else index[: len(kept)]
+    count = len(index[0]) if index else 1
+    rows = to_fp64(np.asarray(x.transpose(*kept, *axes)[picked]))
+    length = math.prod(x.shape[axis] for axis in axes)
+    return np.broadcast_to(rows.reshape(count if kept else 1, length), (count, length))
+
+
+def summation_error(terms: Array, accumulator: DType) -> Array:
+    """For each row, the error that adding it forwards, backwards or in lanes shows, or could have shown."""
+    worst = np.zeros(len(terms))
+    for lanes in _LANE_COUNTS:
+        for ordered in (terms, terms[:, ::-1]):
+            sums = np.zeros(lanes, accumulator.numpy)
+            _raise_to_running_error(np.ascontiguousarray(ordered), sums, accumulator.unit_roundoff, worst)
+    return worst
+
+
+@jit
+def _raise_to_running_error(terms: Array, sums: Array, unit_roundoff: float, worst: Array) -> None:
+    exact = np.zeros(sums.size)
+    for row in range(terms.shape[0]):
+        sums[:] = 0
+        exact[:] = 0
+        errors, squares, lane = np.zeros(sums.size), 0.0, 0
+        for term in terms[row]:
+            sums[lane] += term
+            exact[lane] += term
+            errors[lane] = max(errors[lane], abs(sums[lane] - exact[lane]))
+            squares += exact[lane] ** 2
+            lane = lane + 1 if lane + 1 < sums.size else 0
+        found = max(errors.sum(), unit_roundoff * math.sqrt(squares))
+        if math.isfinite(found):
+            worst[row] = max(worst[row], found)
+
+
+def _may_overflow_to(actual: Array, terms: Array, accumulator: DType) -> Array:
+    """Where some order of adding gives this infinity or NaN: 3e38 + 3e38 - 3e38 may be infinite."""
+    limit = accumulator.max * (1 - terms.shape[1] * accumulator.unit_roundoff)
+    up, down = np.maximum(terms, 0).sum(1) > limit, np.minimum(terms, 0).sum(1) < -limit
+    # An infinite term can meet an overflow and give NaN, but it can't turn into the other infinity.
+    may_rise, may_fall = up & ~np.isneginf(terms).any(1), down & ~np.isposinf(terms).any(1)
+    return np.asarray(
+        (np.isposinf(actual) & may_rise) | (np.isneginf(actual) & may_fall) | (np.isnan(actual) & up & down)
+    )
+
+
+def _whole(values: Array) -> bool:
+    """Whether all are whole numbers. The first few nearly always settle it."""
+    flat = values.reshape(-1)
+    return all(np.array_equal(part, np.rint(part)) for part in (flat[:16], flat))
+
+
+def _exact_up_to(accumulator: DType) -> float:
+    return 2 / accumulator.epsilon

@@ -1,0 +1,5 @@
+"""The `tileproof` command."""
+
+from tileproof.cli.parser import main
+
+__all__ = ["main"]

@@ -1,0 +1,61 @@
+"""`tileproof doctor`."""
+
+import os
+import platform
+import shutil
+from argparse import Namespace
+from importlib import metadata
+
+from tileproof.backends.choose import card_present, default_backend
+from tileproof.errors import TileproofError
+from tileproof.report.terminal import print_table
+from tileproof.run.runner import Runner
+from tileproof.run.selection import select
+from tileproof.run.settings import Drawing, Settings
+
+_PLATFORMS = (
+    ("sim", None),
+    ("pypto-cpu", None),
+    ("pypto", None),
+    ("torch", "cpu"),
+    ("torch", "cuda"),
+    ("torch", "npu"),
+)
+
+
+def doctor(_: Namespace) -> int:
+    """Exits with 1 if a back end that opens gives a wrong result, or if the default one can't run."""
+    installed = [("python", platform.python_version())]
+    installed += [(name, _version(name)) for name in ("tileproof", "numpy", "numba", "torch", "torch-npu", "pypto")]
+    installed += [(tool, shutil.which(tool) or "not found") for tool in ("cmake", "g++")]
+    installed += [("CANN", os.environ.get("ASCEND_HOME_PATH") or "not set up (no ASCEND_HOME_PATH)")]
+    installed += [("Ascend card", "present" if card_present() else "none")]
+    print_table(("component", "found"), installed, left=2)
+    print()
+    trials = [(backend, device, *_try(backend, device)) for backend, device in _PLATFORMS]
+    rows = ((backend + (f" --device {device}" if device else ""), state, why) for backend, device, state, why in trials)
+    print_table(("back end", "state", ""), rows, left=3)
+    print(f"\nThe default back end here is {default_backend()}.")
+    return int(
+        any(state == "broken" or (state != "works" and name == default_backend()) for name, _, state, _ in trials)
+    )
+
+
+def _version(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def _try(backend: str, device: str | None) -> tuple[str, str]:
+    settings = Settings(Drawing(dtype=("fp32",), shape=("37x100",)), backend=backend, device=device, jobs=1)
+    with Runner(settings) as runner:
+        try:
+            where = runner.platform()
+        except TileproofError as error:
+            return "can't run", str(error)
+        result = runner.run(select(["add"], settings.drawing)[0])
+    if result.status != "passed":
+        return "broken", f"add: {result.status}: {result.reason}"
+    return "works", f"add passed: {where.description}"

@@ -1,0 +1,124 @@
+"""`tileproof golden`."""
+
+import shutil
+from argparse import Namespace
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from pebble import ProcessExpired
+from rich.filesize import decimal
+
+from tileproof.errors import BadInput, TileproofError, first_line
+from tileproof.golden.store import Store
+from tileproof.report.terminal import with_progress
+from tileproof.run import goldens
+from tileproof.run.one_case import regen_command, without_running
+from tileproof.run.selection import Entry, origins_of, select
+from tileproof.run.settings import Settings, load_settings
+from tileproof.run.workers import Worker, Workers, default_jobs, describe_death
+
+
+def regen(arguments: Namespace) -> int:
+    settings, entries, failures = _selected(arguments)
+    store = Store(settings.golden)
+    entries = goldens.distinct(entries, store)
+    with store.writing(_say_waiting):
+        needed = [entry for entry in entries if arguments.force or not goldens.is_usable(entry, store)]
+        size, free = sum(map(goldens.most_bytes, needed)), shutil.disk_usage(store.root).free
+        current = f"{len(entries) - len(needed)} up to date"
+        if needed:
+            print(
+                f"{len(needed)} goldens to write, {current}; they need up to {decimal(size)} in {store.root}",
+                flush=True,
+            )
+        if size > free:
+            raise BadInput(f"{store.root} has only {decimal(free)} free")
+        sizes = [answer for _, answer in _in_workers("write_golden", needed, settings, failures)]
+        for path in store.leftovers():
+            path.unlink(missing_ok=True)
+    print(f"{len(sizes)} written ({decimal(sum(sizes))}), {current}" + f", {len(failures)} failed" * bool(failures))
+    return int(bool(failures))
+
+
+def check(arguments: Namespace) -> int:
+    settings, entries, failures = _selected(arguments)
+    entries = goldens.distinct(entries, Store(settings.golden))
+    answers = list(_in_workers("check_golden", entries, settings, failures))
+    faults = sorted(((entry, fault) for entry, fault in answers if fault), key=lambda pair: pair[0].id)
+    for entry, fault in faults:
+        print(f"{entry.id}: {fault}")
+    drifted = {entry.origin for entry, fault in faults if "drifted" in fault}
+    for origin in dict.fromkeys(entry.origin for entry, _ in faults):
+        print(f"mend with: {regen_command(origin, settings)}{' --force' * (origin in drifted)}")
+    print(f"{len(answers) - len(faults)} of {len(entries)} goldens are sound")
+    return int(bool(faults or failures))
+
+
+def prune(arguments: Namespace) -> int:
+    settings = load_settings(vars(arguments))
+    store, drawing = Store(settings.golden), replace(settings.drawing, suite="full")
+    if not store.root.is_dir():
+        raise BadInput(f"{store.root}: there is no golden store here")
+    if arguments.keyword:
+        raise BadInput("prune takes no -k: it keeps every golden that a case still uses")
+    targets = [origin for target in arguments.targets for origin in origins_of(target, drawing)]
+    with store.writing(_say_waiting):
+        files = [path for path in goldens.orphans(store, targets) + store.leftovers() if path.exists()]
+        size = sum(path.stat().st_size for path in files)
+        for path in files:
+            print(path)
+            if not arguments.dry_run:
+                path.unlink()
+    print(f"{len(files)} files ({decimal(size)}) {'would be ' * arguments.dry_run}removed")
+    return 0
+
+
+def export(arguments: Namespace) -> int:
+    settings, entries, failures = _selected(arguments)
+    for entry in entries:
+        print(goldens.export(entry, settings, arguments.out, arguments.format))
+    return int(bool(failures))
+
+
+def _selected(arguments: Namespace) -> tuple[Settings, list[Entry], list[Entry]]:
+    """The settings, the entries that have a golden, and the rows that are in error."""
+    settings = load_settings(vars(arguments))
+    entries, failures = [], []
+    for entry in select(arguments.targets or settings.targets, settings.drawing, arguments.keyword):
+        if settled := without_running(entry, settings):
+            print(f"{entry.id}: {settled.status}: {settled.reason}")
+            failures += [entry] * (settled.status == "error")
+        else:
+            entries.append(entry)
+    if not entries:
+        raise BadInput("none of the selected cases has a golden")
+    return settings, entries, failures
+
+
+def _in_workers(
+    job: str, entries: Sequence[Entry], settings: Settings, failures: list[Entry]
+) -> Iterator[tuple[Entry, Any]]:
+    """Each entry with its answer. One that raises is reported, and added to `failures`."""
+
+    def ask(worker: Worker, entry: Entry) -> tuple[Entry, Any]:
+        future = worker.submit(job, entry.origin, entry.id, settings, timeout=settings.timeout)
+        return entry, future.exception() or future.result()
+
+    with Workers(settings.jobs or default_jobs()) as workers:
+        for entry, answer in with_progress(workers.map(ask, entries), len(entries), "goldens"):
+            if isinstance(answer, Exception):
+                print(f"{entry.id}: {_cause(answer)}")
+                failures.append(entry)
+            else:
+                yield entry, answer
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, ProcessExpired):
+        return f"its process {describe_death(error.exitcode)}"
+    return str(error) if isinstance(error, TileproofError | OSError) else first_line(error)
+
+
+def _say_waiting() -> None:
+    print("waiting for another process that is writing to this store", flush=True)

@@ -1,0 +1,32 @@
+"""`tileproof kernel`."""
+
+from argparse import Namespace
+
+from tileproof.backends.pypto.source import generate
+from tileproof.errors import BadInput
+from tileproof.kernel.memory import plan_memory
+from tileproof.kernel.soc import DEFAULT_SOC, find_soc
+from tileproof.report.terminal import print_table
+from tileproof.run.selection import select
+from tileproof.run.settings import load_settings
+from tileproof.scalars.dtypes import format_shape
+
+
+def kernel(arguments: Namespace) -> int:
+    """Prints the first case that is selected."""
+    if len(arguments.targets) != 1:
+        raise BadInput("kernel takes one target, such as: tileproof kernel softmax --dtype fp16 --shape 37x100")
+    settings = load_settings(vars(arguments))
+    entry = select(arguments.targets, settings.drawing, arguments.keyword)[0]
+    if entry.case is None:
+        raise BadInput(entry.reason)
+    soc = find_soc(settings.soc) if settings.soc else DEFAULT_SOC
+    if arguments.plan:
+        rows = (
+            (place.name, place.location, place.dtype, format_shape(place.shape), f"{place.start:,}", f"{place.size:,}")
+            for place in plan_memory(entry.case.call.program(soc, entry.case.tiling))
+        )
+        print_table(("buffer", "location", "type", "shape", "start", "bytes"), rows, left=4)
+    else:
+        print(generate(entry.case.call, soc, entry.case.tiling).source, end="")
+    return 0

@@ -1,0 +1,100 @@
+"""The commands and their options. Each command's module is imported only when it runs."""
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from tileproof.errors import TileproofError
+from tileproof.run.settings import DRAWING_OPTIONS, OPTIONS, add_options
+
+_TARGETS = "an operator, a spec file, a case table or a folder (default: [tool.tileproof] targets, else all operators)"
+_STORE_OPTIONS = (*DRAWING_OPTIONS, "golden", "max_elements")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    arguments, extra = parser.parse_known_args(argv)
+    if extra and (not hasattr(arguments, "targets") or any(word.startswith("-") for word in extra)):
+        parser.error(f"unrecognized arguments: {' '.join(extra)}")
+    if extra:  # targets that follow an option
+        arguments.targets += extra
+    os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"  # torch_npu is loaded only where a card is asked for
+    module, function = arguments.command.split(":")
+    try:
+        return int(getattr(importlib.import_module(f"tileproof.cli.{module}"), function)(arguments))
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (TileproofError, OSError) as error:
+        print(f"tileproof: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("tileproof: interrupted", file=sys.stderr)
+        return 130
+
+
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        from importlib.metadata import version
+
+        print(f"tileproof {version('tileproof')}")
+        parser.exit()
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="tileproof",
+        description="Test operators for Ascend NPUs against goldens from the CPU.",
+        epilog="Exit codes: 0 nothing went wrong, 1 a case did, 2 bad usage or input, or no case ran.",
+    )
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    _selecting(commands, "run", "run:run", "run cases on a back end, judge them and write a report", tuple(OPTIONS))
+
+    about = "look after stored goldens"
+    golden = commands.add_parser("golden", help=about, description=about).add_subparsers(
+        required=True, metavar="ACTION"
+    )
+    working = (*_STORE_OPTIONS, "jobs", "timeout")
+    regen = _selecting(golden, "regen", "golden:regen", "write the goldens that are missing, stale or damaged", working)
+    regen.add_argument("--force", action="store_true", help="write them all again")
+    _selecting(
+        golden, "check", "golden:check", "find goldens that are missing, stale, damaged or have drifted", working
+    )
+    prune = _selecting(golden, "prune", "golden:prune", "remove goldens that no case uses any more", _STORE_OPTIONS)
+    prune.add_argument("--dry-run", action="store_true", help="only list them")
+    export = _selecting(
+        golden, "export", "golden:export", "write cases' inputs and outputs as files", (*_STORE_OPTIONS, "frozen")
+    )
+    export.add_argument("--format", choices=("npy", "bin", "manifest"), default="npy", help="default: npy")
+    export.add_argument("--out", type=Path, default=Path("exported"), metavar="DIR", help="default: exported")
+
+    kernel = _selecting(
+        commands, "kernel", "kernel:kernel", "print the PyPTO source of a case", (*DRAWING_OPTIONS, "soc")
+    )
+    kernel.add_argument("--plan", action="store_true", help="print its memory plan instead")
+    _command(commands, "ops", "ops:ops", "list the operators").add_argument(
+        "targets", nargs="*", metavar="TARGET", help=_TARGETS
+    )
+    _command(commands, "doctor", "doctor:doctor", "show what is installed, and launch a kernel on each back end")
+    return parser
+
+
+def _command(commands: Any, name: str, function: str, about: str) -> argparse.ArgumentParser:
+    parser: argparse.ArgumentParser = commands.add_parser(name, help=about, description=about)
+    parser.set_defaults(command=function)
+    return parser
+
+
+def _selecting(
+    commands: Any, name: str, function: str, about: str, options: tuple[str, ...]
+) -> argparse.ArgumentParser:
+    parser = _command(commands, name, function, about)
+    parser.add_argument("targets", nargs="*", metavar="TARGET", help=_TARGETS)
+    parser.add_argument("-k", dest="keyword", metavar="EXPRESSION", help="only ids that match, as in pytest")
+    add_options(parser.add_argument, options)
+    return parser

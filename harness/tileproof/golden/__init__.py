@@ -1,0 +1,1 @@
+"""Goldens: computing them, and keeping them on disk."""

@@ -1,0 +1,228 @@
+"""A digest of what code does: of its syntax tree and, in turn, of all that it refers to.
+
+Comments, docstrings, annotations, layout, file names and the Python version don't count. Functions of the
+standard library and of maths libraries count by name alone.
+"""
+
+import ast
+import builtins
+import dataclasses
+import functools
+import importlib
+import importlib.util
+import inspect
+import linecache
+import sys
+from collections.abc import Iterator, Mapping
+from enum import Enum
+from pathlib import PurePath
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from tileproof.errors import BadInput
+from tileproof.scalars.dtypes import DType
+from tileproof.scalars.tensors import checksum, is_tensor, to_numpy
+
+_LIBRARIES = {"numpy", "torch", "scipy", "ml_dtypes", "numba", "mpmath", "xxhash", *sys.stdlib_module_names}
+_IGNORED_FIELDS = {"annotation", "returns", "type_comment", "type_params", "kind", "ctx", "simple"}
+_Definition = ast.FunctionDef | ast.Lambda
+
+
+def fingerprint(*objects: object) -> str:
+    return xxhash.xxh3_128_hexdigest(_Describer().describe(objects).encode())
+
+
+class _Describer:
+    def __init__(self) -> None:
+        self.seen: dict[int, tuple[int, object]] = {}
+
+    def describe(self, value: Any) -> str:
+        if value is None or isinstance(value, bool | int | float | complex | bytes | DType | range | slice):
+            return repr(value)
+        if isinstance(value, str | PurePath | Enum | np.dtype):
+            return ascii(str(value))
+        if isinstance(value, np.generic) or is_tensor(value):
+            array = to_numpy(value)
+            return f"{array.dtype.name}{array.shape}{checksum(array)}"
+        if isinstance(value, ModuleType):
+            return value.__name__.rpartition(".")[2]
+        if isinstance(value, tuple | list):
+            return f"[{','.join(map(self.describe, value))}]"
+        if isinstance(value, set | frozenset):
+            return str(sorted(map(self.describe, value)))
+        if id(value) in self.seen:
+            return f"#{self.seen[id(value)][0]}"
+        self.seen[id(value)] = len(self.seen), value
+        return self.describe_composite(value)
+
+    def describe_composite(self, value: Any) -> str:
+        if isinstance(value, Mapping):
+            return self.describe(list(value.items()))
+        if isinstance(value, functools.partial):
+            return self.describe([value.func, value.args, value.keywords])
+        if isinstance(value, MethodType):
+            return self.describe([value.__func__, value.__self__])
+        if isinstance(value, property):
+            return self.describe(value.fget)
+        if isinstance(value, functools.cached_property):
+            return self.describe(value.func)
+        if isinstance(value, FunctionType) and not _from_library(value.__globals__.get("__name__")):
+            return self.describe_function(value)
+        for wrapped in ("py_func", "__wrapped__", "pyfunc"):  # numba, functools and numpy.vectorize
+            inner = getattr(value, wrapped, None)
+            if isinstance(inner, FunctionType) and not _from_library(inner.__module__):
+                return self.describe(inner)
+        if inspect.isclass(value) and not _from_library(value.__module__):
+            return self.describe_class(value)
+        if hasattr(value, "__name__"):
+            return str(value.__name__)
+        return self.describe([type(value), _state(value)])
+
+    def describe_class(self, kind: type) -> str:
+        members = {
+            name: member
+            for name, member in sorted(vars(kind).items())
+            if _written_by_hand(member) or not name.startswith(("__", "_abc_"))
+        }
+        return self.describe([kind.__bases__, members])
+
+    def describe_function(self, function: FunctionType) -> str:
+        text, chains, imports = _analyse(function.__code__, function.__code__.co_filename)
+        cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+        package = function.__globals__.get("__package__")
+        used = []
+        for name, *attributes in chains:
+            if name in imports:
+                value = _imported(*imports[name], package)
+            elif name in cells:
+                value = cells[name].cell_contents
+            else:
+                value = function.__globals__.get(name, name if hasattr(builtins, name) else None)
+            while attributes and isinstance(value, ModuleType) and not _from_library(value.__name__):
+                value = getattr(value, attributes.pop(0), None)
+            used.append(value)
+        return text + self.describe([used, function.__defaults__, function.__kwdefaults__])
+
+
+def _from_library(module: str | None) -> bool:
+    return (module or "").partition(".")[0] in _LIBRARIES
+
+
+def _written_by_hand(member: object) -> bool:
+    """Not one of the methods that `dataclass` makes, which differ between Python versions."""
+    if not isinstance(member, FunctionType) or _from_library(member.__globals__.get("__name__")):
+        return False
+    return not member.__code__.co_filename.startswith("<") and member.__code__.co_name != "__annotate__"
+
+
+def _state(instance: object) -> object:
+    if dataclasses.is_dataclass(instance):
+        return {field.name: getattr(instance, field.name) for field in dataclasses.fields(instance)}
+    if hasattr(instance, "state_dict"):
+        return [repr(instance), instance.state_dict()]
+    if _from_library(type(instance).__module__):
+        return None
+    return getattr(instance, "__dict__", {name: getattr(instance, name) for name in getattr(instance, "__slots__", ())})
+
+
+def _imported(module: str, name: str | None, package: str | None) -> object:
+    """What an import inside a function gives."""
+    if _from_library(module):
+        return f"{module}.{name}"
+    loaded = importlib.import_module(module, package)
+    if name is None:
+        return loaded
+    return getattr(loaded, name) if hasattr(loaded, name) else importlib.import_module(f"{loaded.__name__}.{name}")
+
+
+@functools.cache
+def _analyse(code: CodeType, file: str) -> tuple[str, list[tuple[str, ...]], dict[str, tuple[str, str | None]]]:
+    """A function's tree as text, the dotted names that it reads from outside itself, and its imports."""
+    definition = _definition(code, file)
+    body = definition.body if isinstance(definition.body, list) else [definition.body]
+    nodes = [node for statement in body for node in _walk(statement)]
+    imports: dict[str, tuple[str, str | None]] = {}
+    for node in nodes:
+        for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():
+            if isinstance(node, ast.ImportFrom):
+                imports[alias.asname or alias.name] = "." * node.level + (node.module or ""), alias.name
+            else:
+                top = alias.name.partition(".")[0]
+                imports[alias.asname or top] = alias.name if alias.asname else top, None
+    local = set(code.co_varnames + code.co_cellvars) - set(imports)
+    inner = {id(node.value) for node in nodes if isinstance(node, ast.Attribute)}
+    chains = [_dotted(node) for node in nodes if id(node) not in inner]
+    # Which names of a comprehension count as the function's own differs between Python versions.
+    local |= {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+    outside = sorted({chain for chain in chains if chain and chain[0] not in local})
+    return _dump([definition.args, body]), outside, imports
+
+
+def _definition(code: CodeType, file: str) -> _Definition:
+    """The innermost definition that starts on the code's first line and holds all of its instructions."""
+    spans = [
+        ((line, column), (end_line, end_column))
+        for line, end_line, column, end_column in code.co_positions()
+        if line and end_line and column is not None and end_column
+    ]
+
+    def holds_code(node: _Definition) -> bool:
+        if isinstance(node, ast.FunctionDef):
+            return node.name == code.co_name
+        start, end = ((node.body.lineno, node.body.col_offset), (node.end_lineno or 0, node.end_col_offset or 0))
+        return code.co_name == "<lambda>" and any(start <= first and last <= end for first, last in spans) >= bool(
+            spans
+        )
+
+    candidates = [node for node in _definitions_in(file).get(code.co_firstlineno, []) if holds_code(node)]
+    arguments = code.co_varnames[: code.co_argcount]
+    for node in candidates:
+        if tuple(each.arg for each in node.args.posonlyargs + node.args.args) == arguments:
+            return node
+    raise BadInput(f"the source of {code.co_name} in {file} can't be read, so its goldens can't be checked")
+
+
+@functools.cache
+def _definitions_in(file: str) -> dict[int, list[_Definition]]:
+    by_line: dict[int, list[_Definition]] = {}
+    for node in ast.walk(ast.parse("".join(linecache.getlines(file)))):
+        if isinstance(node, ast.FunctionDef | ast.Lambda):
+            decorators = getattr(node, "decorator_list", [])
+            by_line.setdefault(min(each.lineno for each in [node, *decorators]), []).append(node)
+    return by_line
+
+
+def _fields(node: ast.AST) -> Iterator[tuple[str, Any]]:
+    return ((name, value) for name, value in ast.iter_fields(node) if name not in _IGNORED_FIELDS)
+
+
+def _walk(node: object) -> Iterator[ast.AST]:
+    if isinstance(node, list):
+        for item in node:
+            yield from _walk(item)
+    elif isinstance(node, ast.AST) and not isinstance(node, ast.Raise):
+        yield node
+        yield from _walk([value for _, value in _fields(node)])
+
+
+def _dotted(node: ast.AST) -> tuple[str, ...]:
+    if isinstance(node, ast.Attribute):
+        return (*head, node.attr) if (head := _dotted(node.value)) else ()
+    return (node.id,) if isinstance(node, ast.Name) else ()
+
+
+def _dump(node: object) -> str:
+    if isinstance(node, list):
+        kept = [item for item in node if not (isinstance(item, ast.Expr) and isinstance(item.value, ast.Constant))]
+        return f"[{','.join(map(_dump, kept))}]"
+    if isinstance(node, ast.Raise):  # the wording of an error changes no golden
+        return "raise"
+    if isinstance(node, ast.JoinedStr):  # some versions keep empty text between the fields of an f-string
+        return _dump([part for part in node.values if not (isinstance(part, ast.Constant) and part.value == "")])
+    if isinstance(node, ast.AST):
+        fields = (f"{name}={_dump(value)}" for name, value in _fields(node) if value is not None and value != [])
+        return f"{type(node).__name__}({','.join(fields)})"
+    return ascii(node)

@@ -1,0 +1,221 @@
+"""The golden store: for each golden, a manifest and a data file named by its checksum.
+
+The manifest is renamed into place last, so a reader sees the old golden or the new one, and never a mixture.
+"""
+
+import re
+import uuid
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+from typing import Any, BinaryIO, Literal, TypeAlias
+
+import xxhash
+from filelock import FileLock, Timeout
+from pydantic import BaseModel, ValidationError
+
+from tileproof.errors import BadInput, GoldenError
+from tileproof.golden.compute import Block, compute_golden, joined
+from tileproof.golden.fingerprint import fingerprint
+from tileproof.golden.manifest import map_tensors, read_manifest, write_tensors
+from tileproof.scalars.dtypes import Array
+from tileproof.scalars.tensors import checksum
+from tileproof.spec.case import Case
+from tileproof.spec.data import Data, Request
+from tileproof.spec.spec import Spec
+from tileproof.spec.stream import Stream
+
+FORMAT_VERSION = 1
+Fault: TypeAlias = Literal["missing", "stale", "damaged"]
+_OUR_FILE = re.compile(r".*-[0-9a-f]{16}\.(manifest\.json|[0-9a-f]{16}\.weights)|[0-9a-f]{32}\.partial")
+
+
+class Unusable(GoldenError):
+    def __init__(self, fault: Fault, detail: str = "") -> None:
+        super().__init__(f"the golden is {fault}" + (f" ({detail})" if detail else ""))
+        self.fault = fault
+
+
+class Provenance(BaseModel):
+    format_version: Literal[1]
+    case: str
+    seed: int
+    call: str
+    code: str
+    input_code: str
+    input_checksum: str
+    checksums: dict[str, str]
+    origin: dict[str, Any]
+    created: str
+    versions: dict[str, str]
+
+    def data_path(self, manifest: Path) -> Path:
+        digest = xxhash.xxh3_64_hexdigest(repr(sorted(self.checksums.items())).encode())
+        return manifest.with_name(manifest.name.replace(".manifest.json", f".{digest}.weights"))
+
+
+@dataclass(frozen=True)
+class Store:
+    root: Path
+
+    def manifest_path(self, case: Case) -> Path:
+        """Cases that differ only in tiling or label share a golden."""
+        digest = xxhash.xxh3_64_hexdigest(f"{case.description}/{case.seed}".encode())
+        readable = re.sub(r"[^A-Za-z0-9=,-]", "_", case.description)[:100]
+        return self.root / case.call.spec.name / f"{readable}-{digest}.manifest.json"
+
+    def load(self, case: Case, inputs: Sequence[Array] | None = None) -> list[Block]:
+        """The golden, verified and memory-mapped; Unusable if it is missing, stale or damaged."""
+        path = self.manifest_path(case)
+        if not path.exists():
+            raise Unusable("missing")
+        try:
+            manifest = read_manifest(path)
+            provenance = _provenance(manifest.tileproof, path)
+            _check_fresh(case, provenance, inputs)
+            tensors = map_tensors(manifest, provenance.data_path(path))
+        except (BadInput, OSError) as error:
+            raise Unusable("damaged", str(error)) from None
+        if _checksums(tensors) != provenance.checksums:
+            raise Unusable("damaged", f"a checksum differs in {provenance.data_path(path)}")
+        flat = {name: tensor.reshape(-1) for name, tensor in tensors.items()}
+        return [Block(at, 0, flat[f"expected{at}"], flat.get(f"budget{at}")) for at in range(len(case.call.outputs))]
+
+    def save(self, case: Case, origin: Mapping[str, Any]) -> int:
+        """Computes and writes the golden. Returns its size in bytes."""
+        inputs, outputs = case.draw_inputs(), case.call.outputs
+        case.call.validate(inputs)
+        tensors = {}
+        for block in joined(compute_golden(case.call, inputs), outputs):
+            tensors[f"expected{block.output}"] = block.values.reshape(outputs[block.output].shape)
+            if block.slack is not None:
+                tensors[f"budget{block.output}"] = block.slack.reshape(outputs[block.output].shape)
+        provenance = Provenance(
+            format_version=1,
+            case=case.description,
+            seed=case.seed,
+            call=_signature(case),
+            code=_golden_code(case.call.spec),
+            input_code=_input_code(case.call.spec, case.data),
+            input_checksum=checksum(*inputs),
+            checksums=_checksums(tensors),
+            origin=dict(origin),
+            created=datetime.now(UTC).isoformat(timespec="seconds"),
+            versions=_versions(),
+        )
+        path = self.manifest_path(case)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with _replacing(provenance.data_path(path)) as file:
+            manifest = write_tensors(file, tensors)
+        manifest.tileproof = provenance.model_dump()
+        with _replacing(path) as file:
+            file.write(manifest.to_bytes())
+        return provenance.data_path(path).stat().st_size
+
+    def provenances(self) -> dict[Path, Provenance | None]:
+        """Every manifest, with None for one that can't be read."""
+        found: dict[Path, Provenance | None] = {}
+        for path in self._files("*.manifest.json"):
+            try:
+                found[path] = _provenance(read_manifest(path).tileproof, path)
+            except BadInput:
+                found[path] = None
+        return found
+
+    def leftovers(self) -> list[Path]:
+        """Half-written files, and data files that no manifest names. Ask only while holding `writing`."""
+        data: dict[Path, list[Path]] = {}
+        for path in self._files("*.weights"):
+            data.setdefault(path.with_name(f"{path.name.rsplit('.', 2)[0]}.manifest.json"), []).append(path)
+        loose = self._files("*.partial")
+        for manifest, files in data.items():
+            if not manifest.exists():
+                loose += files
+            elif len(files) > 1:
+                with suppress(BadInput):
+                    current = _provenance(read_manifest(manifest).tileproof, manifest).data_path(manifest)
+                    loose += [path for path in files if path != current]
+        return loose
+
+    @contextmanager
+    def writing(self, on_wait: Callable[[], None]) -> Iterator[None]:
+        """Keeps out other writers. Readers need no lock."""
+        self.root.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(self.root / ".lock")
+        try:
+            lock.acquire(timeout=0)
+        except Timeout:
+            on_wait()
+            lock.acquire()
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def _files(self, pattern: str) -> list[Path]:
+        return sorted(path for path in self.root.glob(f"*/{pattern}") if _OUR_FILE.fullmatch(path.name))
+
+
+def _provenance(stored: dict[str, Any] | None, path: Path) -> Provenance:
+    version = (stored or {}).get("format_version")
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise GoldenError(f"{path} is of format version {version}, which needs a newer tileproof")
+    try:
+        return Provenance.model_validate(stored)
+    except ValidationError:
+        raise BadInput(f"{path}: its provenance is incomplete") from None
+
+
+def _check_fresh(case: Case, provenance: Provenance, inputs: Sequence[Array] | None) -> None:
+    if provenance.code != _golden_code(case.call.spec):
+        raise Unusable("stale", "the code of its reference or budget changed")
+    if (provenance.case, provenance.seed, provenance.call) != (case.description, case.seed, _signature(case)):
+        raise Unusable("stale", "its case changed")
+    if inputs is None and provenance.input_code == _input_code(case.call.spec, case.data):
+        return
+    if provenance.input_checksum != checksum(*(case.draw_inputs() if inputs is None else inputs)):
+        raise Unusable("stale", "its inputs changed")
+
+
+def _signature(case: Case) -> str:
+    return f"{case.call} in {case.call.compute}"
+
+
+def _checksums(tensors: Mapping[str, Array]) -> dict[str, str]:
+    return {name: f"{array.dtype.name}{list(array.shape)}:{checksum(array)}" for name, array in tensors.items()}
+
+
+@cache
+def _golden_code(spec: Spec) -> str:
+    return fingerprint(spec.reference, spec.budget)
+
+
+@cache
+def _input_code(spec: Spec, data: tuple[Data, ...]) -> str:
+    """While this is unchanged, the inputs are too, and need not be drawn to tell."""
+    return fingerprint(_drawing_code(), [operand.domain for operand in spec.operands], [each.draw for each in data])
+
+
+@cache
+def _drawing_code() -> str:
+    return fingerprint(Case.draw_inputs, Request, Stream)
+
+
+@cache
+def _versions() -> dict[str, str]:
+    return {name: metadata.version(name) for name in ("tileproof", "numpy", "torch")}
+
+
+@contextmanager
+def _replacing(path: Path) -> Iterator[BinaryIO]:
+    partial = path.with_name(f"{uuid.uuid4().hex}.partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,0 +1,1 @@
+"""Turning users' files into cases."""

@@ -1,0 +1,1 @@
+"""The tile language, its schedules, tiling and the memory plan."""

@@ -1,0 +1,87 @@
+"""The memory plan: where each buffer lies, and whether the on-chip ones fit."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tileproof.errors import TilingError
+from tileproof.kernel.program import Matmul, Node, Program, Scalar, Stage
+from tileproof.kernel.soc import BLOCK_BYTES, Soc, align_up
+from tileproof.scalars.dtypes import DType, Shape, format_shape
+
+
+@dataclass(frozen=True)
+class Allocation:
+    name: str
+    location: str
+    dtype: DType
+    shape: Shape
+    start: int
+    size: int
+
+    @property
+    def end(self) -> int:
+        return self.start + self.size
+
+
+def plan_memory(program: Program) -> list[Allocation]:
+    """Every buffer in global memory, then the on-chip buffers of each stage."""
+    plan = []
+    ends: dict[str, int] = {}
+    for buffer in program.buffers:
+        start = align_up(ends.get(buffer.location, 0), BLOCK_BYTES)
+        size = math.prod(buffer.shape) * buffer.dtype.size
+        plan.append(Allocation(buffer.name, buffer.location, buffer.dtype, buffer.shape, start, size))
+        ends[buffer.location] = start + size
+    return plan + [allocation for stage in program.stages for allocation in plan_stage(stage)]
+
+
+def plan_stage(stage: Stage) -> list[Allocation]:
+    """The on-chip buffers of one tile. A buffer is reused once its last reader has run."""
+    last_use = {arg: step for step, node in enumerate(stage.nodes) for arg in node.args}
+    last_use |= {node: len(stage.nodes) for store in stage.stores for node in store.nodes}
+    feeds_vector_unit = {arg for node in stage.nodes for arg in node.args}
+    plan: list[Allocation] = []
+    live: dict[Node, Allocation] = {}
+    for step, node in enumerate(stage.nodes):
+        if isinstance(node, Matmul):
+            plan += _cube_buffers(stage, node)
+        if isinstance(node, Scalar) or (isinstance(node, Matmul) and node not in feeds_vector_unit):
+            continue
+        live = {held: place for held, place in live.items() if last_use[held] >= step}
+        shape = tuple(map(min, node.shape, stage.view, stage.tile))
+        size = math.prod(shape[:-1]) * align_up(shape[-1] * node.dtype.size, BLOCK_BYTES)
+        start = 0
+        for place in sorted(live.values(), key=lambda place: place.start):
+            if start + size > place.start:
+                start = place.end
+        live[node] = Allocation(f"{stage.name}.{node.label}", "UB", node.dtype, shape, start, size)
+        plan.append(live[node])
+    return plan
+
+
+def check_fits(stage: Stage, soc: Soc) -> None:
+    plan = plan_stage(stage)
+    for place in plan:
+        there = soc.memories[place.location]
+        if place.end > there:
+            needed = max(other.end for other in plan if other.location == place.location)
+            raise TilingError(
+                f"tile {format_shape(stage.tile)} does not fit {place.location} on {soc.name}: "
+                f"it needs {needed:,} bytes and there are {there:,}. The first buffer that overflows is "
+                f"{place.name} ({place.dtype} {format_shape(place.shape)}, {place.size:,} bytes)"
+            )
+
+
+def _cube_buffers(stage: Stage, node: Matmul) -> Iterator[Allocation]:
+    operand = node.left.buffer.dtype
+    fractal = 32 if operand.size == 1 else 16
+    rows, columns = (align_up(size, fractal) for size in map(min, stage.view, stage.tile))
+    depth = align_up(min(node.depth, node.depth_tile), fractal)
+    left, right = f"{stage.name}.{node.left.buffer.name}", f"{stage.name}.{node.right.buffer.name}"
+    left_size, right_size = rows * depth * operand.size, depth * columns * operand.size
+    yield Allocation(left, "L1", operand, (rows, depth), 0, left_size)
+    yield Allocation(right, "L1", operand, (depth, columns), left_size, right_size)
+    yield Allocation(left, "L0A", operand, (rows, depth), 0, left_size)
+    yield Allocation(right, "L0B", operand, (depth, columns), 0, right_size)
+    yield Allocation(f"{stage.name}.accumulator", "L0C", node.dtype, (rows, columns), 0, rows * columns * 4)

@@ -1,0 +1,196 @@
+"""The tile program: what schedules build, the simulator runs and emitters print."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Literal
+
+from tileproof.kernel.primitives import Primitive, Reduction
+from tileproof.kernel.soc import Soc
+from tileproof.scalars.dtypes import Array, DType, Shape
+
+Location = Literal["input", "output", "constant", "scratch"]
+
+
+@dataclass(eq=False)
+class Buffer:
+    """A tensor in global memory."""
+
+    name: str
+    location: Location
+    dtype: DType
+    shape: Shape
+    values: Array | None = None
+
+
+@dataclass(frozen=True)
+class Window:
+    """A buffer as one stage addresses it: reshaped to the stage's rank, and shifted."""
+
+    buffer: Buffer
+    shape: Shape
+    offset: Shape
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    """A value on each tile. On every axis, `shape` is the stage's extent or else 1."""
+
+    dtype: DType
+    shape: Shape
+    args: tuple[Node, ...] = field(default=(), kw_only=True)
+
+    @property
+    def label(self) -> str:
+        """A name for this value, in generated source and the memory plan."""
+        match self:
+            case Load() | Take():
+                return f"{self.window.buffer.name}_view"
+            case Apply():
+                return self.primitive.result
+            case Reduce():
+                return f"row_{self.reduction.name}"
+            case Cast():
+                return f"{self.args[0].stem}_{self.dtype}"
+            case Expand():
+                return f"{self.args[0].stem}_wide"
+            case Matmul():
+                return "product"
+        return "constant"
+
+    @property
+    def stem(self) -> str:
+        return self.args[0].stem if isinstance(self, Cast | Expand) else self.label.removesuffix("_view")
+
+
+@dataclass(frozen=True, eq=False)
+class Scalar(Node):
+    value: Array
+
+
+@dataclass(frozen=True, eq=False)
+class Load(Node):
+    window: Window
+
+
+@dataclass(frozen=True, eq=False)
+class Take(Node):
+    """Reads `window` at the positions that one-dimensional index buffers give; None keeps an axis."""
+
+    window: Window
+    indices: tuple[Buffer | None, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Matmul(Node):
+    """Sums over the whole inner axis, `depth_tile` terms at a time, on the cube unit."""
+
+    left: Window
+    right: Window
+    depth_tile: int
+
+    @property
+    def depth(self) -> int:
+        return self.left.shape[-1]
+
+
+@dataclass(frozen=True, eq=False)
+class Apply(Node):
+    primitive: Primitive
+
+
+@dataclass(frozen=True, eq=False)
+class Cast(Node):
+    """Converts by the rules of `scalars.rounding.convert`."""
+
+
+@dataclass(frozen=True, eq=False)
+class Expand(Node):
+    """Broadcasts its argument to `shape`."""
+
+
+@dataclass(frozen=True, eq=False)
+class Reduce(Node):
+    """Reduces each tile, then carries the result along the axis. Lanes past the data hold `pad`."""
+
+    reduction: Reduction
+    axis: int
+    pad: float
+
+
+@dataclass(frozen=True)
+class Store:
+    """Writes `value` to its place in `window`, or to the rows that `rows` names."""
+
+    window: Window
+    value: Node
+    rows: Node | None = None
+
+    @property
+    def nodes(self) -> tuple[Node, ...]:
+        return (self.value,) if self.rows is None else (self.rows, self.value)
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One loop nest: `trips` views along each axis of `extent`, each view cut into tiles."""
+
+    name: str
+    extent: Shape
+    stores: tuple[Store, ...]
+    view: Shape = ()
+    tile: Shape = ()
+    trips: Shape = ()
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        """Every node, each after its arguments."""
+        return in_order(node for store in self.stores for node in store.nodes)
+
+    @cached_property
+    def whole_axes(self) -> frozenset[int]:
+        """The axes that no view may split."""
+        return frozenset(node.axis for node in self.nodes if isinstance(node, Reduce))
+
+    @property
+    def windows(self) -> list[Window]:
+        """Every window that is read or written."""
+        read = [node.window for node in self.nodes if isinstance(node, Load | Take)]
+        read += [side for node in self.nodes if isinstance(node, Matmul) for side in (node.left, node.right)]
+        return read + [store.window for store in self.stores]
+
+    def rewrite(self, change: Callable[[Node], Node]) -> Stage:
+        """A copy in which each node, its arguments already rewritten, is replaced by `change(node)`."""
+        new: dict[Node | None, Node] = {}
+        for node in self.nodes:
+            args = tuple(new[arg] for arg in node.args)
+            new[node] = change(node if args == node.args else replace(node, args=args))
+        stores = (Store(store.window, new[store.value], new.get(store.rows)) for store in self.stores)
+        return replace(self, stores=tuple(stores))
+
+
+@dataclass(frozen=True)
+class Program:
+    name: str
+    soc: Soc
+    buffers: tuple[Buffer, ...]
+    stages: tuple[Stage, ...]
+
+    def located(self, location: Location) -> list[Buffer]:
+        return [buffer for buffer in self.buffers if buffer.location == location]
+
+
+def in_order(results: Iterable[Node]) -> list[Node]:
+    seen: dict[Node, None] = {}
+
+    def visit(node: Node) -> None:
+        if node not in seen:
+            for arg in node.args:
+                visit(arg)
+            seen[node] = None
+
+    for result in results:
+        visit(result)
+    return list(seen)

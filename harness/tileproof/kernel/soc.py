@@ -1,0 +1,37 @@
+"""The chips, with the sizes in PyPTO's configuration files."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from tileproof.errors import BadInput
+
+BLOCK_BYTES = 32
+
+
+@dataclass(frozen=True, eq=False)
+class Soc:
+    name: str
+    memories: Mapping[str, int]
+
+
+_SHARED = {"L1": 524_288, "L0A": 65_536, "L0B": 65_536}
+SOCS = {
+    "910B": Soc("910B", {"UB": 196_608, **_SHARED, "L0C": 131_072}),
+    "950": Soc("950", {"UB": 253_952, **_SHARED, "L0C": 262_144}),
+}
+DEFAULT_SOC = SOCS["910B"]
+# Atlas A2 and A3 (whose chips are named Ascend910_93..) have the same memories.
+_PREFIXES = {"910B": "910B", "910_93": "910B", "A2": "910B", "A3": "910B", "950": "950"}
+
+
+def find_soc(name: str) -> Soc:
+    """The chip of this name, in our spelling or a card's (`Ascend910B3`)."""
+    plain = name.upper().removeprefix("ASCEND").lstrip(" _")
+    for prefix, family in _PREFIXES.items():
+        if plain.startswith(prefix):
+            return SOCS[family]
+    raise BadInput(f"unknown SoC {name!r}; the SoCs are {', '.join(SOCS)}")
+
+
+def align_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple

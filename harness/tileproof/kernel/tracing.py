@@ -1,0 +1,109 @@
+"""Running a kernel function on stand-in tensors, to record its program."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+from tileproof.errors import BadInput
+from tileproof.kernel.program import Buffer, Location, Program, Stage, Window
+from tileproof.kernel.soc import Soc
+from tileproof.kernel.tiling import Tiling, tile_stage
+from tileproof.scalars.dtypes import Array, DType, Shape, format_shape
+from tileproof.scalars.element import Element
+
+
+@dataclass(frozen=True)
+class TensorType:
+    """All that is known of a tensor before it has values."""
+
+    shape: Shape
+    dtype: DType
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def __str__(self) -> str:
+        return f"{self.dtype} {format_shape(self.shape)}"
+
+
+@dataclass(frozen=True)
+class Tensor(TensorType):
+    """A whole tensor in global memory, as a kernel function sees it."""
+
+    buffer: Buffer
+
+    def reshape(self, shape: Shape) -> Tensor:
+        if math.prod(shape) != self.size:
+            raise BadInput(f"can't reshape {self} to {format_shape(shape)}")
+        return Tensor(shape, self.dtype, self.buffer)
+
+    def window(self, shape: Shape, offset: Shape | None = None) -> Window:
+        return Window(self.buffer, shape, offset or (0,) * len(shape))
+
+
+@dataclass
+class Trace:
+    soc: Soc
+    tiling: Tiling
+    buffers: list[Buffer] = field(default_factory=list)
+    stages: list[Stage] = field(default_factory=list)
+
+    def allocate(
+        self, name: str, location: Location, dtype: DType, shape: Shape, values: Array | None = None
+    ) -> Tensor:
+        self.buffers.append(Buffer(name, location, dtype, shape, values))
+        return Tensor(shape, dtype, self.buffers[-1])
+
+    def add(self, stage: Stage, tiling: Tiling) -> None:
+        self.stages.append(tile_stage(stage, tiling, self.soc))
+
+
+_current: ContextVar[Trace] = ContextVar("trace")
+
+
+def current_trace() -> Trace:
+    try:
+        return _current.get()
+    except LookupError:
+        raise BadInput("a schedule can be called only from a spec's kernel function") from None
+
+
+def trace_kernel(
+    name: str,
+    kernel: Callable[..., Any],
+    operands: Mapping[str, TensorType | Element],
+    outputs: Sequence[TensorType],
+    soc: Soc,
+    tiling: Tiling,
+) -> Program:
+    trace = Trace(soc, tiling)
+    arguments = [
+        given if isinstance(given, Element) else trace.allocate(key, "input", given.dtype, given.shape)
+        for key, given in operands.items()
+    ]
+    token = _current.set(trace)
+    try:
+        returned = kernel(*arguments)
+    finally:
+        _current.reset(token)
+    results = returned if isinstance(returned, tuple) else (returned,)
+    if len(results) != len(outputs):
+        raise BadInput(f"{name}'s kernel returns {len(results)} tensors, and the spec has {len(outputs)}")
+    for number, (result, output) in enumerate(zip(results, outputs, strict=True)):
+        if not isinstance(result, Tensor) or result.buffer.location != "scratch":
+            raise BadInput(f"{name}'s kernel must return the results of schedules, each one once")
+        if (result.dtype, result.size) != (output.dtype, output.size):
+            raise BadInput(f"{name}'s kernel gives {result} where the spec's output is {output}")
+        result.buffer.location, result.buffer.shape = "output", output.shape
+        result.buffer.name = "out" if len(outputs) == 1 else f"out{number}"
+    others = [buffer for buffer in trace.buffers if buffer.location != "output"]
+    return Program(name, soc, (*others, *(result.buffer for result in results)), tuple(trace.stages))

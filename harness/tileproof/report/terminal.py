@@ -1,0 +1,76 @@
+"""Progress and summaries for a terminal."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeVar
+
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+from rich.table import Table
+
+from tileproof.run.result import DID_NOT_RUN, STATUSES, WENT_WRONG, Result
+
+Item = TypeVar("Item")
+_FAILURES_SHOWN = 10
+_REASONS_SHOWN = 8
+
+
+def with_progress(items: Iterable[Item], total: int, what: str) -> Iterator[Item]:
+    console = Console(stderr=True)
+    columns = (what, BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
+        task = progress.add_task(what, total=total)
+        for item in items:
+            yield item
+            progress.advance(task)
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], left: int = 1) -> None:
+    """The first `left` columns are text, and the rest numbers."""
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    for at, heading in enumerate(headings):
+        table.add_column(heading, justify="left" if at < left else "right", overflow="fold")
+    for row in rows:
+        table.add_row(*map(str, row))
+    console = Console(markup=False, highlight=False, emoji=False)
+    if not console.is_terminal:
+        console.width = 160
+    console.print(table)
+
+
+def print_summary(results: Sequence[Result]) -> None:
+    wrong = [result for result in results if result.status in WENT_WRONG]
+    for result in wrong[:_FAILURES_SHOWN]:
+        print(f"\n{result.status.upper()} {result.case_id}" + f" ({result.source})" * bool(result.source))
+        print(result.detail.rstrip())
+    if len(wrong) > _FAILURES_SHOWN:
+        print(f"\n... and {len(wrong) - _FAILURES_SHOWN} more, which are in the report")
+    by_operator: dict[str, list[Result]] = {}
+    for result in results:
+        by_operator.setdefault(result.op, []).append(result)
+    seen = [status for status in STATUSES if status == "passed" or any(r.status == status for r in results)]
+    print()
+    print_table(["operator", *seen, "most budget used"], (_row(op, own, seen) for op, own in by_operator.items()))
+    left_out = Counter(f"{r.status}: {_without_place(r.reason)}" for r in results if r.status in DID_NOT_RUN)
+    print(end="\n" * bool(left_out))
+    for reason, count in left_out.most_common(_REASONS_SHOWN):
+        print(f"{count:5} {reason}")
+    if len(left_out) > _REASONS_SHOWN:
+        print(f"      and {len(left_out) - _REASONS_SHOWN} other reasons, which are in the report")
+
+
+def tally(results: Sequence[Result]) -> str:
+    counts = Counter(result.status for result in results)
+    return ", ".join(f"{counts[status]} {status}" for status in STATUSES if counts[status] or status in STATUSES[:2])
+
+
+def _row(operator: str, results: Sequence[Result], statuses: Sequence[str]) -> list[object]:
+    counts = Counter(result.status for result in results)
+    used = [result.metrics["budget_used"] for result in results if result.status == "passed"]
+    return [operator, *(counts[status] or "" for status in statuses), f"{max(used):.0%}" if used else ""]
+
+
+def _without_place(reason: str) -> str:
+    return re.sub(r"^.*, line \d+: ", "", reason)

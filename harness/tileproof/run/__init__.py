@@ -1,0 +1,1 @@
+"""From a selection of cases to their results."""

@@ -1,0 +1,91 @@
+"""The functions that Python programs call."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tileproof.backends.base import Launch, launch
+from tileproof.backends.choose import open_backend
+from tileproof.errors import BadInput, KernelError
+from tileproof.golden.compute import compute_golden, rounded
+from tileproof.kernel.tiling import Tiling
+from tileproof.kernel.tracing import TensorType
+from tileproof.scalars.dtypes import Array, Shape, dtype
+from tileproof.scalars.element import Element
+from tileproof.scalars.tensors import is_tensor, to_numpy
+from tileproof.spec.call import Call, bind
+from tileproof.spec.loading import find_spec
+from tileproof.spec.spec import Spec
+from tileproof.verdict.diagnosis import describe_unwritten
+from tileproof.verdict.verdict import Verdict, judge_launch, judge_plainly
+
+
+def reference(operator: str | Spec, /, *operands: Any, **attributes: Any) -> Any:
+    """The golden, rounded once to the output's type; a tuple where there are several outputs."""
+    call, inputs = _bind(operator, operands, attributes)
+    return _one_or_all(rounded(compute_golden(call, inputs, budgeted=False), call.outputs))
+
+
+def execute(
+    operator: str | Spec,
+    /,
+    *operands: Any,
+    backend: str | None = None,
+    device: str | None = None,
+    soc: str | None = None,
+    view: Shape | None = None,
+    tile: Shape | None = None,
+    **attributes: Any,
+) -> Any:
+    """The kernel's output. A kernel that changes an input, or leaves an element unwritten, is a KernelError."""
+    call, inputs = _bind(operator, operands, attributes)
+    kernel = open_backend(backend, device, soc).prepare(call, Tiling(view, tile))
+    launched = launch(kernel, [array.copy() for array in inputs])
+    for at in launched.changed_inputs:
+        raise KernelError(f"{call.spec.name}: the kernel changed its input {call.input_names[at]}")
+    for mask in launched.unwritten:
+        if mask is not None:
+            raise KernelError(f"{call.spec.name}: {describe_unwritten(mask)}")
+    return _one_or_all(launched.outputs)
+
+
+def judge(operator: str | Spec, /, *operands: Any, actual: Any, **attributes: Any) -> Verdict:
+    """The verdict on `actual` as the operator's output for these operands."""
+    call, inputs = _bind(operator, operands, attributes)
+    outputs = [to_numpy(each) for each in (actual if isinstance(actual, tuple) else (actual,))]
+    return judge_launch(call, inputs, Launch(outputs, [None] * len(outputs), []), compute_golden(call, inputs))
+
+
+def assert_matches(operator: str | Spec, /, *operands: Any, actual: Any, **attributes: Any) -> None:
+    """Raises AssertionError, with the diagnosis, unless `judge` passes."""
+    __tracebackhide__ = True
+    verdict = judge(operator, *operands, actual=actual, **attributes)
+    if not verdict.passed:
+        raise AssertionError(f"{find_spec(operator).name} {verdict}")
+
+
+def compare(actual: Any, expected: Any, rtol: float | None = None, atol: float = 0) -> Verdict:
+    """The verdict on |actual - expected| <= atol + rtol * |expected|. By default rtol is the type's epsilon."""
+    actual, expected = to_numpy(actual), to_numpy(expected)
+    rtol = dtype(expected.dtype).epsilon if rtol is None else rtol
+    if not (0 <= rtol < math.inf and 0 <= atol < math.inf):
+        raise BadInput(f"rtol and atol must be finite and not negative, not {rtol} and {atol}")
+    return judge_plainly(actual, expected, rtol, atol)
+
+
+def _bind(operator: str | Spec, operands: Sequence[Any], attributes: Mapping[str, Any]) -> tuple[Call, list[Array]]:
+    spec, only_scalars = find_spec(operator), not any(map(is_tensor, operands))
+    given = [
+        to_numpy(each) if is_tensor(each) or (only_scalars and isinstance(each, np.generic)) else Element.of(each)
+        for each in operands
+    ]
+    types = [each if isinstance(each, Element) else TensorType(each.shape, dtype(each.dtype)) for each in given]
+    call, inputs = bind(spec, types, attributes), [each for each in given if not isinstance(each, Element)]
+    call.validate(inputs)
+    return call, inputs
+
+
+def _one_or_all(arrays: list[Array]) -> Any:
+    return arrays[0] if len(arrays) == 1 else tuple(arrays)

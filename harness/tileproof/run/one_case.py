@@ -1,0 +1,83 @@
+"""The one function that takes a case to its result."""
+
+import time
+import traceback
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from tileproof.backends.base import Backend, launch
+from tileproof.errors import GoldenError, TileproofError, Unsupported, first_line
+from tileproof.golden.compute import Block, compute_golden
+from tileproof.golden.store import Store, Unusable
+from tileproof.run.result import WENT_WRONG, Result
+from tileproof.run.selection import Entry, Origin
+from tileproof.run.settings import Settings, command_line
+from tileproof.scalars.dtypes import Array
+from tileproof.spec.case import Case
+from tileproof.verdict.verdict import judge_launch
+
+
+def run_case(entry: Entry, backend: Backend, settings: Settings) -> Result:
+    if settled := without_running(entry, settings):
+        return settled
+    assert entry.case is not None
+    start = time.perf_counter()
+    try:
+        result = _run(entry, entry.case, backend, settings)
+    except Unsupported as error:
+        result = result_of(entry, "unsupported", str(error))
+    except TileproofError as error:
+        result = result_of(entry, "error", str(error))
+    except Exception as error:
+        result = replace(result_of(entry, "error", first_line(error)), detail=traceback.format_exc())
+    if known := entry.case.expected_failure(backend.name, backend.device):
+        if result.status == "passed":
+            reason = f"it passes now, so remove its expected failure: {known.reason}"
+            result = replace(result, status="failed", reason=reason, detail=reason)
+        elif result.status in WENT_WRONG and result.golden != "unusable":
+            result = replace(result, status="xfailed", reason=known.reason)
+    return replace(result, seconds=time.perf_counter() - start)
+
+
+def without_running(entry: Entry, settings: Settings) -> Result | None:
+    """The result of an entry that is no case, or whose case is too large."""
+    if entry.case is None:
+        return result_of(entry, entry.status, entry.reason)
+    if entry.case.largest_tensor > settings.max_elements:
+        size = f"its largest tensor has {entry.case.largest_tensor:,} elements"
+        return result_of(entry, "skipped", f"{size}, and --max-elements is {settings.max_elements:,}")
+    return None
+
+
+def result_of(entry: Entry, status: str, detail: str = "") -> Result:
+    kind = entry.case.call.dtype.name if entry.case else ""
+    return Result(entry.id, entry.operator, kind, status, detail.partition("\n")[0], detail, entry.source)
+
+
+def regen_command(origin: Origin, settings: Settings) -> str:
+    return " ".join(["tileproof golden regen", origin.arguments, *command_line(settings, ("golden", "max_elements"))])
+
+
+def _run(entry: Entry, case: Case, backend: Backend, settings: Settings) -> Result:
+    kernel = backend.prepare(case.call, case.tiling)
+    inputs = case.draw_inputs()
+    case.call.validate(inputs)
+    try:
+        stored = _stored_golden(entry, case, inputs, settings)
+    except GoldenError as error:
+        return replace(result_of(entry, "error", str(error)), golden="unusable")
+    launched = launch(kernel, inputs)
+    if launched.changed_inputs:
+        inputs = case.draw_inputs()
+    verdict = judge_launch(case.call, inputs, launched, stored or compute_golden(case.call, inputs))
+    result = result_of(entry, "passed" if verdict.passed else "failed", verdict.diagnosis)
+    return replace(result, metrics=verdict.metrics, golden="stored" if stored else "computed")
+
+
+def _stored_golden(entry: Entry, case: Case, inputs: Sequence[Array], settings: Settings) -> Iterable[Block] | None:
+    try:
+        return Store(settings.golden).load(case, inputs)
+    except Unusable as error:
+        if settings.frozen:
+            raise GoldenError(f"{error}; mend it with: {regen_command(entry.origin, settings)}") from None
+        return None

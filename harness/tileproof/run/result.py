@@ -1,0 +1,43 @@
+"""What a run records."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+STATUSES = ("passed", "failed", "error", "crashed", "timeout", "unsupported", "skipped", "xfailed")
+WENT_WRONG = ("failed", "error", "crashed", "timeout")
+DID_NOT_RUN = ("unsupported", "skipped")
+
+
+@dataclass(frozen=True)
+class Result:
+    """`reason` is one line, and `detail` the whole account. `golden` says whether it was stored or computed."""
+
+    case_id: str
+    op: str
+    dtype: str
+    status: str
+    reason: str = ""
+    detail: str = ""
+    source: str = ""
+    golden: str = ""
+    seconds: float = 0.0
+    metrics: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Platform:
+    """Where kernels ran."""
+
+    backend: str
+    device: str
+    soc: str
+    description: str
+    versions: dict[str, str]
+
+    def __str__(self) -> str:
+        return f"back end {self.backend}: {self.description}"
+
+
+def exit_code(results: Iterable[Result]) -> int:
+    statuses = {result.status for result in results}
+    return 1 if statuses.intersection(WENT_WRONG) else 0 if statuses.difference(DID_NOT_RUN) else 2

@@ -1,0 +1,200 @@
+"""From targets and options to cases."""
+
+import shlex
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+
+from tileproof.errors import BadInput, TileproofError, first_line
+from tileproof.importers.case_table import read_table
+from tileproof.kernel.tiling import Tiling
+from tileproof.run.parsing import parse_attribute, parse_keyword, parse_operands, parse_shape
+from tileproof.run.settings import Drawing, command_line
+from tileproof.scalars.dtypes import DType, dtype
+from tileproof.spec.case import Case, make_case
+from tileproof.spec.discovery import is_spec_file
+from tileproof.spec.loading import catalogue, find_spec, specs_in_file
+from tileproof.spec.sample import Sample, SampleOperand, sample
+from tileproof.spec.spec import Spec
+
+TABLE_SUFFIXES = (".csv", ".tsv")
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Enough to draw some cases again in another process: an installed operator, one in a file, or a table."""
+
+    operator: str | None
+    file: Path | None
+    drawing: Drawing
+
+    @property
+    def arguments(self) -> str:
+        return " ".join([shlex.quote(str(self.file or self.operator)), *command_line(self.drawing)])
+
+    def spec(self) -> Spec:
+        if self.file is None:
+            return find_spec(self.operator or "")
+        for spec in specs_in_file(self.file):
+            if spec.name == self.operator:
+                return spec
+        raise BadInput(f"{self.file} has no spec named {self.operator}")
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A case; or, with `status` and `reason`, a table's row that can't become one."""
+
+    id: str
+    operator: str
+    origin: Origin
+    case: Case | None = None
+    smoke: bool = False
+    source: str = ""
+    status: str = ""
+    reason: str = ""
+    remark: str = ""
+
+
+def select(targets: Sequence[str], drawing: Drawing, keyword: str | None = None) -> list[Entry]:
+    """With no targets, the installed catalogue. Selecting nothing is an error."""
+    origins = list(dict.fromkeys(origin for target in targets or catalogue() for origin in origins_of(target, drawing)))
+    entries: dict[str, Entry] = {}
+    refusals = []
+    for origin in origins:
+        try:
+            drawn = entries_of(origin)
+        except _DoesNotApply as refusal:
+            refusals.append(refusal)
+            continue
+        for entry in drawn.values():
+            other = entries.setdefault(entry.id, entry)
+            if other is not entry and not (
+                origin.operator and other.origin.operator and other.origin.spec() is origin.spec()
+            ):
+                raise BadInput(f"{other.origin.arguments} and {origin.arguments} both give the case {entry.id}")
+    # Among all the catalogue's operators, or a file's, an option need not suit each one.
+    if refusals and (not entries or any(refusal.origin.operator in targets for refusal in refusals)):
+        raise refusals[0]
+    matches = parse_keyword(keyword) if keyword else bool
+    chosen = [entry for entry in entries.values() if matches(entry.id)]
+    if not chosen:
+        raise BadInput(f"-k {keyword!r} matches none of {len(entries)} cases" if entries else "no case is selected")
+    return chosen
+
+
+def origins_of(target: str, drawing: Drawing) -> list[Origin]:
+    path = Path(target)
+    if target.isidentifier() and (target in catalogue() or not path.exists()):
+        return [Origin(find_spec(target).name, None, drawing)]
+    if path.is_dir():
+        inside = [
+            file for file in sorted(path.rglob("*")) if not any(part[0] == "." for part in file.relative_to(path).parts)
+        ]
+        files = [file for file in inside if file.is_file() and is_spec_file(file)] or [f for f in inside if is_table(f)]
+        found = [origin for file in files for origin in origins_in_file(file, drawing)]
+    elif not path.exists():
+        raise BadInput(f"{target}: no such file or folder")
+    elif is_table(path) or path.suffix == ".py":
+        found = origins_in_file(path, drawing)
+    else:
+        raise BadInput(f"{target}: a target is an operator, a spec file (.py), a case table (.csv) or a folder")
+    if not found:
+        raise BadInput(f"{target}: holds no spec and no case table")
+    return found
+
+
+def is_table(path: Path) -> bool:
+    return path.suffix.lower() in TABLE_SUFFIXES and path.is_file()
+
+
+def origins_in_file(path: Path, drawing: Drawing) -> list[Origin]:
+    if is_table(path):
+        return [Origin(None, path, drawing)]
+    return [Origin(spec.name, path, drawing) for spec in specs_in_file(path)]
+
+
+class _DoesNotApply(BadInput):
+    def __init__(self, origin: Origin, cause: object) -> None:
+        super().__init__(str(cause))
+        self.origin = origin
+
+
+def entries_or_none(origin: Origin) -> dict[str, Entry]:
+    try:
+        return entries_of(origin)
+    except _DoesNotApply:
+        return {}
+
+
+@cache
+def entries_of(origin: Origin) -> dict[str, Entry]:
+    kinds = [dtype(name) for names in origin.drawing.dtype for name in names.split(",")]
+    entries: dict[str, Entry] = {}
+    for entry in (_from_spec if origin.operator else _from_table)(origin, kinds):
+        entries.setdefault(entry.id, entry)
+    return entries
+
+
+def _retiled(tiling: Tiling, drawing: Drawing) -> Tiling:
+    if not drawing.view and not drawing.tile:
+        return tiling
+    return Tiling(*(parse_shape(text, -1) if text else None for text in (drawing.view, drawing.tile)))
+
+
+def _from_table(origin: Origin, kinds: list[DType]) -> Iterator[Entry]:
+    assert origin.file is not None
+    if origin.drawing.shape or origin.drawing.attr:
+        raise BadInput(f"{origin.file}: a table gives its own shapes and attributes; pick rows with -k")
+    for row in read_table(origin.file, origin.drawing.seed):
+        source = f"{origin.file.name}:{row.line}"
+        if row.case is None:
+            name = f"{row.operator}-{row.label}"
+            yield Entry(name, row.operator, origin, source=source, status=row.status or "error", reason=row.reason)
+        elif not kinds or row.case.call.dtype in kinds:
+            case = replace(row.case, tiling=_retiled(row.case.tiling, origin.drawing))
+            yield Entry(case.id, row.operator, origin, case, source=source, remark=row.remark)
+
+
+def _from_spec(origin: Origin, kinds: list[DType]) -> list[Entry]:
+    spec, drawing = origin.spec(), origin.drawing
+    attributes = dict(map(parse_attribute, drawing.attr))
+    shapes = [parse_operands(text) for text in drawing.shape]
+    entries = []
+    refusal: object = f"{spec.name}: takes {', '.join(map(str, spec.dtypes))}, not {', '.join(map(str, kinds))}"
+    for kind in (kind for kind in spec.dtypes if not kinds or kind in kinds):
+        refusal = f"{spec.name}: has no case in the {drawing.suite} suite"
+        for each in shapes or _suite(spec, kind, drawing.suite):
+            try:
+                drawn = each if isinstance(each, Sample) else _sample_of_shapes(spec, each)
+                drawn = replace(drawn, attributes={**drawn.attributes, **attributes})
+                case = make_case(spec, kind, drawn, drawing.seed)
+            except BadInput as error:
+                if not shapes and not attributes:
+                    raise
+                refusal = error
+                continue
+            case = replace(case, tiling=_retiled(case.tiling, drawing))
+            entries.append(Entry(case.id, spec.name, origin, case, drawn.smoke))
+    if not entries:
+        raise _DoesNotApply(origin, refusal)
+    return entries
+
+
+def _suite(spec: Spec, kind: DType, suite: str) -> list[Sample]:
+    try:
+        samples = list(spec.samples(kind))
+    except TileproofError:
+        raise
+    except Exception as error:
+        raise BadInput(f"{spec.name}: its samples raised {first_line(error)}") from None
+    # A spec that marks none for the smoke suite has all of its samples there.
+    return [each for each in samples if each.smoke and suite == "smoke"] or samples
+
+
+def _sample_of_shapes(spec: Spec, operands: list[SampleOperand]) -> Sample:
+    if len(operands) == 1 and len(spec.operands) > 1 and isinstance(operands[0], tuple):
+        operands = list(spec.shapes_for(operands[0])) if spec.shapes_for else operands * len(spec.operands)
+    required = {name: attribute.default for name, attribute in spec.attributes.items() if attribute.required}
+    return sample(*operands, smoke=True, **required)

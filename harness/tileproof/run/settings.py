@@ -1,0 +1,147 @@
+"""The options of a run: one table for the command line, pytest and `[tool.tileproof]`.
+
+This module imports nothing heavy, since `--help` and every pytest start load it.
+"""
+
+import os
+import shlex
+import tomllib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from tileproof.errors import BadInput
+
+SUITES = ("smoke", "full")
+
+
+def _option(default: Any, metavar: str, help: str, parse: Callable[[str], Any] = str) -> Any:
+    return field(default=default, metadata={"metavar": metavar, "help": help, "parse": parse})
+
+
+def _positive(kind: type[float]) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        base, _, power = text.partition("^")
+        value = kind(base) ** min(int(power), 64) if power else kind(base)
+        if not 0 < value < 2**65:
+            raise ValueError("it must be above zero")
+        return value
+
+    return parse
+
+
+def _suite(text: str) -> str:
+    if text not in SUITES:
+        raise ValueError(f"the suites are {', '.join(SUITES)}")
+    return text
+
+
+@dataclass(frozen=True)
+class Drawing:
+    """What decides the cases that a spec or a table gives."""
+
+    suite: str = _option("smoke", "NAME", "smoke (the default) or full", _suite)
+    dtype: tuple[str, ...] = _option((), "TYPE", "only these data types, such as fp16,bf16")
+    shape: tuple[str, ...] = _option(
+        (), "SHAPE", "this shape in place of the suite's: 37x100, 37x1,1x100 or 37x100,fp32:0.5"
+    )
+    attr: tuple[str, ...] = _option((), "NAME=VALUE", "set an attribute, such as axis=-1")
+    tile: str | None = _option(None, "SHAPE", "the tile, such as 8x256; MxKxN for a matrix product")
+    view: str | None = _option(None, "SHAPE", "the view: one step of the kernel's outer loops")
+    seed: int = _option(0, "N", "the seed of the inputs (default 0)", int)
+
+
+@dataclass(frozen=True)
+class Settings:
+    drawing: Drawing = field(default_factory=Drawing)
+    targets: tuple[str, ...] = ()
+    backend: str | None = _option(None, "NAME", "sim, pypto-cpu, pypto or torch (default: pypto with a card, else sim)")
+    device: str | None = _option(None, "DEVICE", "npu, npu:N or N; for torch also cpu or cuda")
+    soc: str | None = _option(None, "NAME", "910B or 950 (default: the card's, else 910B)")
+    golden: Path = _option(Path("golden"), "DIR", "the golden store (default: golden)", Path)
+    frozen: bool = _option(False, "", "compute no reference: a golden that is not stored is an error")
+    report: Path = _option(Path("reports"), "DIR", "where each run gets a folder (default: reports)", Path)
+    timeout: float = _option(600.0, "SECONDS", "the time limit of one case (default 600)", _positive(float))
+    jobs: int | None = _option(
+        None, "N", "worker processes (default: one a core, up to 8; one on a card)", _positive(int)
+    )
+    max_elements: int = _option(2**28, "N", "skip a case with a larger tensor (default 2^28)", _positive(int))
+
+
+OPTIONS = {each.name: each for kind in (Drawing, Settings) for each in fields(kind) if each.metadata}
+DRAWING_OPTIONS = tuple(each.name for each in fields(Drawing))
+
+
+def add_options(add: Callable[..., object], names: tuple[str, ...], prefix: str = "") -> None:
+    """Declares options through argparse's `add_argument`, or pytest's `addoption`."""
+    for name in names:
+        option = OPTIONS[name]
+        how: dict[str, Any] = {"metavar": option.metadata["metavar"]}
+        if isinstance(option.default, bool):
+            how = {"action": "store_true"}
+        elif isinstance(option.default, tuple):
+            how["action"] = "append"
+        add(f"--{prefix}{name.replace('_', '-')}", default=None, help=option.metadata["help"], **how)
+
+
+def load_settings(given: Mapping[str, Any], prefix: str = "") -> Settings:
+    """The defaults, then the nearest `[tool.tileproof]`, then the options in `given` that are not None."""
+    values = _project_defaults()
+    for name in OPTIONS:
+        value = given.get(prefix.replace("-", "_") + name)
+        if value is not None:
+            values[name] = _parsed(name, value, f"--{prefix}{name.replace('_', '-')}")
+    drawing = Drawing(**{name: values.pop(name) for name in DRAWING_OPTIONS if name in values})
+    return Settings(drawing, **values)
+
+
+def command_line(options: Drawing | Settings, names: tuple[str, ...] = DRAWING_OPTIONS) -> Iterator[str]:
+    """The shell words that give these options, defaults left out."""
+    for name in names:
+        value, flag = getattr(options, name), f"--{name.replace('_', '-')}"
+        if value != OPTIONS[name].default:
+            for item in value if isinstance(value, tuple) else (value,):
+                joint = "=" if str(item).startswith("-") else " "
+                yield flag if item is True else f"{flag}{joint}{shlex.quote(str(item))}"
+
+
+def _parsed(name: str, value: Any, where: str) -> Any:
+    option = OPTIONS[name]
+    try:
+        if isinstance(option.default, bool):
+            if not isinstance(value, bool):
+                raise ValueError("it must be true or false")
+            return value
+        if isinstance(option.default, tuple):
+            return tuple(map(str, value if isinstance(value, list) else [value]))
+        return option.metadata["parse"](str(value))
+    except ValueError as error:
+        cause = "it must be a number" if str(error).startswith(("invalid literal", "could not")) else error
+        raise BadInput(f"{where} can't be {value!r}: {cause}") from None
+
+
+def _project_defaults() -> dict[str, Any]:
+    here = Path.cwd()
+    file = next((path for folder in (here, *here.parents) if (path := folder / "pyproject.toml").is_file()), None)
+    if file is None:
+        return {}
+    try:
+        table = tomllib.loads(file.read_text(encoding="utf-8-sig")).get("tool", {}).get("tileproof")
+    except ValueError as error:
+        raise BadInput(f"{file}: {error}") from None
+    if table is None:
+        return {}
+    root = Path(os.path.relpath(file.parent))
+    values: dict[str, Any] = {name: OPTIONS[name].default for name in ("golden", "report")}
+    for key, value in table.items():
+        name = key.replace("-", "_")
+        if name == "targets":
+            targets = map(str, value if isinstance(value, list) else [value])
+            values[name] = tuple(str(root / each) if (root / each).exists() else each for each in targets)
+        elif name in OPTIONS:
+            values[name] = _parsed(name, value, f"{file}: {key}")
+        else:
+            known = ", ".join(["targets", *OPTIONS]).replace("_", "-")
+            raise BadInput(f"{file}: [tool.tileproof] has no setting {key!r}; it has {known}")
+    return values | {name: root / values[name] for name in ("golden", "report")}

@@ -1,0 +1,1 @@
+"""Operator specs, their cases, and the inputs of a case."""

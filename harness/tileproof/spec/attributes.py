@@ -1,0 +1,92 @@
+"""An operator's attributes, and the common kinds, public as `tileproof.attributes`."""
+
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tileproof.errors import BadInput
+from tileproof.kernel.tracing import TensorType
+from tileproof.scalars.dtypes import DType, dtype
+from tileproof.scalars.element import Element
+
+__all__ = ["Attribute", "axes", "choice", "data_type", "element", "flag", "integer"]
+
+
+@dataclass(frozen=True)
+class Attribute:
+    """`check(value, first_tensor)` raises BadInput, or gives the form that the spec's functions receive.
+
+    A call must give a `required` attribute; its default then serves only `--shape` without `--attr`.
+    """
+
+    default: Any
+    check: Callable[[Any, TensorType], Any]
+    required: bool = False
+
+
+def axes(default: int | tuple[int, ...] | None) -> Attribute:
+    """One axis, several, or None for all. It is received as a sorted tuple of non-negative axes."""
+
+    def check(value: Any, first: TensorType) -> tuple[int, ...]:
+        if value is None:
+            return tuple(range(first.ndim))
+        given = [whole_number(axis) for axis in (value if isinstance(value, tuple | list) else [value])]
+        rank = max(first.ndim, 1)  # as in numpy and torch, a scalar accepts 0 and -1
+        for axis in given:
+            if not -rank <= axis < rank:
+                raise BadInput(f"{axis} is out of range for {first.ndim} axes")
+        if len({axis % rank for axis in given}) != len(given):
+            raise BadInput(f"{value} names an axis twice")
+        return tuple(sorted(axis % rank for axis in given)) if first.ndim else ()
+
+    return Attribute(default, check)
+
+
+def flag(default: bool = False) -> Attribute:
+    def check(value: Any, _: TensorType) -> bool:
+        if not isinstance(value, int | np.bool_) or value not in (0, 1):
+            raise BadInput(f"{value!r} is neither true nor false")
+        return bool(value)
+
+    return Attribute(default, check)
+
+
+def integer(default: int) -> Attribute:
+    return Attribute(default, lambda value, _: whole_number(value))
+
+
+def choice(*options: str) -> Attribute:
+    """One of `options`; the first is the default."""
+
+    def check(value: Any, _: TensorType) -> str:
+        if value not in options:
+            raise BadInput(f"{value!r} is not one of {', '.join(options)}")
+        return str(value)
+
+    return Attribute(options[0], check)
+
+
+def data_type(*options: DType) -> Attribute:
+    """A required type, one of `options`."""
+
+    def check(value: Any, _: TensorType) -> DType:
+        if dtype(value) not in options:
+            raise BadInput(f"{dtype(value)} is not one of {', '.join(map(str, options))}")
+        return dtype(value)
+
+    return Attribute(options[0], check, required=True)
+
+
+def element(default: float) -> Attribute:
+    """A number or an Element, received as an Element in the first tensor's type."""
+    return Attribute(default, lambda value, first: Element.of(Element.of(value).as_operand(first.dtype)[()]))
+
+
+def whole_number(value: Any) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise BadInput(f"{value!r} is not a whole number") from None

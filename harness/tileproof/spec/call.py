@@ -1,0 +1,117 @@
+"""One use of an operator, checked: its operands' types and shapes, its attributes and its outputs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from tileproof.errors import BadInput, Unsupported
+from tileproof.kernel.program import Program
+from tileproof.kernel.soc import Soc
+from tileproof.kernel.tiling import Tiling
+from tileproof.kernel.tracing import TensorType, trace_kernel
+from tileproof.scalars.dtypes import Array, DType
+from tileproof.scalars.element import Element
+from tileproof.spec.spec import Operand, Spec
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """An Element among `operands` is already in the type `compute`."""
+
+    spec: Spec
+    dtype: DType
+    compute: DType
+    operands: tuple[TensorType | Element, ...]
+    attributes: Mapping[str, Any]
+    outputs: tuple[TensorType, ...]
+
+    @property
+    def inputs(self) -> list[TensorType]:
+        return [operand for operand in self.operands if isinstance(operand, TensorType)]
+
+    @property
+    def input_names(self) -> list[str]:
+        pairs = zip(self.spec.operands, self.operands, strict=True)
+        return [declared.name for declared, operand in pairs if isinstance(operand, TensorType)]
+
+    def arguments(self, tensors: Sequence[Any], scalar: Callable[[Element], Any]) -> list[Any]:
+        """All operands in order: `tensors` for the tensors, and `scalar(element)` for each Element."""
+        remaining = iter(tensors)
+        return [scalar(given) if isinstance(given, Element) else next(remaining) for given in self.operands]
+
+    def arrays(self, inputs: Sequence[Array]) -> list[Array]:
+        return self.arguments(inputs, lambda element: element.as_operand(self.compute))
+
+    def validate(self, inputs: Sequence[Array]) -> None:
+        """Raises BadInput for values that the operator does not take, such as an index out of range."""
+        if self.spec.validate:
+            with _blaming(self.spec.name):
+                self.spec.validate(*self.arrays(inputs), **self.attributes)
+
+    def program(self, soc: Soc, tiling: Tiling) -> Program:
+        if self.spec.kernel is None:
+            raise Unsupported(f"the spec of {self.spec.name} has no kernel")
+        named = {declared.name: given for declared, given in zip(self.spec.operands, self.operands, strict=True)}
+        kernel = partial(self.spec.kernel, **self.attributes)
+        return trace_kernel(self.spec.name, kernel, named, self.outputs, soc, tiling)
+
+    def __str__(self) -> str:
+        operands = [f"{d.name}: {given}" for d, given in zip(self.spec.operands, self.operands, strict=True)]
+        attributes = [f"{name}={value!r}" for name, value in self.attributes.items()]
+        return f"{self.spec.name}({', '.join(operands + attributes)}) -> {', '.join(map(str, self.outputs))}"
+
+
+def bind(spec: Spec, operands: Sequence[TensorType | Element], attributes: Mapping[str, Any]) -> Call:
+    with _blaming(spec.name):
+        if len(operands) != len(spec.operands):
+            names = ", ".join(operand.name for operand in spec.operands)
+            raise BadInput(f"takes {len(spec.operands)} ({names}), not {len(operands)} operands")
+        pairs = list(zip(spec.operands, operands, strict=True))
+        first = next((o for d, o in pairs if isinstance(o, TensorType) and d.dtypes is None), None)
+        if first is None:
+            raise BadInput("needs a tensor, and has only scalars")
+        if first.dtype not in spec.dtypes:
+            raise BadInput(f"takes {', '.join(map(str, spec.dtypes))}, not {first.dtype}")
+        compute = spec.compute(first.dtype)
+        checked = tuple(_check_operand(declared, given, first.dtype, compute) for declared, given in pairs)
+        settled = _check_attributes(spec, attributes, first)
+        outputs = spec.output(*checked, **settled)
+    return Call(spec, first.dtype, compute, checked, settled, outputs if isinstance(outputs, tuple) else (outputs,))
+
+
+def _check_operand(declared: Operand, given: TensorType | Element, kind: DType, compute: DType) -> TensorType | Element:
+    if isinstance(given, Element):
+        if not declared.scalar:
+            raise BadInput(f"{declared.name} must be a tensor, not a scalar")
+        if not kind.is_float:
+            given.as_operand(kind)
+        return Element.of(given.as_operand(compute)[()])
+    allowed = declared.dtypes or (kind,)
+    if given.dtype not in allowed:
+        raise BadInput(f"{declared.name} must be {' or '.join(map(str, allowed))}, not {given.dtype}")
+    return given
+
+
+def _check_attributes(spec: Spec, given: Mapping[str, Any], first: TensorType) -> dict[str, Any]:
+    for name in given:
+        if name not in spec.attributes:
+            raise BadInput(f"has no attribute {name!r}; it has {', '.join(spec.attributes) or 'none'}")
+    settled = {}
+    for name, attribute in spec.attributes.items():
+        if attribute.required and name not in given:
+            raise BadInput(f"needs the attribute {name!r}")
+        with _blaming(name):
+            settled[name] = attribute.check(given.get(name, attribute.default), first)
+    return settled
+
+
+@contextmanager
+def _blaming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except BadInput as error:
+        raise type(error)(f"{name}: {error}") from None

@@ -1,0 +1,113 @@
+"""A case: a call, the data to draw for it, and a tiling. Its id names all three."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from functools import cached_property
+from typing import Any
+
+from tileproof.errors import BadInput
+from tileproof.kernel.tiling import Tiling
+from tileproof.kernel.tracing import TensorType
+from tileproof.scalars.dtypes import Array, DType, format_shape
+from tileproof.scalars.element import Element
+from tileproof.scalars.rounding import convert
+from tileproof.spec.call import Call, bind
+from tileproof.spec.data import Data, Request
+from tileproof.spec.sample import Sample
+from tileproof.spec.spec import ExpectedFailure, Operand, Spec
+from tileproof.spec.stream import Stream
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    """`given` holds the operands as written, before an Element is converted; `label` is a table row's name."""
+
+    call: Call
+    given: tuple[TensorType | Element, ...]
+    data: tuple[Data, ...]
+    tiling: Tiling
+    seed: int
+    label: str = ""
+
+    @cached_property
+    def description(self) -> str:
+        """All that decides the inputs and the golden, but for the seed."""
+        call, names = self.call, [data.name for data in self.data]
+        operands = ",".join(_spell_operand(operand, call.dtype) for operand in self.given)
+        changed = [f"{name}={_spell(value)}" for name, value in call.attributes.items() if not self._is_default(name)]
+        data = names[0] if len(set(names)) == 1 else ",".join(name or "uniform" for name in names)
+        return "-".join(filter(None, [call.spec.name, call.dtype.name, operands, *changed, data]))
+
+    @cached_property
+    def id(self) -> str:
+        name, _, rest = self.description.partition("-")
+        sizes = [f"{key}{format_shape(value)}" for key, value in vars(self.tiling).items() if value]
+        return "-".join(filter(None, [name, self.label, rest, *sizes]))
+
+    @property
+    def largest_tensor(self) -> int:
+        return max(tensor.size for tensor in (*self.call.inputs, *self.call.outputs))
+
+    def draw_inputs(self) -> list[Array]:
+        call, inputs = self.call, []
+        for at, (declared, tensor) in enumerate(_tensor_operands(call.spec, call.operands)):
+            stream = Stream(f"{self.description}/{self.seed}/{at}")
+            drawn = self.data[at].draw(Request(tensor, declared.domain, stream, call.operands, call.attributes))
+            inputs.append(convert(drawn, tensor.dtype).reshape(tensor.shape))
+        return inputs
+
+    def expected_failure(self, backend: str, device: str) -> ExpectedFailure | None:
+        for known in self.call.spec.expected_failures:
+            on_device = known.device in (None, device.partition(":")[0])
+            if known.backend == backend and on_device and fnmatchcase(self.id, known.pattern):
+                return known
+        return None
+
+    def _is_default(self, name: str) -> bool:
+        attribute = self.call.spec.attributes[name]
+        with suppress(BadInput):
+            default = attribute.check(attribute.default, self.call.inputs[0])
+            return not attribute.required and _spell(default) == _spell(self.call.attributes[name])
+        return False
+
+
+def make_case(spec: Spec, kind: DType, sample: Sample, seed: int = 0, label: str = "") -> Case:
+    own_types = [(declared.dtypes or (kind,))[0] for declared in spec.operands]
+    given = tuple(
+        TensorType(tuple(operand), own_types[min(at, len(own_types) - 1)])
+        if isinstance(operand, tuple | list)
+        else operand
+        for at, operand in enumerate(sample.operands)
+    )
+    call = bind(spec, given, sample.attributes)
+    declared = [operand for operand, _ in _tensor_operands(spec, given)]
+    if sample.data is None or isinstance(sample.data, Data):
+        chosen = [None if operand.dtypes else sample.data for operand in declared]
+    elif len(sample.data) == len(declared):
+        chosen = list(sample.data)
+    else:
+        raise BadInput(f"{spec.name}: {len(sample.data)} kinds of data for {len(declared)} tensors")
+    data = tuple(choice or operand.data for choice, operand in zip(chosen, declared, strict=True))
+    return Case(call, given, data, sample.tiling, seed, label)
+
+
+def _tensor_operands(spec: Spec, operands: tuple[TensorType | Element, ...]) -> list[tuple[Operand, TensorType]]:
+    pairs = zip(spec.operands, operands, strict=True)
+    return [(declared, operand) for declared, operand in pairs if isinstance(operand, TensorType)]
+
+
+def _spell_operand(operand: TensorType | Element, usual: DType) -> str:
+    if isinstance(operand, Element):
+        return f"{operand.dtype}:{_spell(operand)}"
+    return format_shape(operand.shape) + ("" if operand.dtype is usual else f":{operand.dtype}")
+
+
+def _spell(value: Any, separators: str = ",:") -> str:
+    if isinstance(value, tuple | list):
+        return separators[0].join(_spell(item, separators[1:] + "_") for item in value) or "none"
+    if isinstance(value, Element):
+        return repr(value.value).removesuffix(".0")
+    return str(value).lower() if isinstance(value, bool) else str(value)

@@ -1,0 +1,17 @@
+"""Telling a spec file from any other Python file without importing it, which would run a script."""
+
+import re
+from pathlib import Path
+
+# At the top level of a module: `name = tp.Spec(`, `name = elementwise(`, or a call of the file's own helper.
+_ASSIGNS_A_CALL = re.compile(rb"^\w[\w, :.]*= *\(?\s*[\w.]+\(", re.MULTILINE)
+_MAKES_A_SPEC = re.compile(rb"\b(Spec|elementwise)\(")
+
+
+def is_spec_file(path: Path, named: bool = False) -> bool:
+    """`named` means that the user named the file, and not just its folder."""
+    if path.suffix != ".py" or re.fullmatch(r"test_.*|.*_test|conftest|__main__", path.stem):
+        return False
+    text = path.read_bytes()
+    imports = re.search(rb"^(import|from) tileproof\b", text, re.MULTILINE)
+    return bool(imports and (named or (_MAKES_A_SPEC.search(text) and _ASSIGNS_A_CALL.search(text))))

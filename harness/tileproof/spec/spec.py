@@ -1,0 +1,75 @@
+"""The record that defines an operator."""
+
+from __future__ import annotations
+
+import keyword
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from tileproof.budget.base import Budget, Exact
+from tileproof.errors import BadInput
+from tileproof.scalars.dtypes import FLOATS, DType, Shape, dtype
+from tileproof.spec.attributes import Attribute
+from tileproof.spec.data import UNIFORM, Data
+from tileproof.spec.sample import Sample
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A tensor that an operator takes; with `scalar`, an Element may stand for it.
+
+    It has the case's type unless `dtypes` lists its own, as indices do. Floats are drawn from `domain`.
+    """
+
+    name: str
+    scalar: bool = False
+    dtypes: tuple[DType, ...] | None = None
+    domain: tuple[float, float] = (-4, 4)
+    data: Data = UNIFORM
+
+
+@dataclass(frozen=True)
+class ExpectedFailure:
+    """Cases whose id matches the glob `pattern` fail on `backend` for an outside cause, named in `reason`."""
+
+    pattern: str
+    backend: str
+    reason: str
+    device: str | None = None
+
+
+def _like_first(first: Any, *_: Any, **__: Any) -> Any:
+    return first
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Spec:
+    """An operator. docs/operators.md describes each field.
+
+    `output`, `validate`, `reference`, `kernel` and `torch` take the operands, then the attributes by name.
+    """
+
+    name: str
+    operands: Sequence[Operand]
+    reference: Callable[..., Any]
+    samples: Callable[[DType], Iterable[Sample]]
+    dtypes: Sequence[DType] = FLOATS
+    attributes: Mapping[str, Attribute] = field(default_factory=dict)
+    output: Callable[..., Any] = _like_first
+    validate: Callable[..., None] | None = None
+    compute: Callable[[DType], DType] = lambda kind: kind.accumulator
+    budget: Budget = field(default_factory=Exact)
+    kernel: Callable[..., Any] | None = None
+    torch: Callable[..., Any] | None = None
+    batch_axes: Callable[..., int] | None = None
+    shapes_for: Callable[[Shape], Sequence[Shape]] | None = None
+    expected_failures: Sequence[ExpectedFailure] = ()
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "dtypes", tuple(map(dtype, self.dtypes)))
+        for name in (self.name, *(operand.name for operand in self.operands), *self.attributes):
+            if not (name.isascii() and name.isidentifier()) or keyword.iskeyword(name):
+                raise BadInput(f"{name!r} can't be a name in a spec: use an ASCII identifier")
+        if len({operand.name for operand in self.operands}) != len(self.operands):
+            raise BadInput(f"{self.name}: two operands have one name")

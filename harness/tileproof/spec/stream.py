@@ -1,0 +1,70 @@
+"""Random numbers that are the same bits on every machine and with every numpy.
+
+They are SplitMix64 of a counter, scaled by IEEE additions and multiplications alone: no maths library is used.
+"""
+
+import numpy as np
+import xxhash
+
+from tileproof.jit import jit
+from tileproof.scalars.dtypes import FP64, INT64, Array, DType
+from tileproof.scalars.rounding import convert
+
+_BLOCK = 1 << 15
+
+
+class Stream:
+    def __init__(self, name: str) -> None:
+        self._key = np.uint64(xxhash.xxh64_intdigest(name.encode()))
+        self._drawn = 0
+
+    def bits(self, count: int) -> Array:
+        out = np.empty(count, np.uint64)
+        _fill_bits(self._key, self._advance(count), out)
+        return out
+
+    def uniform(self, low: float, high: float, count: int, dtype: DType = FP64) -> Array:
+        out = np.empty(count, dtype.numpy)
+        block = np.empty(min(count, _BLOCK))
+        for start in range(0, count, _BLOCK):
+            part = block[: count - start]
+            _fill_uniform(self._key, self._advance(part.size), float(low), float(high), part)
+            out[start : start + _BLOCK] = convert(part, dtype)
+        return out
+
+    def integers(self, low: int, high: int, count: int, dtype: DType = INT64) -> Array:
+        """From `low` to `high`, both included."""
+        bits = self.bits(count)
+        if high - low + 1 < 2**64:
+            bits %= np.uint64(high - low + 1)
+        bits += np.uint64(low % 2**64)
+        return bits.astype(dtype.numpy)
+
+    def permutation(self, count: int) -> Array:
+        return np.argsort(self.bits(count), kind="stable")
+
+    def _advance(self, count: int) -> int:
+        self._drawn += count
+        return self._drawn - count
+
+
+@jit
+def _mix(key: np.uint64, position: int) -> np.uint64:
+    z = key + np.uint64(position + 1) * np.uint64(0x9E3779B97F4A7C15)
+    z = (z ^ z >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+    z = (z ^ z >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+    return z ^ z >> np.uint64(31)
+
+
+@jit
+def _fill_bits(key: np.uint64, first: int, out: Array) -> None:
+    for i in range(out.size):
+        out[i] = _mix(key, first + i)
+
+
+@jit
+def _fill_uniform(key: np.uint64, first: int, low: float, high: float, out: Array) -> None:
+    for i in range(out.size):
+        one_to_two = np.uint64(_mix(key, first + i) >> np.uint64(12) | np.uint64(0x3FF << 52))
+        share = one_to_two.view(np.float64) - 1
+        out[i] = low * (1 - share) + high * share

@@ -1,0 +1,98 @@
+"""The samples that families of operators share, public as `tileproof.suites`."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from tileproof.scalars.dtypes import BF16, FP16, FP32, FP64, INT8, INT32, DType, Shape
+from tileproof.scalars.element import Element
+from tileproof.spec import data
+from tileproof.spec.sample import Sample, sample
+
+__all__ = ["RAGGED", "TILED", "binary", "rows", "scalars", "shapes", "unary"]
+
+# Several views and several tiles along both axes, and a tail on each.
+RAGGED = (37, 100)
+TILED: dict[str, Any] = {"view": (16, 64), "tile": (8, 32)}
+
+
+def shapes() -> Iterator[tuple[Shape, dict[str, Any]]]:
+    """Shapes, each with keywords for `sample`, that aim at tails, unaligned rows and odd ranks."""
+    yield RAGGED, {**TILED, "smoke": True}
+    yield (), {"smoke": True}
+    yield (0, 5), {"smoke": True}
+    yield (3, 126), {}
+    yield (33, 1), {}
+    yield (5, 0), {}
+    yield (1000,), {}
+    yield (130, 1030), {}
+    for shape in itertools.product((1, 7, 8, 9), (1, 31, 32, 33)):
+        yield shape, TILED
+    yield RAGGED, {"view": (13, 50), "tile": (4, 32)}
+    yield RAGGED, {"tile": (1, 128)}
+    yield (3, 9, 33), {"view": (2, 8, 32), "tile": (1, 4, 32)}
+    yield (3, 5, 9, 35), {"view": (2, 4, 8, 64), "tile": (2, 2, 4, 32)}
+    yield (2, 3, 2, 3, 5, 7), {}
+
+
+def unary(kind: DType, **attributes: Any) -> Iterator[Sample]:
+    for shape, options in shapes():
+        yield sample(shape, **options, **attributes)
+    yield sample(RAGGED, data=data.SPECIAL, smoke=True, **TILED, **attributes)
+    yield sample(RAGGED, data=data.WIDE, **attributes)
+
+
+def binary(kind: DType, **attributes: Any) -> Iterator[Sample]:
+    for shape, options in shapes():
+        yield sample(shape, shape, **options, **attributes)
+    for mixture in (data.SPECIAL, (data.SPECIAL, data.EDGES), data.WIDE):
+        yield sample(RAGGED, RAGGED, data=mixture, smoke=isinstance(mixture, tuple), **TILED, **attributes)
+    yield sample((37, 1), (1, 100), smoke=True, **TILED, **attributes)
+    for left, right in (
+        (RAGGED, (100,)),
+        ((37, 1), RAGGED),
+        (RAGGED, ()),
+        ((0, 1), (1, 5)),
+        ((3, 1, 9, 1), (5, 1, 35)),
+        ((2, 3, 4, 5, 6), (5, 1)),
+    ):
+        yield sample(left, right, **TILED, **attributes)
+    for at, scalar in enumerate(scalars(kind)):
+        yield sample(RAGGED, scalar, smoke=at == 0, **TILED, **attributes)
+        yield sample(scalar, RAGGED, smoke=at == 1, **TILED, **attributes)
+
+
+def scalars(kind: DType) -> list[Element]:
+    """Elements of several types for a tensor of this one, with values that a narrower type can't hold."""
+    if not kind.is_float:
+        return [Element(kind, kind.max - 2), Element(INT8, 3), Element(kind, kind.min), Element(INT32, 0)]
+    return [
+        Element(FP32, 0.1),
+        Element(FP16, -0.1),
+        Element(BF16, 0.1),
+        Element(FP64, 1 / 3),
+        Element(INT32, 2049),
+        Element(FP32, 1e-7),
+        Element(FP32, 65521),
+    ]
+
+
+def rows(kind: DType, **attributes: Any) -> Iterator[Sample]:
+    """For an operator with an `axis` attribute."""
+    for shape, options in shapes():
+        yield sample(shape, axis=-1, **options, **attributes)
+        if len(shape) > 1:
+            yield sample(shape, axis=0, **options, **attributes)
+    for axis in (1, 2, (1, 3), (0, 1, 2, 3)):
+        yield sample((3, 5, 9, 35), axis=axis, view=(2, 4, 8, 64), tile=(2, 2, 4, 32), **attributes)
+    for axis in (-1, 0):
+        for values in (data.NEGATIVE, data.WHOLE, data.RARE):
+            yield sample(RAGGED, axis=axis, data=values, smoke=axis == -1 and kind.is_float, **TILED, **attributes)
+    if not kind.is_float:
+        yield sample(RAGGED, axis=-1, data=data.SPECIAL, **TILED, **attributes)
+        return
+    yield sample((200, 3), axis=-1, data=data.SPECIAL, **attributes)
+    for values in (data.POSITIVE, data.WHOLE, data.CONSTANT, data.NARROW, data.SORTED, data.ALTERNATING):
+        yield sample((9, 4099), axis=-1, data=values, tile=(4, 128), **attributes)
+        yield sample((4099, 9), axis=0, data=values, **attributes)
+    yield sample((2, 40_001), axis=-1, **attributes)
