@@ -57,4 +57,19 @@ cast = tp.Spec(
     torch=lambda x, to: x.to(tp.torch_dtype(to), copy=True),
     batch_axes=lambda x, to: x.ndim,
     samples=_samples,
+    expected_failures=[
+        tp.ExpectedFailure(
+            "cast-*int*-to=bf16*",
+            "torch",
+            "torch takes an integer to bf16 through fp32, which rounds twice: 2^24 + 2^16 + 1 gives 2^24",
+            device="cpu",
+            when=lambda x, to: (tp.convert(tp.convert(x, tp.FP32), to) != tp.convert(x, to)).any(),
+        ),
+        tp.ExpectedFailure(
+            "cast-uint8-*",
+            "pypto-cpu",
+            "PyPTO 0.2.0's interpreter reads uint8 as int8 (FromDataType in calc_torch.cpp): 200 gives -56",
+            when=lambda x, to: to.bits > 8 and (x > 127).any(),
+        ),
+    ],
 )

@@ -43,7 +43,7 @@ def _pad(x: tp.Array, pads: Pads, mode: Any, value: tp.Element) -> Any:
     return np.pad(_crop(x, pads), np.maximum(pads, 0), mode, **options)
 
 
-def _read_from(size: int, before: int, after: int, mode: str) -> tp.Array:
+def _read_from(size: int, before: int, after: int, mode: str) -> Any:
     """Where each position of a padded axis reads, or -1 for the constant."""
     first, left = -min(before, 0), size + min(before, 0) + min(after, 0)
     at = np.arange(-max(before, 0), left + max(after, 0))

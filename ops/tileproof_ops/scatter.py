@@ -1,5 +1,6 @@
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -18,8 +19,9 @@ def _scattered(data: tp.TensorType, indices: tp.TensorType, updates: tp.TensorTy
 
 def _check_indices(data: tp.Array, indices: tp.Array, updates: tp.Array) -> None:
     sizes = np.array(data.shape[: indices.shape[-1]])
-    for *_, axis in (outside := np.argwhere((indices < -sizes) | (indices >= sizes))[:1]):
-        index = indices[tuple(outside[0])]
+    outside = np.argwhere((indices < -sizes) | (indices >= sizes))
+    if len(outside):
+        index, axis = indices[tuple(outside[0])], outside[0][-1]
         raise tp.BadInput(f"index {index} is out of range for axis {axis} of data, of size {sizes[axis]}")
 
 
@@ -27,7 +29,7 @@ def _writes(data: tp.Array, indices: tp.Array, updates: tp.Array) -> tuple[tp.Ar
     """The flat position that each update writes, and its value."""
     depth = indices.shape[-1]
     width = math.prod(data.shape[depth:])
-    rows = np.ravel_multi_index(tuple(indices.reshape(-1, depth).T), data.shape[:depth], mode="wrap")
+    rows: Any = np.ravel_multi_index(tuple(indices.reshape(-1, depth).T), data.shape[:depth], mode="wrap")
     return (rows[:, None] * width + np.arange(width)).reshape(-1), updates.reshape(-1)
 
 

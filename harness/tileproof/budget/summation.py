@@ -69,7 +69,7 @@ class Matmul(_Summation):
             return None
         count = left.shape[-1]
         underflow = count * problem.compute.smallest_subnormal / 2
-        return self.first_look(problem, expected, count, np.square(left) @ np.square(right)) + underflow
+        return np.asarray(self.first_look(problem, expected, count, np.square(left) @ np.square(right)) + underflow)
 
     def second_look_cost(self, problem: Problem) -> int:
         return int(problem.operands[0].shape[-1])

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -44,7 +45,7 @@ def compute_golden(call: Call, inputs: Sequence[Array], budgeted: bool = True) -
                 slack = spec.budget.slack(problem, values) if budgeted else None
                 if budgeted and slack is None:
                     values = convert(values, output.dtype)
-                elif budgeted:
+                elif slack is not None:
                     slack = np.broadcast_to(convert(slack, FP64), shape).reshape(-1)
                     values = convert(values, FP64 if output.dtype.is_float else output.dtype)
                 blocks.append(Block(at, starts[at], values.reshape(-1), slack))
@@ -90,7 +91,7 @@ def _parts(call: Call, operands: list[Array]) -> Iterator[tuple[list[Array], lis
     rank, length = max(operand.ndim for operand in operands), shapes[0][axis]
     step = max(BLOCK_ELEMENTS * length // largest, 1)
     for start in range(0, length, step):
-        cut = (..., slice(start, start + step), *[slice(None)] * (rank - axis - 1))
+        cut: Any = (..., slice(start, start + step), *[slice(None)] * (rank - axis - 1))
         part = [x[cut] if x.ndim >= rank - axis and x.shape[axis - rank] > 1 else x for x in operands]
         yield part, [(*shape[:axis], min(step, length - start), *shape[axis + 1 :]) for shape in shapes]
 

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, cast
 
 from tileproof.errors import BadInput, Unsupported
 from tileproof.importers import cells
@@ -87,7 +87,7 @@ class _RowReader:
         self.understood = set(_COMMENTS)
         self.remark = ""
 
-    def get(self, column: str, parse: Callable[[str], Value], default: Value | None = None) -> Value:
+    def get(self, column: str, parse: Callable[[str], Value], default: Any = None) -> Value:
         """The parsed cell. Without a default, it must be there."""
         key = column_key(column)
         self.understood.add(key)
@@ -96,7 +96,7 @@ class _RowReader:
                 return parse(self.row.cells[key])
             if default is None:
                 raise BadInput("is empty" if key in self.row.headings else "is missing")
-            return default
+            return cast(Value, default)
         except BadInput as error:
             raise BadInput(f"{self.where}, column {self.row.headings.get(key, column)}: {error}") from None
 

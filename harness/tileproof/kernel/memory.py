@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tileproof.errors import TilingError
-from tileproof.kernel.program import Matmul, Node, Program, Scalar, Stage
+from tileproof.kernel.program import Apply, Matmul, Node, Program, Scalar, Stage
 from tileproof.kernel.soc import BLOCK_BYTES, Soc, align_up
 from tileproof.scalars.dtypes import DType, Shape, format_shape
 
@@ -48,7 +48,9 @@ def plan_stage(stage: Stage) -> list[Allocation]:
             plan += _cube_buffers(stage, node)
         if isinstance(node, Scalar) or (isinstance(node, Matmul) and node not in feeds_vector_unit):
             continue
-        live = {held: place for held, place in live.items() if last_use[held] >= step}
+        # An elementwise operation may write over an argument that nothing reads after it.
+        spent = {arg for arg in node.args if isinstance(node, Apply) and last_use[arg] == step and _alike(arg, node)}
+        live = {held: place for held, place in live.items() if last_use[held] >= step and held not in spent}
         shape = tuple(map(min, node.shape, stage.view, stage.tile))
         size = math.prod(shape[:-1]) * align_up(shape[-1] * node.dtype.size, BLOCK_BYTES)
         start = 0
@@ -67,10 +69,14 @@ def check_fits(stage: Stage, soc: Soc) -> None:
         if place.end > there:
             needed = max(other.end for other in plan if other.location == place.location)
             raise TilingError(
-                f"tile {format_shape(stage.tile)} does not fit {place.location} on {soc.name}: "
+                f"the tile does not fit {place.location} on {soc.name}: "
                 f"it needs {needed:,} bytes and there are {there:,}. The first buffer that overflows is "
                 f"{place.name} ({place.dtype} {format_shape(place.shape)}, {place.size:,} bytes)"
             )
+
+
+def _alike(one: Node, other: Node) -> bool:
+    return (one.shape, one.dtype) == (other.shape, other.dtype)
 
 
 def _cube_buffers(stage: Stage, node: Matmul) -> Iterator[Allocation]:

@@ -117,7 +117,7 @@ def _source(origin: Origin) -> object:
 
 def _recorded(record: dict[str, Any], store: Store) -> Origin:
     stored = record["drawing"]
-    options = {
+    options: dict[str, Any] = {
         name: tuple(v) if isinstance(v := stored[name], list) else v for name in DRAWING_OPTIONS if name in stored
     }
     file = record["file"] and Path(os.path.normpath(store.root / record["file"]))

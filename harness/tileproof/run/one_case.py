@@ -30,7 +30,7 @@ def run_case(entry: Entry, backend: Backend, settings: Settings) -> Result:
         result = result_of(entry, "error", str(error))
     except Exception as error:
         result = replace(result_of(entry, "error", first_line(error)), detail=traceback.format_exc())
-    if known := entry.case.expected_failure(backend.name, backend.device):
+    if result.status != "unsupported" and (known := entry.case.expected_failure(backend.name, backend.device)):
         if result.status == "passed":
             reason = f"it passes now, so remove its expected failure: {known.reason}"
             result = replace(result, status="failed", reason=reason, detail=reason)
@@ -45,7 +45,7 @@ def without_running(entry: Entry, settings: Settings) -> Result | None:
         return result_of(entry, entry.status, entry.reason)
     if entry.case.largest_tensor > settings.max_elements:
         size = f"its largest tensor has {entry.case.largest_tensor:,} elements"
-        return result_of(entry, "skipped", f"{size}, and --max-elements is {settings.max_elements:,}")
+        return result_of(entry, "skipped", f"over --max-elements ({settings.max_elements:,}): {size}")
     return None
 
 

@@ -52,7 +52,7 @@ class Worker:
         """Ends the process. The next job gets a new one."""
         pool, self._pool, self.prepared = self._pool, None, None
         if pool is not None:
-            pool.stop()
+            pool.stop()  # type: ignore[no-untyped-call]
             pool.join()
 
     def close(self) -> None:

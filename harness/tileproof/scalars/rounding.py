@@ -84,7 +84,7 @@ def _truncate(floats: Array, to: DType) -> Array:
 
 @jit
 def power_of_two_below(magnitude: float) -> float:
-    return np.int64(np.float64(magnitude).view(np.int64) & _EXPONENT_FIELD).view(np.float64)  # type: ignore[return-value]
+    return np.int64(np.float64(magnitude).view(np.int64) & _EXPONENT_FIELD).view(np.float64)
 
 
 @jit
@@ -114,11 +114,11 @@ def _encode_16_bits(values: Array, mantissa_bits: int, min_exponent: int, out: A
     lowest = min_exponent + 1023
     for i in range(values.size):
         value = np.float64(values[i])
-        bits = value.view(np.int64)
+        bits = int(value.view(np.int64))
         exponent = min(max(bits >> 52 & 0x7FF, lowest), 1023 + 128)
         # The last place of `shifter` is one unit of the result, so adding it does the rounding.
         shifter = np.int64(exponent + 52 - mantissa_bits << 52)
-        units = np.float64(abs(value) + shifter.view(np.float64)).view(np.int64) - shifter
+        units = int(np.float64(abs(value) + shifter.view(np.float64)).view(np.int64) - shifter)
         code = min((exponent - lowest << mantissa_bits) + units, infinity)
         if value != value:
             code = infinity | 1 << mantissa_bits - 1

@@ -62,7 +62,10 @@ class Case:
     def expected_failure(self, backend: str, device: str) -> ExpectedFailure | None:
         for known in self.call.spec.expected_failures:
             on_device = known.device in (None, device.partition(":")[0])
-            if known.backend == backend and on_device and fnmatchcase(self.id, known.pattern):
+            named = known.backend == backend and on_device and fnmatchcase(self.id, known.pattern)
+            if named and (
+                known.when is None or known.when(*self.call.arrays(self.draw_inputs()), **self.call.attributes)
+            ):
                 return known
         return None
 

@@ -77,7 +77,7 @@ def between(low: float, high: float) -> Data:
         return request.uniform(low, high)
 
     bounds = dict.fromkeys(repr(bound).removesuffix(".0") for bound in (low, high))
-    return Data(("all" if len(bounds) == 1 else "") + "..".join(bounds), draw)
+    return Data(("all=" if len(bounds) == 1 else "range=") + "..".join(bounds), draw)
 
 
 def special_values(kind: DType, finite: bool = False) -> Array:

@@ -65,7 +65,7 @@ def elementwise(
         result = torch(*widened, **attributes)
         return result.to(tensors[0].dtype) if result.dtype == compute else result
 
-    defaults = {
+    defaults: dict[str, Any] = {
         "operands": [Operand(each, scalar=len(names) > 1, domain=domain) for each in names],
         "output": broadcast,
         "samples": suites.unary if len(names) == 1 else suites.binary if len(names) == 2 else _same_shapes(len(names)),

@@ -31,12 +31,16 @@ class Operand:
 
 @dataclass(frozen=True)
 class ExpectedFailure:
-    """Cases whose id matches the glob `pattern` fail on `backend` for an outside cause, named in `reason`."""
+    """Cases whose id matches the glob `pattern` fail on `backend` for an outside cause, named in `reason`.
+
+    `when(*operands, **attributes)` narrows them to the inputs that meet the fault, whatever the seed.
+    """
 
     pattern: str
     backend: str
     reason: str
     device: str | None = None
+    when: Callable[..., Any] | None = None
 
 
 def _like_first(first: Any, *_: Any, **__: Any) -> Any:

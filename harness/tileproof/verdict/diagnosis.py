@@ -38,4 +38,4 @@ def _index(position: int, shape: Shape) -> str:
 
 
 def _number(value: np.generic) -> str:
-    return f"{float(value):.9g}" if dtype(value.dtype).is_float else str(value)  # type: ignore[arg-type]
+    return f"{float(value):.9g}" if dtype(value.dtype).is_float else str(value)

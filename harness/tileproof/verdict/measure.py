@@ -118,7 +118,7 @@ def _sum_errors(
     most_absolute = most_relative = most_ulps = most_used = np.int64(0)
     finite_count = within = 0
     for i in range(actual.size):
-        a, g = np.float64(actual[i]), np.float64(expected[i])
+        a, g = float(np.float64(actual[i])), float(np.float64(expected[i]))
         error = abs(a - g)
         finite = error < math.inf
         finite_count += finite

@@ -63,7 +63,9 @@ class PyptoCard(Backend):
                 with device.running():
                     self._launcher(generated)(*tensors, *outputs)
             except RuntimeError as error:
-                raise KernelError(f"{first_line(error)} {logged_errors(self._folder)}".strip()) from None
+                raise KernelError(
+                    f"{first_line(error)} {logged_errors(sorted(self._folder.rglob('*.log')))}".strip()
+                ) from None
             device.read_back(tensors, inputs)
             return [to_numpy(output) for output in outputs]
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -90,16 +91,15 @@ class PyptoCpu(Backend):
             status = self._ask(folder)
             try:
                 if status:
-                    error = folder / "error.txt"
-                    cause = error.read_text().split("\n")[0] if error.exists() else f"signal {-status}"
-                    raise KernelError(f"PyPTO stopped with {cause}")
+                    raise KernelError(f"PyPTO stopped: {_cause(folder, status)}")
                 yield folder / "output"
             except KernelError as error:
-                raise KernelError(f"{error}. {logged_errors(folder)}".strip()) from None
+                raise KernelError(f"{error}. {logged_errors([folder / 'printed.txt'])}".strip()) from None
 
     def _start(self) -> subprocess.Popen[str]:
         if self._server is None or self._server.poll() is not None:
             environment = {**os.environ, **output_variables(self._folder), AUTOLOAD: "0"}
+            environment["ASCEND_SLOG_PRINT_TO_STDOUT"] = "1"  # so that each job has its own log
             environment.pop("ASCEND_HOME_PATH", None)
             command = [sys.executable, "-P", str(Path(__file__).with_name("interpreter.py")), str(calculator())]
             log = self._folder / "server.log"
@@ -127,3 +127,11 @@ class PyptoCpu(Backend):
     def _reply(server: subprocess.Popen[str]) -> str:
         assert server.stdout is not None
         return server.stdout.readline().strip()
+
+
+def _cause(folder: Path, status: int) -> str:
+    """The exception that reached Python, else what PyPTO printed as it ended, less its stack traces."""
+    raised = folder / "error.txt"
+    text = (raised if raised.exists() else folder / "printed.txt").read_text(errors="replace")
+    lines = [line.strip() for line in text.splitlines() if line.strip() and not re.match(r"lib\w|location:", line)]
+    return " ".join(lines[:2])[:600] or f"its process ended with status {status}"

@@ -53,6 +53,9 @@ def serve(calculator: str) -> None:
         libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         status = 1
         try:
+            printed = os.open(folder / "printed.txt", os.O_WRONLY | os.O_CREAT)
+            os.dup2(printed, 1)
+            os.dup2(printed, 2)
             os.environ.update(json.loads((folder / "environment.json").read_text()))
             interpret(folder, pypto, torch)
             status = 0

@@ -79,7 +79,7 @@ def _check_node(program: Program, stage: Stage, node: Node) -> None:
                 _check_aligned("a reduction's tile", stage.tile[-1], node.dtype)
         case Take():
             _check_type("index_select", node.dtype, _SELECT_TYPES)
-        case Expand():
+        case Expand() if not isinstance(node.args[0], Scalar):
             _check_type("expand_clone", node.dtype, _EXPAND_TYPES)
         case Matmul():
             operand = node.left.buffer.dtype

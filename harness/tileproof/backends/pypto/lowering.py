@@ -20,7 +20,8 @@ _DIRECT_CASTS = {
     INT32: (FP32, INT16, INT64),
     INT64: (FP32, INT32),
 }
-_FILL_TYPES = (FP16, FP32, BF16, INT16, INT32)
+# The docs list int16 too, but code generation refuses it.
+_FILL_TYPES = (FP16, FP32, BF16, INT32)
 
 
 def lower(program: Program) -> Program:

@@ -3,6 +3,7 @@
 import atexit
 import shutil
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 
 
@@ -21,9 +22,8 @@ def output_variables(folder: Path) -> dict[str, str]:
     }
 
 
-def logged_errors(folder: Path) -> str:
+def logged_errors(logs: Iterable[Path]) -> str:
     """The first errors in PyPTO's log, which is the only place that gives the cause of a failed pass."""
-    logs = sorted((folder / "log").rglob("*.log"))
     lines = [line for log in logs for line in log.read_text(errors="replace").splitlines()]
     errors = [line.partition("]:")[2].strip() or line for line in lines if line.startswith("[ERROR]")]
     return " | ".join(list(dict.fromkeys(errors))[:3])[:900]

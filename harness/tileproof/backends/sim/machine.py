@@ -124,7 +124,7 @@ class _Batch:
     def multiply(self, node: Matmul) -> Array:
         rows, columns = self.spans(node.shape)
         # fp64 holds every sum of int8 products exactly, and numpy's integer matmul is slow.
-        working = np.float32 if node.dtype.is_float else np.float64
+        working: Any = np.float32 if node.dtype.is_float else np.float64
         left = widen(self.region(node.left, [rows, range(node.depth)])).astype(working, copy=False)
         right = widen(self.region(node.right, [range(node.depth), columns])).astype(working, copy=False)
         total = np.zeros((len(rows), len(columns)), node.dtype.numpy)
@@ -142,7 +142,7 @@ class _Batch:
         tiles = block.reshape(*block.shape[:axis], -1, run.tile, *block.shape[axis + 1 :])
         partial = combine.reduce(tiles, axis + 1, dtype=block.dtype)
         carried: Array = combine.accumulate(partial, axis, dtype=block.dtype)
-        return carried[_along(axis, slice(-1, None))]
+        return carried.take([-1], axis)
 
     def copy_out(self, store: Store, *blocks: Array) -> None:
         spans = self.spans(store.value.shape)

@@ -1,0 +1,52 @@
+import os
+import subprocess
+import sys
+import textwrap
+from dataclasses import dataclass
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+DOUBLES = Path(__file__).parent / "doubles"
+TILEPROOF = str(Path(sys.executable).with_name("tileproof"))
+
+
+@dataclass
+class Project:
+    """A user's folder, in which the real command runs."""
+
+    root: Path
+
+    def write(self, name, text):
+        path = self.root / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(text), encoding="utf-8")
+        return path
+
+    def start(self, *words, program=(TILEPROOF,), double=None, **variables):
+        environment = {**os.environ, "PYTHONDONTWRITEBYTECODE": "1", **variables}
+        if double:
+            environment["PYTHONPATH"] = str(DOUBLES / double)
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        return subprocess.Popen([*program, *map(str, words)], cwd=self.root, env=environment, **pipes)
+
+    def run(self, *words, code=0, timeout=900, **options):
+        """Returns all that it printed."""
+        process = self.start(*words, **options)
+        printed = "".join(process.communicate(timeout=timeout))
+        assert process.returncode == code, printed
+        assert code != 2 or "Traceback" not in printed
+        return printed
+
+    def pytest(self, *words, **options):
+        return self.run("-p", "no:cacheprovider", *words, program=(sys.executable, "-m", "pytest"), **options)
+
+    def results(self):
+        newest = max(self.root.glob("reports/*/results.parquet"), key=lambda path: path.stat().st_mtime_ns)
+        return pd.read_parquet(newest)
+
+
+@pytest.fixture
+def project(tmp_path):
+    return Project(tmp_path)

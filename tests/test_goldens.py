@@ -1,0 +1,243 @@
+import json
+import random
+import shlex
+import shutil
+import textwrap
+import time
+
+import numpy as np
+import pytest
+
+import tileproof as tp
+from support import DOUBLE_SPEC, case_of
+from tileproof.golden.compute import Block
+from tileproof.golden.fingerprint import fingerprint
+from tileproof.golden.manifest import HEADER, map_tensors, read_manifest, write_tensors
+from tileproof.golden.store import Store, Unusable
+from tileproof.run import goldens
+from tileproof.run.selection import select
+from tileproof.run.settings import Drawing
+from tileproof.spec.loading import specs_in_file
+
+SPEC = textwrap.dedent("""
+    import numpy as np
+    import tileproof as tp
+    from . import helpers
+
+    SCALE = 2
+
+    def scaled(x):
+        return helpers.shift(x) * SCALE
+
+    spec = tp.elementwise("f", body=lambda x: x + x, reference=lambda x: scaled(x), budget=tp.budgets.Ulps(2))
+""")
+HELPERS = "def shift(x, by=0):\n    return x + by\n\ndef unused():\n    return 1\n"
+
+
+def case_in(folder, old="", new=""):
+    folder.mkdir()
+    assert old in SPEC + HELPERS
+    (folder / "spec.py").write_text(SPEC.replace(old, new))
+    (folder / "helpers.py").write_text(HELPERS.replace(old, new))
+    return case_of(specs_in_file(folder / "spec.py")[0], tp.FP32, (3, 5), tile=(len(old) + 1, 8))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "stale"),
+    [
+        ("SCALE = 2", "SCALE = 3", True),
+        ("x + by", "x - by", True),
+        ("by=0", "by=1", True),
+        ("Ulps(2)", "Ulps(3)", True),
+        ("scaled(x), budget", "scaled(-x), budget", True),
+        ('"f",', '"f", domain=(0, 1),', True),
+        ("SCALE = 2", "# a comment\n\n\nSCALE = (2)", False),
+        ("def scaled(x):", 'def scaled(x: np.ndarray) -> np.ndarray:\n    """A docstring."""', False),
+        ("lambda x: x + x", "lambda x: x * 2", False),
+        ("return 1", "return 2", False),
+    ],
+)
+def test_what_makes_a_golden_stale(tmp_path, old, new, stale):
+    store = Store(tmp_path / "store")
+    store.save(case_in(tmp_path / "before"), {})
+    edited = case_in(tmp_path / "after", old, new)
+    if stale:
+        with pytest.raises(Unusable, match="stale"):
+            store.load(edited)
+    else:
+        assert store.load(edited)[0].values.size == 15
+
+
+def test_a_fingerprint_is_the_same_on_every_python():
+    def function(x, *, scale=2):
+        label = f"{x!r:>{scale}}"
+        return [np.abs(part) * scale for part in x if label], (lambda y: y[1:])(x)
+
+    assert fingerprint(function) == "7a69b87987fa3af065914a6e5016460c"
+
+
+def test_exact_goldens_hold_only_rounded_values(tmp_path):
+    store = Store(tmp_path)
+    for operator, shapes, wanted in (
+        ("add", [(3, 5)] * 2, {"expected0": "bfloat16"}),
+        ("exp", [(3, 5)], {"expected0": "float64", "budget0": "float64"}),
+    ):
+        case = case_of(operator, tp.BF16, *shapes)
+        store.save(case, {})
+        manifest = read_manifest(store.manifest_path(case))
+        assert {name: entry.dataType for name, entry in manifest.tensors.items()} == wanted
+
+
+@pytest.mark.parametrize(
+    ("suffix", "damage"),
+    [
+        ("weights", lambda data: data[:-1]),
+        ("weights", lambda data: data[:20] + bytes([data[20] ^ 1]) + data[21:]),
+        ("weights", lambda data: b""),
+        ("json", lambda data: data[:50]),
+        ("json", lambda data: data.replace(b"float64", b"int64")),
+        ("json", lambda data: data.replace(b"budget0", b"other")),
+    ],
+)
+def test_damage_is_found(tmp_path, suffix, damage):
+    store, case = Store(tmp_path), case_of("exp", tp.FP32, (3, 5))
+    store.save(case, {})
+    (path,) = tmp_path.glob(f"*/*.{suffix}")
+    path.write_bytes(damage(path.read_bytes()))
+    with pytest.raises(tp.TileproofError, match="damaged"):
+        store.load(case)
+
+
+def test_a_last_bit_is_not_drift():
+    g, e = np.array([1.5, 1 + 2**-11]), np.full(2, 1e-7)
+    assert not goldens._drifted(Block(0, 0, np.nextafter(g, 9), e), Block(0, 0, g, e), g, tp.FP32).any()
+    assert goldens._drifted(Block(0, 0, g + 1e-8, e), Block(0, 0, g, e), g, tp.FP32).all()
+    today, other = np.float16([1.5, 1]), np.float16([1.501, 1.001])
+    assert goldens._drifted(Block(0, 0, other, None), Block(0, 0, today, None), g, tp.FP16).tolist() == [True, False]
+
+
+def test_the_life_of_a_store(project):
+    project.write("double.py", DOUBLE_SPEC)
+    project.run("run", "double.py")
+    assert not (project.root / "golden").exists() and set(project.results().golden) == {"computed"}
+
+    project.run("run", "double.py", "--frozen", "--golden", "my store", "--seed", "3", code=1)
+    mend = project.results().reason[0].partition("mend it with: tileproof ")[2]
+    assert "they need up to" in project.run(*shlex.split(mend))
+    assert "0 written" in project.run(*shlex.split(mend))
+
+    shutil.move(project.root / "my store", project.root / "golden")
+    project.run("run", "double.py", "--frozen", "--seed", "3")
+    assert set(project.results().golden) == {"stored"}
+
+    largest = max(project.root.glob("golden/*/*.weights"), key=lambda path: path.stat().st_size)
+    largest.write_bytes(largest.read_bytes()[::-1])
+    assert "damaged" in project.run("golden", "check", "double.py", "--seed", "3", code=1)
+    assert "1 written" in project.run(*shlex.split(mend)[:-2])
+    assert "4 of 4" in project.run("golden", "check", "double.py", "--seed", "3")
+
+
+def test_frozen_computes_no_reference_and_check_finds_drift(project):
+    project.write("double.py", DOUBLE_SPEC.replace("return x * 2", 'return x * int(__import__("os").environ["BY"])'))
+    project.run("golden", "regen", "double.py", BY="2")
+    project.run("run", "double.py", "--frozen")
+    assert "drifted" in project.run("golden", "check", "double.py", BY="3", code=1)
+
+
+def test_prune_removes_only_orphans(project):
+    spec = project.write("double.py", DOUBLE_SPEC)
+    project.run("golden", "regen", "double.py", "exp", "--shape", "3x5", "--dtype", "fp32")
+    notes = project.write("golden/exp/notes.weights", "mine")
+    assert "0 files" in project.run("golden", "prune")
+    spec.unlink()
+    assert "2 files" in project.run("golden", "prune")
+    assert notes.exists() and not list(project.root.glob("golden/double/*"))
+    project.run("run", "exp", "--shape", "3x5", "--dtype", "fp32", "--frozen")
+
+
+def faults_in(store, entries):
+    for entry in entries:
+        try:
+            store.load(entry.case)
+        except Unusable as error:
+            yield error.fault
+
+
+def test_regen_survives_kills_and_a_twin(project):
+    words = ("golden", "regen", "exp", "softmax", "--suite", "full")
+    store, entries = Store(project.root / "golden"), select(["exp", "softmax"], Drawing("full"))
+    moments, interrupted = random.Random(0), 0
+    for _ in range(4):
+        before, process = len(store.provenances()), project.start(*words)
+        while process.poll() is None and len(list(store.root.glob("*/*.json"))) == before:
+            time.sleep(0.002)
+        time.sleep(moments.uniform(0, 0.02))
+        process.kill()
+        process.communicate()
+        faults = set(faults_in(store, entries))
+        interrupted += bool(faults)
+        assert faults <= {"missing"}
+    twins = [project.start(*words) for _ in range(2)]
+    assert [(twin.communicate(), twin.returncode)[1] for twin in twins] == [0, 0]
+    assert interrupted and not list(faults_in(store, entries)) and not store.leftovers()
+
+
+@pytest.mark.parametrize("form", ["npy", "bin", "manifest"])
+def test_export(project, form):
+    folder = project.root / project.run("golden", "export", "exp", "--dtype=bf16", "--shape=3x5", "--format", form)[:-1]
+    (x,) = case_of("exp", tp.BF16, (3, 5)).draw_inputs()
+    assert json.loads((folder / "case.json").read_text())["tensors"]["x"] == {"dtype": "bf16", "shape": [3, 5]}
+    for name, wanted in (("x", x), ("expected", tp.reference("exp", x))):
+        if form == "manifest":
+            read = map_tensors(read_manifest(folder / "tensors.manifest.json"), folder / "tensors.weights")[name]
+        else:
+            read = np.load(folder / f"{name}.npy") if form == "npy" else np.fromfile(folder / f"{name}.bin", x.dtype)
+        assert read.tobytes() == (wanted if form == "bin" else wanted.astype(np.float32)).tobytes()
+
+
+@pytest.fixture
+def weights(tmp_path):
+    with (tmp_path / "data").open("wb") as file:
+        manifest = write_tensors(file, {"small": np.int8([1, 2, 3]), "wide": np.array(2.5)})
+
+    def read(edit=lambda text: text):
+        (tmp_path / "m.json").write_text(edit(json.dumps(json.loads(manifest.to_bytes()))))
+        return map_tensors(read_manifest(tmp_path / "m.json"), tmp_path / "data")
+
+    return read
+
+
+def test_manifest_layout(weights, tmp_path):
+    assert (tmp_path / "data").read_bytes() == HEADER + np.float64(2.5).tobytes() + b"\1\2\3"
+    assert weights()["wide"].shape == ()
+    assert weights(lambda text: text.replace('"int8", "shape": [3]', '"uint4", "shape": [5]'))["small"].tolist() == [
+        1,
+        0,
+        2,
+        0,
+        3,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("wg-weights", "other", "format"),
+        ('"version": 1', '"version": 2', "version"),
+        ("little", "big", "endianness"),
+        ("[3]", "[4294967296]", "shape"),
+        ("[3]", str([2**32 - 1] * 10), "18446744073709551615 int8 elements"),
+        ('"byteOffset": 16', '"byteOffset": 17', "the file has 19"),
+        ("int8", "int7", "unknown data type"),
+    ],
+)
+def test_a_bad_manifest_is_refused_by_name(weights, old, new, message):
+    with pytest.raises(tp.BadInput, match=message):
+        weights(lambda text: text.replace(old, new))
+
+
+def test_an_upstream_manifest(outside_data, tmp_path):
+    manifest = read_manifest(outside_data / "webnn_manifest_mobilenetv2.json")
+    with (tmp_path / "data").open("wb") as file:
+        file.truncate(max(entry.byteOffset + entry.byteLength for entry in manifest.tensors.values()))
+    assert map_tensors(manifest, tmp_path / "data")["operand_1"].shape == (32, 3, 3, 3)
