@@ -6,8 +6,8 @@ from support import case_of
 from tileproof.run.parsing import parse_keyword
 from tileproof.run.selection import select
 from tileproof.run.settings import Drawing
+from tileproof.scalars.stream import Stream
 from tileproof.scalars.tensors import checksum
-from tileproof.spec.stream import Stream
 
 
 def test_the_stream_is_splitmix64():

@@ -25,6 +25,10 @@ class KernelError(TileproofError):
     """The kernel did not compile, or did not run to its end."""
 
 
+class OutOfBounds(KernelError):
+    """The kernel read or wrote past the end of a tensor."""
+
+
 class GoldenError(TileproofError):
     """A stored golden is missing, stale or damaged."""
 

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from tileproof.errors import TileproofError
-from tileproof.run.result import DID_NOT_RUN, WENT_WRONG, Platform, Result, exit_code
+from tileproof.run.result import DID_NOT_RUN, WENT_WRONG, Platform, Result, exit_code, new_run_id
 from tileproof.run.settings import OPTIONS, Settings, add_options, load_settings
 
 if TYPE_CHECKING:
@@ -41,6 +41,7 @@ class CaseRun:
     def __init__(self, config: pytest.Config) -> None:
         self.config = config
         self.started = datetime.now(UTC)
+        self.run_id = getattr(config, "workerinput", {}).get("tileproof_run_id") or new_run_id()
         self.results: list[Result] = []
         self.platform: Platform | None = None
         self.others_ran = False
@@ -60,7 +61,7 @@ class CaseRun:
     def runner(self) -> Runner:
         from tileproof.run.runner import Runner
 
-        runner = Runner(self.settings)
+        runner = Runner(self.settings, self.run_id)
         self.config.add_cleanup(runner.__exit__)
         return runner
 
@@ -75,6 +76,10 @@ class CaseRun:
             self.marks.add(name)
             self.config.addinivalue_line("markers", f"{name}: tileproof's cases of {name}")
         return getattr(pytest.mark, name)  # type: ignore[no-any-return]
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_configure_node(self, node: Any) -> None:
+        node.workerinput["tileproof_run_id"] = self.run_id
 
     def pytest_collect_file(self, file_path: Path, parent: pytest.Collector) -> CaseFile | None:
         named = parent.session.isinitpath(file_path)
@@ -115,8 +120,7 @@ class CaseRun:
             return
         from tileproof.report.table import Run, write_report
 
-        run = Run(self.platform, self.settings.drawing.seed, self.started)
-        self.report_folder = write_report(self.settings.report, run, self.results)
+        self.report_folder = write_report(Run(self.run_id, self.platform, self.settings, self.started), self.results)
         if session.exitstatus == pytest.ExitCode.OK and exit_code(self.results) == 2 and not self.others_ran:
             session.exitstatus = pytest.ExitCode.NO_TESTS_COLLECTED
 

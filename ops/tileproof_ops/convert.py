@@ -57,6 +57,7 @@ cast = tp.Spec(
     torch=lambda x, to: x.to(tp.torch_dtype(to), copy=True),
     batch_axes=lambda x, to: x.ndim,
     samples=_samples,
+    any_data=False,
     expected_failures=[
         tp.ExpectedFailure(
             "cast-*int*-to=bf16*",

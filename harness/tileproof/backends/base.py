@@ -8,6 +8,8 @@ from typing import TypeAlias
 import numpy as np
 
 from tileproof.backends.poison import FIRST_POISON, SECOND_POISON, poison_bits
+from tileproof.errors import OutOfBounds
+from tileproof.kernel.program import Program
 from tileproof.kernel.soc import Soc
 from tileproof.kernel.tiling import Tiling
 from tileproof.scalars.dtypes import Array, bits_of, dtype
@@ -33,6 +35,10 @@ class Backend(ABC):
     def prepare(self, call: Call, tiling: Tiling) -> Kernel:
         """The kernel for `call`. This, or the kernel itself, raises Unsupported for what is excluded."""
 
+    def program(self, call: Call, tiling: Tiling) -> Program | None:
+        """The tile program that runs, if one does."""
+        return call.program(self.soc, tiling)
+
     def versions(self) -> dict[str, str]:
         """Versions that the installed packages don't tell."""
         return {}
@@ -42,15 +48,22 @@ class Backend(ABC):
 class Launch:
     outputs: list[Array]
     unwritten: list[Array | None]  # for each output, a mask of what the kernel left alone
-    changed_inputs: list[int]
+    changed_inputs: Sequence[int] = ()
+    varied: int = 0  # elements whose bits differed in another launch
+    out_of_bounds: str = ""
 
 
 def launch(kernel: Kernel, inputs: Sequence[Array]) -> Launch:
     before = [checksum(array) for array in inputs]
-    outputs = kernel(inputs, FIRST_POISON)
+    try:
+        outputs = kernel(inputs, FIRST_POISON)
+    except OutOfBounds as error:
+        return Launch([], [], out_of_bounds=str(error))
     changed = [at for at, array in enumerate(inputs) if checksum(array) != before[at]]
     unwritten = [_still_poisoned(output, FIRST_POISON) for output in outputs]
-    if not changed and any(mask is not None for mask in unwritten):
+    if changed:
+        unwritten = [None] * len(outputs)
+    elif any(mask is not None for mask in unwritten):
         # A right result can equal one poison, but not two.
         again = [_still_poisoned(output, SECOND_POISON) for output in kernel(inputs, SECOND_POISON)]
         unwritten = [
@@ -58,6 +71,11 @@ def launch(kernel: Kernel, inputs: Sequence[Array]) -> Launch:
             for first, second in zip(unwritten, again, strict=True)
         ]
     return Launch(outputs, unwritten, changed)
+
+
+def differing(one: Launch, other: Launch) -> int:
+    pairs = zip(one.outputs, other.outputs, strict=False)
+    return sum(int(np.count_nonzero(bits_of(a) != bits_of(b))) if a.shape == b.shape else a.size for a, b in pairs)
 
 
 def _still_poisoned(output: Array, which: int) -> Array | None:

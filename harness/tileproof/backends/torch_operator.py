@@ -28,6 +28,9 @@ class TorchOperator(Backend):
     def versions(self) -> dict[str, str]:
         return self._device.versions
 
+    def program(self, call: Call, tiling: Tiling) -> None:
+        return None
+
     def prepare(self, call: Call, tiling: Tiling) -> Kernel:
         form, device = call.spec.torch, self._device
         if form is None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -18,6 +18,7 @@ class Problem:
     attributes: Mapping[str, Any]
     compute: DType
     output: DType
+    reference: Callable[..., Array]  # this output, from other operands
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,8 @@ class Budget:
     """No error at all: the result is the golden, rounded once. `signed_zero` tells -0 from +0."""
 
     signed_zero: bool = False
+    on_the_cube: ClassVar[bool] = False  # HF32 can apply
+    may_vary: ClassVar[bool] = False  # a right kernel's bits may differ between launches
 
     @property
     def exact(self) -> bool:
@@ -47,6 +50,10 @@ class Budget:
 
     def second_look(self, problem: Problem, suspects: Suspects) -> tuple[Array, Array] | None:
         """Another expected value and slack for each suspect, where a costlier analysis allows one."""
+        return None
+
+    def terms(self, problem: Problem, index: tuple[Array, ...]) -> Array | None:
+        """For a sum, one row of fp64 terms for each of the output's elements at `index`."""
         return None
 
     def second_look_cost(self, problem: Problem) -> int:

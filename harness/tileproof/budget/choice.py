@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
@@ -18,6 +19,7 @@ class AnyWriter(Budget):
     """
 
     writes: Callable[..., tuple[Array, Array]]
+    may_vary: ClassVar[bool] = True
 
     def second_look(self, problem: Problem, suspects: Suspects) -> tuple[Array, Array] | None:
         positions, values = self.writes(*problem.operands, **problem.attributes)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
@@ -17,7 +18,6 @@ _LANE_COUNTS = (1, 2, 16)
 @dataclass(frozen=True)
 class _Summation(Budget):
     def terms(self, problem: Problem, index: tuple[Array, ...]) -> Array:
-        """One row of fp64 terms for each of the output's elements at `index`."""
         raise NotImplementedError
 
     def second_look(self, problem: Problem, suspects: Suspects) -> tuple[Array, Array] | None:
@@ -59,6 +59,8 @@ class Sum(_Summation):
 @dataclass(frozen=True)
 class Matmul(_Summation):
     """For the matrix product of the two operands."""
+
+    on_the_cube: ClassVar[bool] = True
 
     def slack(self, problem: Problem, expected: Array) -> Array | None:
         left, right = problem.operands

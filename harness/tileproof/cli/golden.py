@@ -6,17 +6,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from pebble import ProcessExpired
 from rich.filesize import decimal
 
-from tileproof.errors import BadInput, TileproofError, first_line
+from tileproof.errors import BadInput
 from tileproof.golden.store import Store
 from tileproof.report.terminal import with_progress
 from tileproof.run import goldens
 from tileproof.run.one_case import regen_command, without_running
 from tileproof.run.selection import Entry, origins_of, select
 from tileproof.run.settings import Settings, load_settings
-from tileproof.run.workers import Worker, Workers, default_jobs, describe_death
+from tileproof.run.workers import Worker, Workers, default_jobs, describe_error
 
 
 def regen(arguments: Namespace) -> int:
@@ -108,16 +107,10 @@ def _in_workers(
     with Workers(settings.jobs or default_jobs()) as workers:
         for entry, answer in with_progress(workers.map(ask, entries), len(entries), "goldens"):
             if isinstance(answer, Exception):
-                print(f"{entry.id}: {_cause(answer)}")
+                print(f"{entry.id}: {describe_error(answer)}")
                 failures.append(entry)
             else:
                 yield entry, answer
-
-
-def _cause(error: Exception) -> str:
-    if isinstance(error, ProcessExpired):
-        return f"its process {describe_death(error.exitcode)}"
-    return str(error) if isinstance(error, TileproofError | OSError) else first_line(error)
 
 
 def _say_waiting() -> None:

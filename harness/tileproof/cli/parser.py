@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tileproof.errors import TileproofError
-from tileproof.run.settings import DRAWING_OPTIONS, OPTIONS, add_options
+from tileproof.run.settings import DRAWING_OPTIONS, OPTIONS, REPLAYED_OPTIONS, add_options
 
 _TARGETS = "an operator, a spec file, a case table or a folder (default: [tool.tileproof] targets, else all operators)"
 _STORE_OPTIONS = (*DRAWING_OPTIONS, "golden", "max_elements")
@@ -72,6 +72,22 @@ def _parser() -> argparse.ArgumentParser:
     )
     export.add_argument("--format", choices=("npy", "bin", "manifest"), default="npy", help="default: npy")
     export.add_argument("--out", type=Path, default=Path("exported"), metavar="DIR", help="default: exported")
+
+    replay = _command(commands, "replay", "replay:replay", "run one case again, as an earlier run did")
+    replay.add_argument("case_id", metavar="CASE_ID")
+    replay.add_argument(
+        "--run", metavar="RUN", help="a run's id or folder (default: the last in which the case went wrong)"
+    )
+    replay.add_argument("--dump", type=Path, metavar="DIR", help="write its inputs, golden and output there, as .npy")
+    replay.add_argument("--shrink", action="store_true", help="find the smallest shape and tiling that still fail")
+    replay.add_argument("--script", type=Path, metavar="FILE", help="where --shrink writes its stand-alone script")
+    add_options(replay.add_argument, (*REPLAYED_OPTIONS, "report", "seed"))
+
+    options = (*DRAWING_OPTIONS, "soc", "also", "accept", "jobs", "max_elements")
+    mutate = _selecting(
+        commands, "mutate", "mutate:mutate", "plant faults in kernels, and see which the cases miss", options
+    )
+    mutate.add_argument("-v", "--verbose", action="store_true", help="name every kernel, and each misdiagnosis")
 
     kernel = _selecting(
         commands, "kernel", "kernel:kernel", "print the PyPTO source of a case", (*DRAWING_OPTIONS, "soc")

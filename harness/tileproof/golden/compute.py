@@ -41,7 +41,7 @@ def compute_golden(call: Call, inputs: Sequence[Array], budgeted: bool = True) -
             blocks = []
             for at, (result, shape, output) in enumerate(zip(results, shapes, call.outputs, strict=True)):
                 values = _checked(call, result, TensorType(shape, output.dtype))
-                problem = Problem(operands, call.attributes, call.compute, output.dtype)
+                problem = problem_of(call, operands, at)
                 slack = spec.budget.slack(problem, values) if budgeted else None
                 if budgeted and slack is None:
                     values = convert(values, output.dtype)
@@ -51,6 +51,15 @@ def compute_golden(call: Call, inputs: Sequence[Array], budgeted: bool = True) -
                 blocks.append(Block(at, starts[at], values.reshape(-1), slack))
                 starts[at] += values.size
         yield from blocks
+
+
+def problem_of(call: Call, operands: Sequence[Array], output: int) -> Problem:
+    def reference(*others: Array) -> Array:
+        with np.errstate(all="ignore"):
+            returned = call.spec.reference(*(x.copy() for x in others), **call.attributes)
+        return to_fp64(_as_array(returned[output] if isinstance(returned, tuple) else returned))
+
+    return Problem(operands, call.attributes, call.compute, call.outputs[output].dtype, reference)
 
 
 def joined(blocks: Iterable[Block], outputs: Sequence[TensorType]) -> list[Block]:
@@ -102,9 +111,13 @@ def _for_reference(operand: Array) -> Array:
     return wide.copy() if wide is operand else wide
 
 
+def _as_array(result: object) -> Array:
+    return to_numpy(np.asarray(result) if isinstance(result, int | float) else result)
+
+
 def _checked(call: Call, result: object, wanted: TensorType) -> Array:
     name = call.spec.name
-    values = to_numpy(np.asarray(result) if isinstance(result, int | float) else result)
+    values = _as_array(result)
     if values.shape != wanted.shape:
         raise BadInput(
             f"{name}'s reference gives shape {format_shape(values.shape)} where its output is "

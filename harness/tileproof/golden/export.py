@@ -1,7 +1,7 @@
 """Writing a case's inputs and expected outputs for other tools."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Literal, TypeAlias
 
@@ -10,13 +10,24 @@ import numpy as np
 from tileproof.errors import BadInput
 from tileproof.golden.manifest import write_tensors
 from tileproof.scalars.dtypes import TABLE, Array, DType, dtype
+from tileproof.scalars.element import Element
 from tileproof.scalars.rounding import convert, widen
+from tileproof.spec.case import Case
 
 Format: TypeAlias = Literal["npy", "bin", "manifest"]
 
 
-def export_tensors(folder: Path, tensors: Mapping[str, Array], form: Format, about: Mapping[str, object]) -> None:
+def export_case(
+    folder: Path, case: Case, inputs: Sequence[Array], outputs: Mapping[str, Sequence[Array]], form: Format
+) -> None:
     """A type that the format lacks is widened exactly; `case.json` keeps the true one."""
+    call = case.call
+    tensors = dict(zip(call.input_names, inputs, strict=True))
+    for name, arrays in outputs.items():
+        tensors |= {name + str(at) * (len(arrays) > 1): array for at, array in enumerate(arrays)}
+    operands = zip(call.spec.operands, case.given, strict=True)
+    scalars = {declared.name: given.to_json() for declared, given in operands if isinstance(given, Element)}
+    about = {"case": case.id, "call": str(call), "seed": case.seed, "scalars": scalars}
     folder.mkdir(parents=True, exist_ok=True)
     if form == "manifest":
         with (folder / "tensors.weights").open("wb") as file:

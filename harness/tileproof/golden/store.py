@@ -23,11 +23,11 @@ from tileproof.golden.compute import Block, compute_golden, joined
 from tileproof.golden.fingerprint import fingerprint
 from tileproof.golden.manifest import map_tensors, read_manifest, write_tensors
 from tileproof.scalars.dtypes import Array
+from tileproof.scalars.stream import Stream
 from tileproof.scalars.tensors import checksum
 from tileproof.spec.case import Case
 from tileproof.spec.data import Data, Request
 from tileproof.spec.spec import Spec
-from tileproof.spec.stream import Stream
 
 FORMAT_VERSION = 1
 Fault: TypeAlias = Literal["missing", "stale", "damaged"]

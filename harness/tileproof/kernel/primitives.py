@@ -18,6 +18,7 @@ class Primitive:
     types: tuple[DType, ...]
     result: str  # names its result in generated source
     commutative: bool = False
+    rounds: bool = True
     finite_second_operand: bool = False  # PyPTO's docs exclude NaN and infinity there
 
 
@@ -38,8 +39,8 @@ PRIMITIVES = {row.name: row for row in (
     Primitive("sub", np.subtract, "sub", _ARITHMETIC, "difference", finite_second_operand=True),
     Primitive("mul", np.multiply, "mul", _ARITHMETIC, "product", commutative=True, finite_second_operand=True),
     Primitive("div", np.divide, "div", FLOATS, "quotient", finite_second_operand=True),
-    Primitive("maximum", np.maximum, "maximum", _ARITHMETIC, "greater", commutative=True),
-    Primitive("minimum", np.minimum, "minimum", _ARITHMETIC, "lesser", commutative=True),
+    Primitive("maximum", np.maximum, "maximum", _ARITHMETIC, "greater", commutative=True, rounds=False),
+    Primitive("minimum", np.minimum, "minimum", _ARITHMETIC, "lesser", commutative=True, rounds=False),
     Primitive("exp", np.exp, "exp", FLOATS, "exponential"),
 )}
 

@@ -1,13 +1,13 @@
 """A run's results as a pandas table, and its files."""
 
-import secrets
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from datetime import UTC, datetime
+from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tileproof.run.result import Platform, Result
+from tileproof.run.settings import Settings
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -18,14 +18,10 @@ _VERSIONED = ("tileproof", "python", "numpy", "torch", "torch_npu", "pypto", "ca
 
 @dataclass(frozen=True)
 class Run:
+    id: str
     platform: Platform
-    seed: int
+    settings: Settings
     started: datetime
-    suffix: str = field(default_factory=lambda: secrets.token_hex(3))
-
-    @property
-    def id(self) -> str:
-        return f"{self.started.astimezone(UTC):%Y%m%d-%H%M%S}-{self.suffix}"
 
 
 def results_table(run: Run, results: Sequence[Result]) -> "pd.DataFrame":
@@ -40,6 +36,7 @@ def results_table(run: Run, results: Sequence[Result]) -> "pd.DataFrame":
         return pd.Series([result.metrics.get(name) for result in results], dtype=kind)
 
     platform = run.platform
+    standards = dict.fromkeys(name for result in results for name in result.standards)
     return pd.DataFrame(
         {
             **{name: text(name) for name in ("case_id", "op", "dtype")},
@@ -47,21 +44,27 @@ def results_table(run: Run, results: Sequence[Result]) -> "pd.DataFrame":
             **{name: text(name) for name in ("status", "reason")},
             **{name: figures(name, "Int64") for name in ("elements", "wrong_elements")},
             **{name: figures(name, "float64") for name in METRICS},
-            **{name: text(name) for name in ("seconds", "golden", "source", "detail")},
+            **{name: text(name) for name in ("cause", "accepted")},
+            "standard": run.settings.standard or "tileproof",
+            **{
+                f"passes_{name}": pd.Series([r.standards.get(name) for r in results], dtype="boolean")
+                for name in standards
+            },
+            **{name: text(name) for name in ("seconds", "golden", "source", "detail", "recipe")},
             "device": platform.device,
             "soc": platform.soc,
             "run_id": run.id,
             "started": pd.Timestamp(run.started),
-            "seed": run.seed,
+            "seed": run.settings.drawing.seed,
             **{f"{name}_version": platform.versions.get(name, "") for name in _VERSIONED},
             "schema_version": SCHEMA_VERSION,
         }
     )
 
 
-def write_report(root: Path, run: Run, results: Sequence[Result]) -> Path:
+def write_report(run: Run, results: Sequence[Result]) -> Path:
     """Writes `results.csv` and `results.parquet` in a new folder, which appears only when both are whole."""
-    table, folder = results_table(run, results), root / run.id
+    table, folder = results_table(run, results), run.settings.report / run.id
     unfinished = folder.with_name(f".{run.id}.partial")
     unfinished.mkdir(parents=True)
     table.to_parquet(unfinished / "results.parquet", index=False)

@@ -53,6 +53,11 @@ def print_summary(results: Sequence[Result]) -> None:
     seen = [status for status in STATUSES if status == "passed" or any(r.status == status for r in results)]
     print()
     print_table(["operator", *seen, "most budget used"], (_row(op, own, seen) for op, own in by_operator.items()))
+    for name in dict.fromkeys(name for result in results for name in result.standards):
+        answers = [result.standards[name] for result in results if result.standards.get(name) is not None]
+        print(f"{name}: {sum(map(bool, answers))} of {len(answers)} pass")
+    for accepted, count in Counter(result.accepted for result in results if result.accepted).items():
+        print(f"{count} cases were judged accepting {accepted}")
     left_out = Counter(f"{r.status}: {_without_place(r.reason)}" for r in results if r.status in DID_NOT_RUN)
     print(end="\n" * bool(left_out))
     for reason, count in left_out.most_common(_REASONS_SHOWN):

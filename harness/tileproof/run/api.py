@@ -19,7 +19,7 @@ from tileproof.spec.call import Call, bind
 from tileproof.spec.loading import find_spec
 from tileproof.spec.spec import Spec
 from tileproof.verdict.diagnosis import describe_unwritten
-from tileproof.verdict.verdict import Verdict, judge_launch, judge_plainly
+from tileproof.verdict.verdict import Criteria, Verdict, judge_launch, judge_plainly
 
 
 def reference(operator: str | Spec, /, *operands: Any, **attributes: Any) -> Any:
@@ -43,6 +43,8 @@ def execute(
     call, inputs = _bind(operator, operands, attributes)
     kernel = open_backend(backend, device, soc).prepare(call, Tiling(view, tile))
     launched = launch(kernel, [array.copy() for array in inputs])
+    if launched.out_of_bounds:
+        raise KernelError(f"{call.spec.name}: {launched.out_of_bounds}")
     for at in launched.changed_inputs:
         raise KernelError(f"{call.spec.name}: the kernel changed its input {call.input_names[at]}")
     for mask in launched.unwritten:
@@ -51,15 +53,25 @@ def execute(
     return _one_or_all(launched.outputs)
 
 
-def judge(operator: str | Spec, /, *operands: Any, actual: Any, **attributes: Any) -> Verdict:
+def judge(
+    operator: str | Spec,
+    /,
+    *operands: Any,
+    actual: Any,
+    standard: str | None = None,
+    also: str | Sequence[str] = (),
+    accept: str | Sequence[str] = (),
+    **attributes: Any,
+) -> Verdict:
     """The verdict on `actual` as the operator's output for these operands."""
+    criteria = Criteria.of(standard, also, accept)
     call, inputs = _bind(operator, operands, attributes)
     outputs = [to_numpy(each) for each in (actual if isinstance(actual, tuple) else (actual,))]
-    return judge_launch(call, inputs, Launch(outputs, [None] * len(outputs), []), compute_golden(call, inputs))
+    return judge_launch(call, inputs, Launch(outputs, [None] * len(outputs)), compute_golden(call, inputs), criteria)
 
 
 def assert_matches(operator: str | Spec, /, *operands: Any, actual: Any, **attributes: Any) -> None:
-    """Raises AssertionError, with the diagnosis, unless `judge` passes."""
+    """Raises AssertionError, with the diagnosis, unless `judge` passes with the same arguments."""
     __tracebackhide__ = True
     verdict = judge(operator, *operands, actual=actual, **attributes)
     if not verdict.passed:

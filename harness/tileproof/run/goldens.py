@@ -1,9 +1,8 @@
 """Looking after the store: writing, checking, pruning and exporting goldens. None of it opens a device."""
 
-import os
 import re
 from collections.abc import Iterable
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +10,10 @@ import numpy as np
 
 from tileproof.errors import BadInput
 from tileproof.golden.compute import Block, compute_golden, joined, rounded
-from tileproof.golden.export import Format, export_tensors
+from tileproof.golden.export import Format, export_case
 from tileproof.golden.store import Store, Unusable
 from tileproof.run.selection import Entry, Origin, entries_or_none, origins_in_file
-from tileproof.run.settings import DRAWING_OPTIONS, Drawing, Settings
+from tileproof.run.settings import Settings
 from tileproof.scalars.dtypes import FP64, Array, DType, bits_of
 from tileproof.scalars.element import Element
 from tileproof.scalars.rounding import convert, to_fp64
@@ -51,10 +50,7 @@ def most_bytes(entry: Entry) -> int:
 
 
 def write(entry: Entry, settings: Settings) -> int:
-    origin = entry.origin
-    file = origin.file and os.path.relpath(origin.file, settings.golden)
-    record = {"operator": origin.operator, "file": file, "drawing": asdict(origin.drawing)}
-    return Store(settings.golden).save(case_of(entry), record)
+    return Store(settings.golden).save(case_of(entry), entry.origin.to_json(settings.golden))
 
 
 def check(entry: Entry, settings: Settings) -> str | None:
@@ -116,12 +112,8 @@ def _source(origin: Origin) -> object:
 
 
 def _recorded(record: dict[str, Any], store: Store) -> Origin:
-    stored = record["drawing"]
-    options: dict[str, Any] = {
-        name: tuple(v) if isinstance(v := stored[name], list) else v for name in DRAWING_OPTIONS if name in stored
-    }
-    file = record["file"] and Path(os.path.normpath(store.root / record["file"]))
-    return Origin(record["operator"], file, replace(Drawing(**options), suite="full"))
+    origin = Origin.from_json(record, store.root)
+    return replace(origin, drawing=replace(origin.drawing, suite="full"))
 
 
 def _in_reach(origin: Origin) -> bool:
@@ -144,12 +136,6 @@ def export(entry: Entry, settings: Settings, into: Path, form: Format) -> Path:
         if settings.frozen:
             raise BadInput(f"{entry.id}: {error}") from None
         golden = compute_golden(call, inputs)
-    outputs = rounded(golden, call.outputs)
-    names = ["expected"] if len(outputs) == 1 else [f"expected{at}" for at in range(len(outputs))]
-    scalars = {
-        d.name: o.to_json() for d, o in zip(call.spec.operands, case.given, strict=True) if isinstance(o, Element)
-    }
     folder = into / re.sub(r"[^\w=,.+-]", "_", entry.id)[:200]
-    tensors = dict(zip([*call.input_names, *names], [*inputs, *outputs], strict=True))
-    export_tensors(folder, tensors, form, {"case": entry.id, "call": str(call), "seed": case.seed, "scalars": scalars})
+    export_case(folder, case, inputs, {"expected": rounded(golden, call.outputs)}, form)
     return folder

@@ -2,28 +2,32 @@
 
 import time
 import traceback
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 
-from tileproof.backends.base import Backend, launch
+from tileproof.backends.base import Backend, Kernel, Launch, differing, launch
 from tileproof.errors import GoldenError, TileproofError, Unsupported, first_line
-from tileproof.golden.compute import Block, compute_golden
+from tileproof.golden.compute import Block, compute_golden, rounded
+from tileproof.golden.export import export_case
 from tileproof.golden.store import Store, Unusable
+from tileproof.kernel.program import Program
 from tileproof.run.result import WENT_WRONG, Result
 from tileproof.run.selection import Entry, Origin
 from tileproof.run.settings import Settings, command_line
 from tileproof.scalars.dtypes import Array
 from tileproof.spec.case import Case
-from tileproof.verdict.verdict import judge_launch
+from tileproof.verdict.verdict import Criteria, Verdict, judge_launch
 
 
-def run_case(entry: Entry, backend: Backend, settings: Settings) -> Result:
+def run_case(entry: Entry, backend: Backend, settings: Settings, dump: Path | None = None) -> Result:
     if settled := without_running(entry, settings):
         return settled
     assert entry.case is not None
     start = time.perf_counter()
     try:
-        result = _run(entry, entry.case, backend, settings)
+        result = _run(entry, entry.case, backend, settings, dump)
     except Unsupported as error:
         result = result_of(entry, "unsupported", str(error))
     except TileproofError as error:
@@ -58,7 +62,44 @@ def regen_command(origin: Origin, settings: Settings) -> str:
     return " ".join(["tileproof golden regen", origin.arguments, *command_line(settings, ("golden", "max_elements"))])
 
 
-def _run(entry: Entry, case: Case, backend: Backend, settings: Settings) -> Result:
+def criteria_of(settings: Settings) -> Criteria:
+    return Criteria.of(settings.standard, settings.also, settings.accept, settings.frozen)
+
+
+def judge_kernel(
+    case: Case,
+    kernel: Kernel,
+    inputs: Sequence[Array],
+    stored: Sequence[Block] | None,
+    criteria: Criteria,
+    program: Callable[[], Program | None],
+    repeat: int = 1,
+    dump: Path | None = None,
+) -> Verdict:
+    """Launches the kernel `repeat` times, and once more after a failure, to see whether it varies."""
+    call, first = case.call, launch(kernel, inputs)
+    if first.changed_inputs:
+        inputs = case.draw_inputs()
+
+    def judged(launched: Launch) -> Verdict:
+        return judge_launch(call, inputs, launched, stored or compute_golden(call, inputs), criteria, program)
+
+    verdict, shown = judged(first), first
+    for _ in range(max(repeat - 1, not verdict.passed)):
+        again = launch(kernel, [array.copy() for array in inputs])
+        if varied := differing(first, again):
+            # A kernel may vary where any of several results is right, and then each launch must be right.
+            shown = first if not verdict.passed else again
+            verdict = judged(replace(shown, varied=0 if call.spec.budget.may_vary and verdict.passed else varied))
+            if not verdict.passed:
+                break
+    if dump:
+        expected = rounded(stored or compute_golden(call, inputs), call.outputs)
+        export_case(dump, case, inputs, {"expected": expected, "actual": shown.outputs}, "npy")
+    return verdict
+
+
+def _run(entry: Entry, case: Case, backend: Backend, settings: Settings, dump: Path | None) -> Result:
     kernel = backend.prepare(case.call, case.tiling)
     inputs = case.draw_inputs()
     case.call.validate(inputs)
@@ -66,15 +107,19 @@ def _run(entry: Entry, case: Case, backend: Backend, settings: Settings) -> Resu
         stored = _stored_golden(entry, case, inputs, settings)
     except GoldenError as error:
         return replace(result_of(entry, "error", str(error)), golden="unusable")
-    launched = launch(kernel, inputs)
-    if launched.changed_inputs:
-        inputs = case.draw_inputs()
-    verdict = judge_launch(case.call, inputs, launched, stored or compute_golden(case.call, inputs))
-    result = result_of(entry, "passed" if verdict.passed else "failed", verdict.diagnosis)
-    return replace(result, metrics=verdict.metrics, golden="stored" if stored else "computed")
+    program = partial(backend.program, case.call, case.tiling)
+    verdict = judge_kernel(case, kernel, inputs, stored, criteria_of(settings), program, settings.repeat, dump)
+    return replace(
+        result_of(entry, "passed" if verdict.passed else "failed", verdict.diagnosis),
+        metrics=verdict.metrics,
+        golden="stored" if stored else "computed",
+        cause=", ".join(verdict.causes),
+        accepted=verdict.accepted,
+        standards=verdict.standards,
+    )
 
 
-def _stored_golden(entry: Entry, case: Case, inputs: Sequence[Array], settings: Settings) -> Iterable[Block] | None:
+def _stored_golden(entry: Entry, case: Case, inputs: Sequence[Array], settings: Settings) -> list[Block] | None:
     try:
         return Store(settings.golden).load(case, inputs)
     except Unusable as error:

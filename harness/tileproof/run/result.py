@@ -1,7 +1,9 @@
 """What a run records."""
 
+import secrets
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 
 STATUSES = ("passed", "failed", "error", "crashed", "timeout", "unsupported", "skipped", "xfailed")
 WENT_WRONG = ("failed", "error", "crashed", "timeout")
@@ -22,6 +24,10 @@ class Result:
     golden: str = ""
     seconds: float = 0.0
     metrics: dict[str, float] = field(default_factory=dict)
+    cause: str = ""
+    accepted: str = ""
+    standards: dict[str, bool | None] = field(default_factory=dict)
+    recipe: str = ""  # JSON: what `tileproof replay` needs to run the case again
 
 
 @dataclass(frozen=True)
@@ -33,9 +39,14 @@ class Platform:
     soc: str
     description: str
     versions: dict[str, str]
+    criteria: str = ""
 
     def __str__(self) -> str:
-        return f"back end {self.backend}: {self.description}"
+        return f"back end {self.backend}: {self.description}{self.criteria}"
+
+
+def new_run_id() -> str:
+    return f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{secrets.token_hex(3)}"
 
 
 def exit_code(results: Iterable[Result]) -> int:

@@ -1,16 +1,18 @@
 """From targets and options to cases."""
 
+import os
 import shlex
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from tileproof.errors import BadInput, TileproofError, first_line
 from tileproof.importers.case_table import read_table
 from tileproof.kernel.tiling import Tiling
 from tileproof.run.parsing import parse_attribute, parse_keyword, parse_operands, parse_shape
-from tileproof.run.settings import Drawing, command_line
+from tileproof.run.settings import DRAWING_OPTIONS, Drawing, command_line
 from tileproof.scalars.dtypes import DType, dtype
 from tileproof.spec.case import Case, make_case
 from tileproof.spec.discovery import is_spec_file
@@ -32,6 +34,18 @@ class Origin:
     @property
     def arguments(self) -> str:
         return " ".join([shlex.quote(str(self.file or self.operator)), *command_line(self.drawing)])
+
+    def to_json(self, beside: Path) -> dict[str, Any]:
+        """The file is named from `beside`, so that a project can be moved whole."""
+        file = self.file and os.path.relpath(self.file, beside)
+        return {"operator": self.operator, "file": file, "drawing": asdict(self.drawing)}
+
+    @classmethod
+    def from_json(cls, record: dict[str, Any], beside: Path) -> "Origin":
+        stored = {name: value for name, value in record["drawing"].items() if name in DRAWING_OPTIONS}
+        options: dict[str, Any] = {name: tuple(v) if isinstance(v, list) else v for name, v in stored.items()}
+        file = record["file"] and Path(os.path.normpath(beside / record["file"]))
+        return cls(record["operator"], file, Drawing(**options))
 
     def spec(self) -> Spec:
         if self.file is None:

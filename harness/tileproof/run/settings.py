@@ -59,6 +59,12 @@ class Settings:
     backend: str | None = _option(None, "NAME", "sim, pypto-cpu, pypto or torch (default: pypto with a card, else sim)")
     device: str | None = _option(None, "DEVICE", "npu, npu:N or N; for torch also cpu or cuda")
     soc: str | None = _option(None, "NAME", "910B or 950 (default: the card's, else 910B)")
+    standard: str | None = _option(None, "NAME", "let another standard decide, such as cann-mixed")
+    also: tuple[str, ...] = _option((), "NAME", "report these standards as well, or `all`")
+    accept: tuple[str, ...] = _option(
+        (), "NAME", "accept less: hf32, flush-subnormals, saturation, approximation=BITS, rtol=X, atol=X"
+    )
+    repeat: int = _option(1, "N", "launch each case N times, and fail a kernel whose bits vary", _positive(int))
     golden: Path = _option(Path("golden"), "DIR", "the golden store (default: golden)", Path)
     frozen: bool = _option(False, "", "compute no reference: a golden that is not stored is an error")
     report: Path = _option(Path("reports"), "DIR", "where each run gets a folder (default: reports)", Path)
@@ -71,6 +77,7 @@ class Settings:
 
 OPTIONS = {each.name: each for kind in (Drawing, Settings) for each in fields(kind) if each.metadata}
 DRAWING_OPTIONS = tuple(each.name for each in fields(Drawing))
+REPLAYED_OPTIONS = ("backend", "device", "soc", "standard", "also", "accept", "repeat", "timeout", "max_elements")
 
 
 def add_options(add: Callable[..., object], names: tuple[str, ...], prefix: str = "") -> None:
@@ -114,7 +121,7 @@ def _parsed(name: str, value: Any, where: str) -> Any:
                 raise ValueError("it must be true or false")
             return value
         if isinstance(option.default, tuple):
-            return tuple(map(str, value if isinstance(value, list) else [value]))
+            return tuple(map(str, value if isinstance(value, list | tuple) else [value]))
         return option.metadata["parse"](str(value))
     except ValueError as error:
         cause = "it must be a number" if str(error).startswith(("invalid literal", "could not")) else error

@@ -15,7 +15,9 @@ from contextlib import AbstractContextManager
 from queue import LifoQueue
 from typing import Any, TypeVar
 
-from pebble import ProcessPool
+from pebble import ProcessExpired, ProcessPool
+
+from tileproof.errors import TileproofError, first_line
 
 Job = TypeVar("Job")
 Answer = TypeVar("Answer")
@@ -37,6 +39,7 @@ class Worker:
         self._arguments = (scratch, threads)
         self._pool: ProcessPool | None = None
         self._closed = False
+        self._latest: Future[Any] | None = None
         self.prepared: Future[Any] | None = None
 
     def submit(self, function: str, *arguments: object, timeout: float | None = None) -> Future[Any]:
@@ -46,7 +49,8 @@ class Worker:
             # Spawned, since a process that has started an NPU or torch's threads can't be forked.
             context: Any = multiprocessing.get_context("spawn")
             self._pool = ProcessPool(1, initializer=_start, initargs=list(self._arguments), context=context)
-        return self._pool.schedule(_call, [function, *arguments], timeout=timeout)
+        self._latest = self._pool.schedule(_call, [function, *arguments], timeout=timeout)
+        return self._latest
 
     def retire(self) -> None:
         """Ends the process. The next job gets a new one."""
@@ -54,6 +58,8 @@ class Worker:
         if pool is not None:
             pool.stop()  # type: ignore[no-untyped-call]
             pool.join()
+        if self._latest is not None:
+            self._latest.cancel()  # a stopped pool leaves whoever waits for its job waiting
 
     def close(self) -> None:
         self._closed = True
@@ -94,6 +100,12 @@ class Workers(AbstractContextManager["Workers"]):
 
 def describe_death(exit_code: int) -> str:
     return f"was killed by {signal.Signals(-exit_code).name}" if exit_code < 0 else f"exited with code {exit_code}"
+
+
+def describe_error(error: BaseException) -> str:
+    if isinstance(error, ProcessExpired):
+        return f"its process {describe_death(error.exitcode)}"
+    return str(error) if isinstance(error, TileproofError | OSError) and str(error) else first_line(error)
 
 
 def _start(scratch: str, threads: int) -> None:

@@ -13,7 +13,7 @@ from tileproof.kernel.program import Program
 from tileproof.kernel.soc import Soc
 from tileproof.kernel.tiling import Tiling
 from tileproof.kernel.tracing import TensorType, trace_kernel
-from tileproof.scalars.dtypes import Array, DType
+from tileproof.scalars.dtypes import Array, DType, Shape
 from tileproof.scalars.element import Element
 from tileproof.spec.spec import Operand, Spec
 
@@ -45,6 +45,16 @@ class Call:
 
     def arrays(self, inputs: Sequence[Array]) -> list[Array]:
         return self.arguments(inputs, lambda element: element.as_operand(self.compute))
+
+    def lined_up(self, inputs: Sequence[Array], output: int) -> dict[str, Array]:
+        """The inputs, by name, that have one value for each element of this output."""
+        shape = self.outputs[output].shape
+        if self.spec.batch_axes is None or (
+            self.spec.batch_axes(*self.operands, **self.attributes) < len(shape) and shape != self.inputs[0].shape
+        ):
+            return {}
+        pairs = zip(self.input_names, inputs, strict=True)
+        return {name: x for name, x in pairs if _broadcasts_to(x.shape, shape)}
 
     def validate(self, inputs: Sequence[Array]) -> None:
         """Raises BadInput for values that the operator does not take, such as an index out of range."""
@@ -107,6 +117,11 @@ def _check_attributes(spec: Spec, given: Mapping[str, Any], first: TensorType) -
         with _blaming(name):
             settled[name] = attribute.check(given.get(name, attribute.default), first)
     return settled
+
+
+def _broadcasts_to(shape: Shape, target: Shape) -> bool:
+    sizes = zip(reversed(shape), reversed(target), strict=False)
+    return len(shape) <= len(target) and all(size in (1, wanted) for size, wanted in sizes)
 
 
 @contextmanager

@@ -14,11 +14,11 @@ from tileproof.kernel.tracing import TensorType
 from tileproof.scalars.dtypes import Array, DType, format_shape
 from tileproof.scalars.element import Element
 from tileproof.scalars.rounding import convert
+from tileproof.scalars.stream import Stream
 from tileproof.spec.call import Call, bind
 from tileproof.spec.data import Data, Request
 from tileproof.spec.sample import Sample
 from tileproof.spec.spec import ExpectedFailure, Operand, Spec
-from tileproof.spec.stream import Stream
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,7 +13,7 @@ from tileproof.kernel.tracing import TensorType
 from tileproof.scalars.dtypes import Array, DType
 from tileproof.scalars.element import Element
 from tileproof.scalars.rounding import convert, to_fp64
-from tileproof.spec.stream import Stream
+from tileproof.scalars.stream import Stream
 
 __all__ = [
     "ALTERNATING",

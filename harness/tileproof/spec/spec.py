@@ -7,7 +7,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tileproof.budget.base import Budget, Exact
+from tileproof.budget.acceptance import Acceptance
+from tileproof.budget.automatic import Automatic
+from tileproof.budget.base import Budget
 from tileproof.errors import BadInput
 from tileproof.scalars.dtypes import FLOATS, DType, Shape, dtype
 from tileproof.spec.attributes import Attribute
@@ -63,15 +65,19 @@ class Spec:
     output: Callable[..., Any] = _like_first
     validate: Callable[..., None] | None = None
     compute: Callable[[DType], DType] = lambda kind: kind.accumulator
-    budget: Budget = field(default_factory=Exact)
+    budget: Budget = field(default_factory=Automatic)
+    accept: Sequence[str] = ()
     kernel: Callable[..., Any] | None = None
     torch: Callable[..., Any] | None = None
     batch_axes: Callable[..., int] | None = None
     shapes_for: Callable[[Shape], Sequence[Shape]] | None = None
+    any_data: bool = True
     expected_failures: Sequence[ExpectedFailure] = ()
+    equivalent_faults: Mapping[str, str | Callable[[DType], str | None]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "dtypes", tuple(map(dtype, self.dtypes)))
+        object.__setattr__(self, "accept", (str(Acceptance.parse(self.accept)),))
         for name in (self.name, *(operand.name for operand in self.operands), *self.attributes):
             if not (name.isascii() and name.isidentifier()) or keyword.iskeyword(name):
                 raise BadInput(f"{name!r} can't be a name in a spec: use an ASCII identifier")

@@ -1,27 +1,66 @@
-"""Saying where an output is wrong."""
+"""Writing down where an output is wrong."""
+
+from collections.abc import Sequence
 
 import numpy as np
 
+from tileproof.kernel.grid import Grid
 from tileproof.scalars.dtypes import Array, Shape, dtype
-from tileproof.verdict.comparison import Comparison
+from tileproof.verdict.causes import CAUSES, Evidence
+
+_MAP_ROWS, _MAP_COLUMNS = 10, 48
 
 
 def describe_unwritten(mask: Array) -> str:
     return f"{np.count_nonzero(mask):,} of {mask.size:,} elements were never written, {_extent(mask)}"
 
 
-def describe_misses(comparison: Comparison) -> str:
-    actual, wrong = comparison.actual, comparison.wrong
+def describe_misses(evidence: Evidence) -> str:
+    actual, wrong, grid = evidence.comparison.actual, evidence.comparison.wrong, evidence.grid
     assert wrong is not None
-    rows = [("index", "expected", "actual", "allowed", "ULP off")]
-    for miss in comparison.worst:
-        got = actual.reshape(-1)[miss.position]
-        index = _index(miss.position, actual.shape)
-        rows.append((index, _number(miss.expected), _number(got), f"±{miss.slack:.2g}", f"{miss.ulps:.3g}"))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    table = ["  " + "  ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True)) for row in rows]
-    count = f"{np.count_nonzero(wrong):,} of {actual.size:,} elements are wrong"
-    return "\n".join([f"{count}, {_extent(wrong.reshape(actual.shape))}", *table])
+    rows = [_worst_element(evidence, at) for at in range(len(evidence.comparison.worst))]
+    cells = [list(rows[0]), *(list(row.values()) for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    table = ["  " + "  ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True)) for row in cells]
+    count = f"{np.count_nonzero(wrong):,} of {actual.size:,} elements are wrong, {_extent(wrong.reshape(actual.shape))}"
+    return "\n".join([count, *table, *(_tile_map(grid, wrong) if grid else [])])
+
+
+def describe_causes(causes: Sequence[str]) -> str:
+    if not causes:
+        return "likely cause: not clear from the pattern of the errors"
+    return "\n".join(f"likely cause: {cause} ({CAUSES[cause]})" for cause in causes)
+
+
+def _worst_element(evidence: Evidence, rank: int) -> dict[str, str]:
+    miss, actual, leniency = evidence.comparison.worst[rank], evidence.comparison.actual, evidence.leniency
+    index = np.unravel_index(miss.position, actual.shape) if actual.ndim else ()
+    row = {"index": _listed(index)}
+    if evidence.grid:
+        row["tile"] = _listed(evidence.grid.tile_of(miss.position))
+    if leniency:
+        lined_up = leniency.call.lined_up(leniency.inputs, leniency.output)
+        row |= {f"input {name}": _number(np.broadcast_to(x, actual.shape)[index]) for name, x in lined_up.items()}
+        terms = leniency.call.spec.budget.terms(leniency.problem, tuple(np.array([at]) for at in index))
+        if terms is not None and terms.size and not lined_up:
+            row["terms"] = f"{terms.size} in [{terms.min():.3g}, {terms.max():.3g}]"
+    figures = {"expected": _number(miss.expected), "actual": _number(actual[index])}
+    return row | figures | {"allowed": f"±{np.nan_to_num(miss.slack, posinf=0):.2g}", "ULP off": f"{miss.ulps:.3g}"}
+
+
+def _tile_map(grid: Grid, wrong: Array) -> list[str]:
+    """The last two axes of the grid, with earlier axes laid on top and neighbours merged where it is large."""
+    counts, volumes = grid.count(wrong), grid.volumes()
+    if counts.size == 1:
+        return []
+    title = f"{np.count_nonzero(counts):,} of {counts.size:,} tiles (. right, x partly wrong, # all wrong):"
+    layers = np.stack([counts, volumes]).reshape(2, -1, *counts.shape[-2:]).sum(1)
+    if layers.shape[2] == 1:
+        layers = layers.swapaxes(1, 2)
+    for axis, most in ((1, _MAP_ROWS), (2, _MAP_COLUMNS)):
+        layers = np.add.reduceat(layers, np.arange(0, layers.shape[axis], -(-layers.shape[axis] // most)), axis)
+    marks = np.where(layers[0] == 0, ".", np.where(layers[0] == layers[1], "#", "x"))
+    return [title, *("  " + "".join(row) for row in marks)]
 
 
 def _extent(mask: Array) -> str:
@@ -33,8 +72,8 @@ def _extent(mask: Array) -> str:
     return f"within [{', '.join(spans)}]"
 
 
-def _index(position: int, shape: Shape) -> str:
-    return f"[{', '.join(map(str, np.unravel_index(position, shape) if shape else ()))}]"
+def _listed(index: Shape | tuple[np.intp, ...]) -> str:
+    return f"[{', '.join(map(str, index))}]"
 
 
 def _number(value: np.generic) -> str:

@@ -19,6 +19,7 @@ METRICS = (
     "rms_error",
     "cosine",
     "budget_used",
+    "max_allowed_error",
 )
 
 
@@ -33,10 +34,10 @@ class Rule:
 
 @dataclass
 class Totals:
-    """Of the finite pairs: sums of abs, rel, ULP and squared error and of a·g, a² and g²; and four maxima."""
+    """Of the finite pairs: sums of abs, rel, ULP and squared error and of a·g, a² and g²; and five maxima."""
 
     sums: Array = field(default_factory=lambda: np.zeros(7))
-    maxima: Array = field(default_factory=lambda: np.zeros(4))
+    maxima: Array = field(default_factory=lambda: np.zeros(5))
     count: int = 0
     unbounded: bool = False  # a wrong element is NaN or infinite, or should be
 
@@ -48,13 +49,13 @@ class Totals:
 
     def metrics(self) -> dict[str, float]:
         if self.unbounded:
-            return dict.fromkeys(METRICS, math.inf) | {"cosine": math.nan}
+            return dict.fromkeys(METRICS, math.inf) | {"cosine": math.nan, "max_allowed_error": float(self.maxima[4])}
         absolute, relative, ulps, squared = (float(total) / max(self.count, 1) for total in self.sums[:4])
         product, actual_norm, expected_norm = map(float, self.sums[4:])
         norms = math.sqrt(actual_norm) * math.sqrt(expected_norm)
         cosine = min(product / norms, 1.0) if norms else float(actual_norm == expected_norm)
         most = [float(value) for value in self.maxima]
-        values = (most[0], absolute, most[1], relative, most[2], ulps, math.sqrt(squared), cosine, most[3])
+        values = (most[0], absolute, most[1], relative, most[2], ulps, math.sqrt(squared), cosine, *most[3:])
         return dict(zip(METRICS, values, strict=True))
 
 
@@ -98,7 +99,9 @@ def _measure_integers(actual: Array, expected: Array, slack: Array | None) -> tu
         error.sum(),
         *(np.einsum("i,i", *pair) for pair in ((error, error), (a, g), (a, a), (g, g))),
     ]
-    maxima = [values.max(initial=0) for values in (error, relative, error, used)]
+    maxima = [
+        values.max(initial=0) for values in (error, relative, error, used, np.zeros(0) if slack is None else slack)
+    ]
     return Totals(np.array(sums), np.array(maxima), gap.size), wrong if wrong.any() else None
 
 
@@ -115,7 +118,7 @@ def _sum_errors(
     """Returns how many pairs are finite, and how many are plainly within their slack."""
     absolute = relative = ulps = squared = product = actual_norm = expected_norm = 0.0
     # The maxima are taken over bit patterns, which order as non-negative floats do and vectorise better.
-    most_absolute = most_relative = most_ulps = most_used = np.int64(0)
+    most_absolute = most_relative = most_ulps = most_used = most_allowed = np.int64(0)
     finite_count = within = 0
     for i in range(actual.size):
         a, g = float(np.float64(actual[i])), float(np.float64(expected[i]))
@@ -139,9 +142,11 @@ def _sum_errors(
         most_relative = max(most_relative, np.float64(share).view(np.int64))
         most_ulps = max(most_ulps, np.float64(in_ulps).view(np.int64))
         most_used = max(most_used, np.float64(used).view(np.int64))
+        allowed = slack[i] + grace * gap if finite & (slack[i] < math.inf) else 0.0
+        most_allowed = max(most_allowed, np.float64(allowed).view(np.int64))
     for at, total in enumerate((absolute, relative, ulps, squared, product, actual_norm, expected_norm)):
         sums[at] = total
-    for at, most in enumerate((most_absolute, most_relative, most_ulps, most_used)):
+    for at, most in enumerate((most_absolute, most_relative, most_ulps, most_used, most_allowed)):
         maxima[at] = np.int64(most).view(np.float64)
     return finite_count, within
 

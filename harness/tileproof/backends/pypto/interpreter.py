@@ -17,6 +17,30 @@ from typing import Any
 _PR_SET_PDEATHSIG = 1
 
 
+# A bug report carries the source of the next two functions, so they use nothing else of this module.
+def use_interpreter(pypto: "Any", kernel: "Any") -> None:
+    """Makes a jit kernel run on PyPTO 0.2.0's interpreter, which dumps its results."""
+    kernel._runtime_options["run_mode"] = pypto.RunMode.SIM.value
+    kernel._verify_options = {"enable_pass_verify": True, "pass_verify_pass_filter": ["InferDynShape"]}
+    kernel._host_options = {"compile_stage": pypto.CompStage.CODEGEN_INSTRUCTION}
+    kernel._run_with_cpu = lambda *_: None
+    # An argument is dumped only if it has a golden. What the goldens hold does not matter.
+    kernel._setup_verify_data = lambda arguments: pypto.set_verify_golden_data(arguments, arguments)
+
+
+def interpret_once(pypto: "Any", torch: "Any", kernel: "Any", launcher: "Any", inputs: "Any", outputs: "Any") -> "Any":
+    """Builds PyPTO's calculator, which takes a minute, and returns the last dumps from after tiling."""
+    import pathlib
+
+    pypto._utils.BuildOnlineManager().build_and_load_calculator()
+    use_interpreter(pypto, kernel)
+    launcher(*inputs, *outputs)
+    dumps = pathlib.Path(pypto.pypto_impl.LogTopFolder()).glob("verify_*/Pass_*/tensor~*.data")
+    last = sorted((path for path in dumps if "~golden~" not in path.name), key=lambda path: path.stem[-16:])
+    pairs = zip(last[-len(outputs) :], outputs, strict=True)
+    return [torch.frombuffer(bytearray(path.read_bytes()), dtype=output.dtype) for path, output in pairs]
+
+
 def interpret(folder: Path, pypto: Any, torch: Any) -> None:
     job = json.loads((folder / "job.json").read_text())
     module = runpy.run_path(str(folder / "kernel.py"))
@@ -24,13 +48,7 @@ def interpret(folder: Path, pypto: Any, torch: Any) -> None:
         torch.frombuffer(bytearray((folder / f"{at}.bin").read_bytes()), dtype=getattr(torch, kind)).view(shape)
         for at, (kind, shape) in enumerate(job["tensors"])
     ]
-    kernel = module[job["kernel"]]
-    kernel._runtime_options["run_mode"] = pypto.RunMode.SIM.value
-    kernel._verify_options = {"enable_pass_verify": True, "pass_verify_pass_filter": ["InferDynShape"]}
-    kernel._host_options = {"compile_stage": pypto.CompStage.CODEGEN_INSTRUCTION}
-    kernel._run_with_cpu = lambda *_: None
-    # An argument is dumped only if it has a golden. What the goldens hold does not matter.
-    kernel._setup_verify_data = lambda arguments: pypto.set_verify_golden_data(arguments, arguments)
+    use_interpreter(pypto, module[job["kernel"]])
     module[job["launcher"]](*tensors)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tileproof.backends.sim.machine import simulate
+from tileproof.backends.sim.machine import Batch, simulate
 from tileproof.errors import Unsupported
 from tileproof.kernel.folding import HIGHEST_RANK
 from tileproof.kernel.program import Apply, Expand, Load, Matmul, Node, Program, Reduce, Scalar, Stage, Take
@@ -57,13 +57,17 @@ def check_program(program: Program) -> None:
 def check_values(program: Program, inputs: Sequence[Array]) -> None:
     """Raises Unsupported if NaN or infinity in the inputs would reach an operand that excludes them."""
 
-    def observe(node: Apply, args: list[Array]) -> None:
-        if node.primitive.finite_second_operand and not _finite(args[1]):
-            raise Unsupported(_not_finite(node))
-
     if not all(map(_finite, inputs)):
         outputs = [np.empty(buffer.shape, buffer.dtype.numpy) for buffer in program.located("output")]
-        simulate(program, inputs, outputs, observe)
+        simulate(program, inputs, outputs, _WatchingOperands)
+
+
+class _WatchingOperands(Batch):
+    def compute(self, node: Node, args: list[Array]) -> Array:
+        excludes = isinstance(node, Apply) and node.primitive.finite_second_operand
+        if excludes and not _finite(self.valid_lanes(args[1], node.args[1].shape)):
+            raise Unsupported(_not_finite(node))
+        return super().compute(node, args)
 
 
 def _check_node(program: Program, stage: Stage, node: Node) -> None:
@@ -108,5 +112,6 @@ def _finite(array: Array) -> bool:
     return not dtype(array.dtype).is_float or bool(np.isfinite(widen(array)).all())
 
 
-def _not_finite(node: Apply) -> str:
+def _not_finite(node: Node) -> str:
+    assert isinstance(node, Apply)
     return f"PyPTO's docs exclude NaN and infinity in the second operand of pypto.{node.primitive.pypto}"

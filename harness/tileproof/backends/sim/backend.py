@@ -2,7 +2,7 @@ from collections.abc import Sequence
 
 from tileproof.backends.base import Backend, Kernel
 from tileproof.backends.poison import poisoned
-from tileproof.backends.sim.machine import simulate
+from tileproof.backends.sim.machine import Batch, simulate
 from tileproof.kernel.program import Program
 from tileproof.kernel.soc import DEFAULT_SOC, Soc
 from tileproof.kernel.tiling import Tiling
@@ -24,10 +24,10 @@ class Simulator(Backend):
         return simulated(call.program(self.soc, tiling))
 
 
-def simulated(program: Program) -> Kernel:
+def simulated(program: Program, batch: type[Batch] = Batch) -> Kernel:
     def kernel(inputs: Sequence[Array], poison: int) -> list[Array]:
         outputs = [poisoned(buffer.shape, buffer.dtype, poison) for buffer in program.located("output")]
-        simulate(program, inputs, outputs)
+        simulate(program, inputs, outputs, batch)
         return outputs
 
     return kernel

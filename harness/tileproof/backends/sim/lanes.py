@@ -10,9 +10,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tileproof.kernel.grid import tiles_along
 from tileproof.kernel.program import Matmul, Stage
-from tileproof.kernel.soc import align_up
-from tileproof.kernel.tiling import block_elements
 from tileproof.scalars.dtypes import Array
 
 # Small enough for a few live values to stay in cache; a product wants larger panels.
@@ -36,7 +35,7 @@ class Lanes:
 
 
 def batches(stage: Stage) -> Iterator[tuple[Lanes, ...]]:
-    axes = [_tiles_along(stage, axis) for axis in range(len(stage.extent))]
+    axes = [tiles_along(stage, axis) for axis in range(len(stage.extent))]
     lanes = _PRODUCT_BATCH_LANES if any(isinstance(node, Matmul) for node in stage.nodes) else _BATCH_LANES
     room = lanes // math.prod(tile for tile, _, _ in axes)
     room //= math.prod(max(len(axes[axis][1]), 1) for axis in stage.whole_axes)
@@ -50,17 +49,6 @@ def batches(stage: Stage) -> Iterator[tuple[Lanes, ...]]:
         cuts = range(0, len(starts), step)
         runs.insert(0, [_run(tile, starts[at : at + step], sizes[at : at + step]) for at in cuts])
     return itertools.product(*runs)
-
-
-def _tiles_along(stage: Stage, axis: int) -> tuple[int, Array, Array]:
-    """The tile's size in lanes, and the start and valid size of each tile."""
-    view = stage.view[axis]
-    reduces_whole_blocks = axis in stage.whole_axes and axis == len(stage.extent) - 1
-    tile = min(stage.tile[axis], align_up(view, block_elements(stage)) if reduces_whole_blocks else view)
-    within = np.arange(0, view, tile)
-    starts = np.arange(stage.trips[axis])[:, None] * view + within
-    sizes = np.minimum(np.minimum(tile, view - within), stage.extent[axis] - starts)
-    return tile, starts[sizes > 0], sizes[sizes > 0]
 
 
 def _run(tile: int, starts: Array, sizes: Array) -> Lanes:

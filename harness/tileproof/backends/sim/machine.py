@@ -1,13 +1,13 @@
 """Executing a tile program: copy in, compute on every lane, copy out."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from tileproof.backends.poison import PAD_POISON, poisoned
 from tileproof.backends.sim.lanes import Lanes, batches
-from tileproof.errors import KernelError
+from tileproof.errors import KernelError, OutOfBounds
 from tileproof.kernel.program import (
     Apply,
     Buffer,
@@ -27,32 +27,28 @@ from tileproof.kernel.program import (
 from tileproof.scalars.dtypes import Array, Shape, dtype, format_shape
 from tileproof.scalars.rounding import convert, widen
 
-Observer: TypeAlias = Callable[[Apply, list[Array]], None]
-
 
 def simulate(
-    program: Program, inputs: Sequence[Array], outputs: Sequence[Array], observe: Observer | None = None
+    program: Program, inputs: Sequence[Array], outputs: Sequence[Array], batch: "type[Batch] | None" = None
 ) -> None:
-    """Runs `program`, writing to `outputs`. `observe` sees the valid lanes of each primitive's arguments."""
+    """Runs `program`, writing to `outputs`. A subclass of Batch can watch the run, or plant a fault in it."""
     memory = dict(zip(program.located("input") + program.located("output"), [*inputs, *outputs], strict=True))
     memory |= {buffer: poisoned(buffer.shape, buffer.dtype, PAD_POISON) for buffer in program.located("scratch")}
     memory |= {buffer: buffer.values for buffer in program.buffers if buffer.values is not None}
     with np.errstate(all="ignore"):
         for stage in program.stages:
             for lanes in batches(stage):
-                _Batch(stage, lanes, memory).run(observe)
+                (batch or Batch)(stage, lanes, memory).run()
 
 
-class _Batch:
+class Batch:
     def __init__(self, stage: Stage, lanes: tuple[Lanes, ...], memory: dict[Buffer, Array]) -> None:
         self.stage, self.lanes, self.memory = stage, lanes, memory
 
-    def run(self, observe: Observer | None) -> None:
+    def run(self) -> None:
         values: dict[Node, Array] = {}
         for node in self.stage.nodes:
             values[node] = self.compute(node, [values[arg] for arg in node.args])
-            if observe and isinstance(node, Apply):
-                observe(node, [self.valid_lanes(values[arg], arg.shape) for arg in node.args])
         for store in self.stage.stores:
             self.copy_out(store, *(self.valid_lanes(values[node], node.shape) for node in store.nodes))
 
@@ -86,7 +82,7 @@ class _Batch:
         cuts = []
         for axis, (span, offset, size) in enumerate(zip(spans, window.offset, window.shape, strict=True)):
             if span.start + offset < 0 or span.stop + offset > size:
-                raise KernelError(
+                raise OutOfBounds(
                     f"out of bounds: {self.stage.name} reaches positions {span.start + offset} to "
                     f"{span.stop + offset - 1} on axis {axis} of {window.buffer.name} ({format_shape(window.shape)})"
                 )
@@ -121,24 +117,36 @@ class _Batch:
                 block = block[_along(axis, _checked(positions, node.window, axis))]
         return block
 
-    def multiply(self, node: Matmul) -> Array:
+    def operands(self, node: Matmul) -> tuple[Array, Array]:
         rows, columns = self.spans(node.shape)
         # fp64 holds every sum of int8 products exactly, and numpy's integer matmul is slow.
         working: Any = np.float32 if node.dtype.is_float else np.float64
-        left = widen(self.region(node.left, [rows, range(node.depth)])).astype(working, copy=False)
-        right = widen(self.region(node.right, [range(node.depth), columns])).astype(working, copy=False)
-        total = np.zeros((len(rows), len(columns)), node.dtype.numpy)
+        left = self.region(node.left, [rows, range(node.depth)])
+        right = self.region(node.right, [range(node.depth), columns])
+        return widen(left).astype(working, copy=False), widen(right).astype(working, copy=False)
+
+    def multiply(self, node: Matmul) -> Array:
+        left, right = self.operands(node)
+        total = np.zeros((len(left), right.shape[-1]), node.dtype.numpy)
         for at in range(0, node.depth, node.depth_tile):
-            part = left[:, at : at + node.depth_tile] @ right[at : at + node.depth_tile]
-            total = convert(widen(total) + part.astype(widen(total).dtype, copy=False), node.dtype)
+            total = self.accumulate(total, left[:, at : at + node.depth_tile], right[at : at + node.depth_tile])
         return total
+
+    def accumulate(self, total: Array, left: Array, right: Array) -> Array:
+        total += (left @ right).astype(total.dtype, copy=False)
+        return total
+
+    def masked(self, node: Reduce, block: Array) -> Array:
+        run = self.lanes[node.axis]
+        if not run.padded:
+            return block
+        filled = np.full(block.shape, node.pad, block.dtype)
+        filled[_along(node.axis, run.valid)] = block[_along(node.axis, run.valid)]
+        return filled
 
     def reduce(self, node: Reduce, block: Array) -> Array:
         axis, run, combine = node.axis, self.lanes[node.axis], node.reduction.numpy
-        if run.padded:
-            filled = np.full(block.shape, node.pad, block.dtype)
-            filled[_along(axis, run.valid)] = block[_along(axis, run.valid)]
-            block = filled
+        block = self.masked(node, block)
         tiles = block.reshape(*block.shape[:axis], -1, run.tile, *block.shape[axis + 1 :])
         partial = combine.reduce(tiles, axis + 1, dtype=block.dtype)
         carried: Array = combine.accumulate(partial, axis, dtype=block.dtype)
@@ -165,7 +173,7 @@ def _resized(shape: Shape, axis: int, size: int) -> Shape:
 def _checked(positions: Array, window: Window, axis: int) -> Array:
     outside = positions[(positions < 0) | (positions >= window.shape[axis])]
     if outside.size:
-        raise KernelError(
+        raise OutOfBounds(
             f"out of bounds: index {outside[0]} on axis {axis} of {window.buffer.name} ({format_shape(window.shape)})"
         )
     return positions

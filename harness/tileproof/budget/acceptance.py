@@ -1,0 +1,85 @@
+"""The departures from IEEE arithmetic that a user accepts, by name."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from tileproof.budget.base import Budget, Problem, Suspects
+from tileproof.errors import BadInput
+from tileproof.scalars.dtypes import Array, dtype
+from tileproof.scalars.rounding import convert, to_fp64
+
+_SWITCHES = ("hf32", "flush-subnormals", "saturation")
+_AMOUNTS = ("approximation", "rtol", "atol")
+_HF32_ROUNDOFF = 2.0**-11
+
+
+@dataclass(frozen=True)
+class Acceptance:
+    """`approximation` is a number of correct bits."""
+
+    switches: frozenset[str] = frozenset()
+    approximation: float | None = None
+    rtol: float | None = None
+    atol: float | None = None
+
+    @classmethod
+    def parse(cls, names: str | Iterable[str]) -> "Acceptance":
+        switches, amounts = set(), {}
+        for item in ",".join([names] if isinstance(names, str) else names).lower().split(","):
+            name, _, amount = (part.strip() for part in item.partition("="))
+            if name in _SWITCHES and not amount:
+                switches.add(name)
+            elif name in _AMOUNTS:
+                amounts[name] = _amount(name, amount)
+            elif name:
+                known = ", ".join([*_SWITCHES, "approximation=BITS", "rtol=X", "atol=X"])
+                raise BadInput(f"can't accept {item!r}; the choices are {known}")
+        return cls(frozenset(switches), **amounts)
+
+    def __str__(self) -> str:
+        amounts = [f"{name}={getattr(self, name):g}" for name in _AMOUNTS if getattr(self, name) is not None]
+        return ",".join(sorted(self.switches) + amounts)
+
+    def __bool__(self) -> bool:
+        return bool(str(self))
+
+    def widen(self, budget: Budget, problem: Problem, suspects: Suspects) -> tuple[Array, Array]:
+        expected, actual, kind = suspects.expected, suspects.actual, problem.output
+        size = np.abs(to_fp64(expected))
+        slack = np.fmax(suspects.slack, (self.atol or 0) + (self.rtol or 0) * size)
+        if not kind.is_float:
+            return expected, slack
+        if self.approximation is not None:
+            slack = slack + 2.0**-self.approximation * size
+        if "hf32" in self.switches and budget.on_the_cube and dtype(problem.operands[0].dtype).bits == 32:
+            terms = budget.terms(problem, suspects.index)
+            slack = slack + 2.01 * _HF32_ROUNDOFF * (0 if terms is None else np.abs(terms).sum(1))
+        if "flush-subnormals" in self.switches:
+            slack = slack + (budget.second_look_cost(problem) - 1) * kind.accumulator.smallest_normal
+            expected = np.where((actual == 0) & (size - slack < kind.smallest_normal), actual, expected)
+        if "saturation" in self.switches:
+            overflows = np.isinf(to_fp64(convert(np.copysign(size + np.nan_to_num(slack, posinf=0), expected), kind)))
+            expected = np.where(overflows & (actual == np.copysign(kind.max, expected)), actual, expected)
+        return expected, slack
+
+
+def flushed(values: Array) -> Array:
+    """`values` with zeros in place of its subnormals; the same array if it has none."""
+    kind = dtype(values.dtype)
+    if not kind.is_float:
+        return values
+    wide = to_fp64(values)
+    subnormal = (np.abs(wide) < kind.smallest_normal) & (wide != 0)
+    return convert(np.where(subnormal, np.copysign(0, wide), wide), kind) if subnormal.any() else values
+
+
+def _amount(name: str, text: str) -> float:
+    try:
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise BadInput(f"{name} needs a number that is not negative, such as {name}={10 if name[0:2] == 'ap' else 1e-3}")

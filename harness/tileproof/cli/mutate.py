@@ -1,0 +1,85 @@
+"""`tileproof mutate`."""
+
+from argparse import Namespace
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from tileproof.errors import BadInput, TileproofError
+from tileproof.report.terminal import print_table, with_progress
+from tileproof.run.mutation.campaign import Mutant
+from tileproof.run.one_case import criteria_of, without_running
+from tileproof.run.selection import Origin, select
+from tileproof.run.settings import load_settings
+from tileproof.run.workers import Worker, Workers, default_jobs, describe_error
+from tileproof.verdict.verdict import OUR_STANDARD
+
+
+def mutate(arguments: Namespace) -> int:
+    """Exits with 1 if a mutant survives tileproof's verdict."""
+    settings = load_settings(vars(arguments))
+    settings = replace(settings, standard=None, also=settings.also or ("all",))
+    standards = (OUR_STANDARD, *criteria_of(settings).also)
+    groups: dict[tuple[Origin, str, str], list[str]] = {}
+    for entry in select(arguments.targets or settings.targets, settings.drawing, arguments.keyword):
+        if entry.case and not without_running(entry, settings):
+            groups.setdefault((entry.origin, entry.operator, entry.case.call.dtype.name), []).append(entry.id)
+    print(f"tileproof: planting faults on the simulator, against {sum(map(len, groups.values()))} cases", flush=True)
+
+    def ask(worker: Worker, key: tuple[Origin, str, str]) -> Any:
+        future = worker.submit("mutate", key[0], groups[key], settings)
+        if error := future.exception():
+            raise TileproofError(f"{key[1]} {key[2]}: {describe_error(error)}")
+        return future.result()
+
+    with Workers(settings.jobs or default_jobs()) as workers:
+        found = [mutant for some in with_progress(workers.map(ask, groups), len(groups), "kernels") for mutant in some]
+    found.sort(key=lambda mutant: (mutant.operator, mutant.dtype))
+    mutants = [mutant for mutant in found if not mutant.equivalent]
+    if not mutants:
+        raise BadInput("none of the selected cases has a kernel to plant faults in")
+    _print_left_out(found, arguments.verbose)
+    _print_scores(mutants, standards, arguments.verbose)
+    survivors = [mutant for mutant in mutants if not mutant.killer]
+    for mutant in survivors:
+        print(f"SURVIVED {mutant.operator} {mutant.dtype}: {mutant.fault}")
+    for mutant in mutants if arguments.verbose else ():
+        if mutant.killer and not mutant.named:
+            print(f"not named: {mutant.fault} in {mutant.killer}: {', '.join(mutant.diagnosed) or 'not clear'}")
+    killed, named = len(mutants) - len(survivors), sum(mutant.named for mutant in mutants)
+    print(
+        f"{killed} of {len(mutants)} mutants killed; "
+        f"the diagnosis names the planted cause for {named} ({named / len(mutants):.1%})"
+    )
+    return int(bool(survivors))
+
+
+def _print_left_out(mutants: Sequence[Mutant], verbose: bool) -> None:
+    reasons: dict[tuple[str, str], list[str]] = {}
+    for mutant in mutants:
+        if mutant.equivalent:
+            reasons.setdefault((mutant.fault, mutant.equivalent), []).append(f"{mutant.operator} {mutant.dtype}")
+    print("\nLeft out as equivalent:" * bool(reasons))
+    for (fault, reason), kernels in sorted(reasons.items()):
+        which = ", ".join(kernels) if verbose or len(kernels) < 4 else f"{len(kernels)} kernels"
+        print(f"  {fault} ({which}): {reason}")
+
+
+def _print_scores(mutants: Sequence[Mutant], standards: Sequence[str], verbose: bool) -> None:
+    rows, missed = [], {}
+    for name in standards:
+        judged = [mutant for mutant in mutants if name in mutant.killed]
+        missed[name] = [mutant for mutant in judged if not mutant.killed[name]]
+        rows.append(
+            (name, len(judged), len(missed[name]), f"{1 - len(missed[name]) / len(judged):.1%}" if judged else "")
+        )
+    print()
+    print_table(("standard", "mutants", "survive", "killed"), rows)
+    print()
+    for name in standards[1:]:
+        faults: dict[str, list[str]] = {}
+        for mutant in missed[name]:
+            faults.setdefault(mutant.fault, []).append(f"{mutant.operator} {mutant.dtype}")
+        listed = (f"{fault} ({', '.join(own) if verbose else len(own)})" for fault, own in faults.items())
+        print(f"survive {name}: {'; '.join(listed) or 'none'}")
+    print()

@@ -1,0 +1,87 @@
+"""`tileproof replay`."""
+
+import json
+import re
+from argparse import Namespace
+from dataclasses import replace
+from pathlib import Path
+
+from tileproof.errors import BadInput
+from tileproof.kernel.soc import find_soc
+from tileproof.report.history import find_result
+from tileproof.run.result import WENT_WRONG, Result, exit_code
+from tileproof.run.runner import Runner
+from tileproof.run.selection import Entry, Origin, entries_of, select
+from tileproof.run.settings import REPLAYED_OPTIONS, Settings, load_settings
+from tileproof.run.shrinking import Smaller, shrink
+from tileproof.spec.loading import catalogue
+
+
+def replay(arguments: Namespace) -> int:
+    given = vars(arguments)
+    settings = load_settings(given)
+    row = find_result(settings.report, arguments.case_id, arguments.run)
+    if row:
+        recorded = json.loads(row["recipe"])
+        options = {name: value for name, value in recorded["settings"].items() if name in REPLAYED_OPTIONS}
+        if arguments.backend:
+            options.pop("device", None)
+        settings = load_settings(options | {name: value for name, value in given.items() if value is not None})
+        entry = entries_of(Origin.from_json(recorded["origin"], settings.report)).get(arguments.case_id)
+        if entry is None:
+            raise BadInput(f"the spec or table no longer gives the case {arguments.case_id}")
+        print(f"in run {row['run_id']} on {row['backend']}: {row['status']}")
+    else:
+        entry = _from_the_suites(arguments.case_id, settings)
+    with Runner(replace(settings, jobs=1, frozen=False)) as runner:
+        print(f"tileproof: {runner.platform()}")
+        result = runner.run(entry, dump=arguments.dump)
+        _show(result)
+        if arguments.dump and arguments.dump.is_dir():
+            print(f"its tensors are in {arguments.dump}")
+        if arguments.shrink and entry.case and result.status in WENT_WRONG:
+            _shrink(runner, entry, result, arguments.script)
+        elif arguments.shrink:
+            print("there is no failure to shrink")
+    return exit_code([result])
+
+
+def _from_the_suites(case_id: str, settings: Settings) -> Entry:
+    operator = case_id.partition("-")[0]
+    targets = [*settings.targets, *[operator] * (operator in catalogue())]
+    for target in targets:
+        for entry in select([target], replace(settings.drawing, suite="full")):
+            if entry.id == case_id:
+                return entry
+    raise BadInput(f"no run in {settings.report} and no suite has the case {case_id}")
+
+
+def _show(result: Result) -> None:
+    print(f"\n{result.status.upper()} {result.case_id}\n{result.detail}".rstrip())
+
+
+def _shrink(runner: Runner, entry: Entry, first: Result, script: Path | None) -> None:
+    assert entry.case is not None
+    platform, failures = runner.platform(), {}
+
+    def still_fails(candidate: Smaller) -> bool:
+        failures[candidate] = runner.run(entry, candidate)
+        # Another kind of trouble, such as a tile that is too small to compile, is not this failure.
+        same_error = first.status != "error" or _gist(failures[candidate].reason) == _gist(first.reason)
+        return failures[candidate].status == first.status and same_error
+
+    print("\nshrinking...", flush=True)
+    smallest = shrink(entry.case, None if platform.backend == "torch" else find_soc(platform.soc), still_fails)
+    result = failures.get(smallest, first)
+    _show(result)
+    script = script or Path(f"repro_{entry.operator}.py")
+    text = runner.call("write_bug_report", entry.origin, entry.id, runner.settings, smallest, result.detail)
+    # A script may have been edited since it was written, so a new one never replaces it.
+    names = (script.with_stem(script.stem + f"_{number}" * (number > 1)) for number in range(1, 10_000))
+    script = next(name for name in names if not name.exists())
+    script.write_text(text, encoding="utf-8")
+    print(f"\nafter {len(failures)} attempts; a stand-alone script is in {script}")
+
+
+def _gist(reason: str) -> str:
+    return re.sub(r"[\d,]+", "", reason)[:60]

@@ -1,0 +1,1 @@
+"""Planting faults in kernels, to see whether the tests would notice."""

@@ -1,0 +1,112 @@
+"""Running a suite against every mutant of one operator in one type."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+
+from tileproof.backends.base import Launch, launch
+from tileproof.backends.sim.backend import simulated
+from tileproof.errors import BadInput, TilingError
+from tileproof.golden.compute import compute_golden, joined
+from tileproof.kernel.program import Program
+from tileproof.kernel.soc import Soc
+from tileproof.run.mutation.fault import Fault
+from tileproof.run.mutation.memory_faults import MEMORY_FAULTS
+from tileproof.run.mutation.number_faults import NUMBER_FAULTS
+from tileproof.run.one_case import judge_kernel
+from tileproof.spec.case import Case
+from tileproof.verdict.verdict import OUR_STANDARD, Criteria, judge_launch, under_standards
+
+FAULTS = MEMORY_FAULTS + NUMBER_FAULTS
+
+
+@dataclass
+class Mutant:
+    """`killed` has each standard that has a rule for some case, and whether one of them failed under it."""
+
+    operator: str
+    dtype: str
+    fault: str
+    equivalent: str | None
+    killed: dict[str, bool] = field(default_factory=lambda: {OUR_STANDARD: False})
+    killer: str = ""
+    diagnosed: tuple[str, ...] = ()
+    named: bool = False
+
+
+def mutate(suite: Sequence[Case], every_case: Iterable[Case], soc: Soc, criteria: Criteria) -> list[Mutant]:
+    """A fault counts if `every_case` has a place for it, so that a thin suite does not hide it."""
+    programs = {case: program for case in (*suite, *every_case) if (program := _program(case, soc))}
+    first = next(iter(programs), None)
+    if first is None:
+        return []
+    call = first.call
+    for name in call.spec.equivalent_faults.keys() - {fault.name for fault in FAULTS}:
+        raise BadInput(f"{call.spec.name}: equivalent_faults names {name!r}, which is not a fault")
+    mutants = {
+        fault: Mutant(call.spec.name, call.dtype.name, fault.name, _why_equivalent(fault, first))
+        for fault in FAULTS
+        if any(fault.plant(case.call, program) for case, program in programs.items())
+    }
+    for case in suite:
+        alive = {fault: mutant for fault, mutant in mutants.items() if _is_alive(mutant, criteria)}
+        if alive and case in programs:
+            _try_case(case, programs[case], alive, criteria)
+    return list(mutants.values())
+
+
+def _program(case: Case, soc: Soc) -> Program | None:
+    try:
+        return case.call.program(soc, case.tiling) if case.call.spec.kernel else None
+    except TilingError:
+        return None
+
+
+def _why_equivalent(fault: Fault, case: Case) -> str | None:
+    declared = case.call.spec.equivalent_faults.get(fault.name)
+    return fault.equivalent(case.call) or (declared(case.call.dtype) if callable(declared) else declared)
+
+
+def _is_alive(mutant: Mutant, criteria: Criteria) -> bool:
+    unjudged = not mutant.killer and len(mutant.killed) <= len(criteria.also)
+    return not mutant.equivalent and (unjudged or not all(mutant.killed.values()))
+
+
+def _try_case(case: Case, program: Program, mutants: dict[Fault, Mutant], criteria: Criteria) -> None:
+    call, inputs = case.call, case.draw_inputs()
+    golden = joined(compute_golden(call, inputs), call.outputs)
+    right = launch(simulated(program), inputs)
+    baseline = judge_launch(call, inputs, right, golden, criteria)
+    if not baseline.passed:
+        raise BadInput(f"{case.id} fails with no fault planted; mend that first, with `tileproof run`")
+    ours = replace(criteria, also=())
+    for fault, mutant in mutants.items():
+        for name, answer in baseline.standards.items():
+            if answer is not None:
+                mutant.killed.setdefault(name, False)
+        kernel = fault.plant(call, program)
+        if kernel is None:
+            continue
+        wrong = launch(kernel, [array.copy() for array in inputs])
+        if _same(wrong, right):
+            continue
+        # A case that a standard fails with no fault planted tells nothing under that standard.
+        names = [name for name, answer in baseline.standards.items() if answer and not mutant.killed[name]]
+        answers = (
+            under_standards(names, call, inputs, wrong.outputs, golden, ours)
+            if wrong.outputs
+            else dict.fromkeys(names, False)
+        )
+        mutant.killed |= {name: True for name, answer in answers.items() if answer is False}
+        if not mutant.killer:
+            verdict = judge_kernel(
+                case, fault.plant(call, program) or kernel, [x.copy() for x in inputs], golden, ours, lambda: program
+            )
+            if not verdict.passed:
+                mutant.killed[OUR_STANDARD], mutant.killer, mutant.diagnosed = True, case.id, verdict.causes
+                mutant.named = any(cause in verdict.causes for cause in fault.causes)
+
+
+def _same(one: Launch, other: Launch) -> bool:
+    if one.out_of_bounds or one.changed_inputs or any(mask is not None for mask in one.unwritten):
+        return False
+    return all(a.tobytes() == b.tobytes() for a, b in zip(one.outputs, other.outputs, strict=True))

@@ -1,0 +1,76 @@
+"""The same case at other sizes: cut down to shrink a failure, or drawn at random."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import TypeAlias
+
+import numpy as np
+
+from tileproof.errors import BadInput
+from tileproof.kernel.tiling import Tiling
+from tileproof.kernel.tracing import TensorType
+from tileproof.scalars.dtypes import Array, DType, Shape
+from tileproof.scalars.element import Element
+from tileproof.scalars.stream import Stream
+from tileproof.spec import data
+from tileproof.spec.case import Case, make_case
+from tileproof.spec.sample import Sample
+from tileproof.spec.spec import Spec
+
+# For each input, the positions kept on each of its axes.
+Cuts: TypeAlias = tuple[tuple[range, ...], ...]
+
+_MOST_RANDOM_ELEMENTS = 40_000
+_FLOAT_DATA = (data.CONSTANT, data.NARROW, data.SORTED, data.ALTERNATING, data.POSITIVE, data.WIDE, data.RARE)
+
+
+def cut_down(case: Case, cuts: Cuts, tiling: Tiling) -> Case:
+    """A case whose inputs are parts of this one's, so that the values which made it fail can stay."""
+
+    def part(at: int) -> data.Data:
+        def draw(_: data.Request) -> Array:
+            return np.array(case.draw_inputs()[at][tuple(slice(kept.start, kept.stop) for kept in cuts[at])])
+
+        return data.Data("shrunk", draw)
+
+    operands = _with_shapes(case, [tuple(map(len, kept)) for kept in cuts])
+    drawn = Sample(operands, case.call.attributes, list(map(part, range(len(cuts)))), tiling, smoke=False)
+    return make_case(case.call.spec, case.call.dtype, drawn, case.seed)
+
+
+def random_cases(spec: Spec, kind: DType, seed: int) -> Iterator[Case]:
+    """Without end: the spec's samples with other sizes, data and tilings. Sizes that were equal stay equal."""
+    stream = Stream(f"random cases/{spec.name}/{kind}/{seed}")
+    samples = list(spec.samples(kind))
+
+    def between(low: int, high: int) -> int:
+        return int(stream.integers(low, high, 1)[0])
+
+    def size() -> int:
+        return between(1, 1 << between(1, 13))
+
+    while True:
+        drawn = samples[between(0, len(samples) - 1)]
+        if kind.is_float and drawn.data is None and between(0, 1) and spec.any_data:
+            drawn = replace(drawn, data=_FLOAT_DATA[between(0, len(_FLOAT_DATA) - 1)])
+        case = make_case(spec, kind, drawn, between(0, 2**31))
+        for _ in range(20):
+            sizes = {old: size() for tensor in case.call.inputs for old in tensor.shape if old > 1 and between(0, 3)}
+            with suppress(BadInput):
+                resized = _resized(case, sizes)
+                if resized.largest_tensor <= _MOST_RANDOM_ELEMENTS:
+                    resized.call.validate(resized.draw_inputs() if spec.validate else [])
+                    yield resized
+                    break
+
+
+def _resized(case: Case, sizes: Mapping[int, int]) -> Case:
+    shapes = [tuple(sizes.get(size, size) for size in tensor.shape) for tensor in case.call.inputs]
+    drawn = Sample(_with_shapes(case, shapes), case.call.attributes, case.data, case.tiling, smoke=False)
+    return make_case(case.call.spec, case.call.dtype, drawn, case.seed)
+
+
+def _with_shapes(case: Case, shapes: Sequence[Shape]) -> tuple[TensorType | Element, ...]:
+    remaining = iter(shapes)
+    return tuple(TensorType(next(remaining), o.dtype) if isinstance(o, TensorType) else o for o in case.given)

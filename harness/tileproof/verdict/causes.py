@@ -1,0 +1,248 @@
+"""Naming the likely cause of a failure from the pattern of its wrong elements.
+
+One cause says where they lie and one what their values look like. Either is left out unless its pattern is clear.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from tileproof.budget.acceptance import Acceptance
+from tileproof.budget.base import Suspects
+from tileproof.kernel.grid import Grid
+from tileproof.kernel.soc import BLOCK_BYTES
+from tileproof.scalars.dtypes import BF16, Array, DType, bits_of
+from tileproof.scalars.rounding import convert, to_fp64, ulp
+from tileproof.verdict.comparison import Comparison
+from tileproof.verdict.leniency import Leniency
+from tileproof.verdict.measure import measure
+
+CAUSES = {
+    "never written": "the output still holds the poison that it was filled with",
+    "out of bounds": "the kernel reached past the end of a tensor",
+    "input overwritten": "an input differs after the launch",
+    "varies": "two launches gave different bits, which suggests a race or unset memory",
+    "unaligned row ends": "rows are not a multiple of 32 bytes, and only the blocks at their ends are wrong",
+    "tail tiles": "only the ragged last tiles or views are wrong",
+    "one tile": "every wrong element lies in a single tile",
+    "far lanes": "only the far lanes of wide tiles are wrong, as when a scratch buffer is too small",
+    "sign of zero": "zeros have the other sign",
+    "saturation": "results stop at the type's limits, where they should wrap or be infinite",
+    "flushed subnormals": "subnormal values were taken as zero",
+    "NaN or infinity": "they appear where they should not, or are missing; check the pad value of a reduction",
+    "tie rounding": "values at or next to a tie round the other way: a wrong tie rule, or two roundings",
+    "truncation": "results are cut towards zero in place of being rounded",
+    "transposed": "the output is the transpose of the right one",
+    "lost term": "each sum lacks one of its terms",
+    "constant factor": "every result is the right one times a constant",
+    "constant offset": "every result is the right one plus a constant",
+    "lower precision": "the errors are those of a narrower type: in a step, an accumulator or a scalar",
+}
+_CHANCE = 1e-3
+_MOST = 0.9
+_FEW = 64  # for tests that read every term of a sum
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """A failed comparison. `may_compute` is False where no reference may run."""
+
+    comparison: Comparison
+    grid: Grid | None = None
+    leniency: Leniency | None = None
+    may_compute: bool = True
+
+    @cached_property
+    def kind(self) -> DType:
+        return self.comparison.rule.dtype
+
+    @cached_property
+    def sample(self) -> Suspects:
+        return self.comparison.sample()
+
+    @cached_property
+    def a(self) -> Array:
+        return to_fp64(self.sample.actual)
+
+    @cached_property
+    def g(self) -> Array:
+        return to_fp64(self.sample.expected)
+
+    @cached_property
+    def error(self) -> Array:
+        """actual - expected, which wraps for integers as their arithmetic does."""
+        if self.kind.is_integer:
+            return (self.sample.actual - self.sample.expected).view(f"i{self.kind.size}").astype(np.float64)
+        return np.asarray(self.a - self.g)
+
+    @cached_property
+    def noise(self) -> Array:
+        """How far a right result could stray."""
+        rounding = ulp(np.fmax(np.abs(self.a), np.abs(self.g)), self.kind) if self.kind.is_float else 0
+        return np.asarray(np.nan_to_num(self.sample.slack) + rounding)
+
+    @cached_property
+    def operands(self) -> list[Array]:
+        """The values, at the sampled positions, of the operands that line up with the output."""
+        if self.leniency is None:
+            return []
+        shape = self.comparison.actual.shape
+        lined_up = self.leniency.call.lined_up(self.leniency.inputs, self.leniency.output).values()
+        return [to_fp64(np.broadcast_to(x, shape)[self.sample.index]).reshape(-1) for x in lined_up]
+
+
+def where_cause(mask: Array, itemsize: int, grid: Grid | None) -> Iterator[str]:
+    count = np.count_nonzero(mask)
+
+    def unlikely(share: float) -> bool:
+        """Whether wrong elements that fell at random would hardly all lie in this share of the output."""
+        return bool(share < 1 and count * math.log(max(share, 1e-300)) < math.log(_CHANCE))
+
+    width, block = mask.shape[-1] if mask.ndim else 1, BLOCK_BYTES // itemsize
+    columns = np.flatnonzero(mask.reshape(-1, width).any(0))
+    end = width % block
+    if end and width > block:
+        # A copy of whole blocks either stops short of a row's end, or spills into the start of the next row.
+        short, spills = columns[0] >= width - end, columns[-1] < block - end
+        if (short and unlikely(end / width)) or (spills and unlikely((block - end) / width)):
+            yield "unaligned row ends"
+            if spills:
+                return
+    if grid is None:
+        return
+    counts, volumes, tails = grid.count(mask), grid.volumes(), grid.is_tail()
+    lanes = np.concatenate([np.arange(size) for size in grid.sizes(len(grid.shape) - 1)])
+    first_lane = lanes[mask.reshape(-1, grid.shape[-1]).any(0)].min()
+    if np.count_nonzero(counts) == 1 and unlikely(volumes[counts > 0][0] / mask.size):
+        yield "one tile"
+    elif not counts[~tails].any() and unlikely(volumes[tails].sum() / mask.size):
+        yield "tail tiles"
+    elif first_lane >= 64 and unlikely(float(np.mean(lanes >= first_lane))):
+        yield "far lanes"
+
+
+def what_cause(evidence: Evidence) -> Iterator[str]:
+    with np.errstate(all="ignore"):
+        yield from next(([name] for name, shows in _PATTERNS.items() if shows(evidence)), [])
+
+
+def _mostly(mask: Array) -> bool:
+    return bool(np.mean(mask) >= _MOST)
+
+
+def _sign_of_zero(e: Evidence) -> bool:
+    return e.kind.is_float and bool(((e.a == 0) & (to_fp64(convert(e.g, e.kind)) == 0)).all())
+
+
+def _saturation(e: Evidence) -> bool:
+    at_a_limit = (e.a == e.kind.max) | (e.a == e.kind.min)
+    if e.kind.is_float:
+        return bool((at_a_limit & np.isinf(to_fp64(convert(e.g, e.kind)))).all())
+    # Zero is an unsigned type's limit, but it is also what most other faults leave behind.
+    return e.kind.is_integer and _mostly(at_a_limit) and bool(e.a.any())
+
+
+def _flushed(e: Evidence) -> bool:
+    if not e.kind.is_float:
+        return False
+    if _mostly((e.a == 0) & (np.abs(e.g) < e.kind.smallest_normal)):
+        return True
+    if e.leniency is None or not e.may_compute:
+        return False
+    few = e.comparison.sample(_FEW)
+    answer = replace(e.leniency, accepted=Acceptance.parse("flush-subnormals"))(few)
+    return answer is not None and measure(convert(few.actual, e.kind), *answer, e.comparison.rule)[1] is None
+
+
+def _not_finite(e: Evidence) -> bool:
+    return e.kind.is_float and bool(np.mean(~np.isfinite(e.error)) >= 0.5)
+
+
+def _one_step_off(e: Evidence) -> tuple[Array, Array] | None:
+    """The bit patterns of actual and expected, if they are neighbours throughout."""
+    if not e.kind.is_float or e.a.size < 6:
+        return None
+    a, g = (bits_of(convert(x, e.kind)).astype(np.int64) for x in (e.a, e.g))
+    return (a, g) if (np.abs(a - g) == 1).all() else None
+
+
+def _ties(e: Evidence) -> bool:
+    """At a tie the right result is even; after two roundings the wrong one is."""
+    pair = _one_step_off(e)
+    return pair is not None and any(not (bits & 1).any() for bits in pair)
+
+
+def _truncation(e: Evidence) -> bool:
+    pair = _one_step_off(e)
+    return pair is not None and bool((pair[0] < pair[1]).all())
+
+
+def _transposed(e: Evidence) -> bool:
+    actual = e.comparison.actual
+    if actual.ndim < 2 or len(np.unique(e.g)) < 2 or e.a.size < 8:
+        return False
+    *batch, rows, columns = actual.shape
+    restored = to_fp64(actual.reshape(*batch, columns, rows).swapaxes(-1, -2)[e.sample.index])
+    return bool(((np.abs(restored - e.g) <= e.noise) | ~np.isfinite(e.g)).all())
+
+
+def _lost_term(e: Evidence) -> bool:
+    if e.leniency is None:
+        return False
+    some = slice(_FEW)
+    terms = e.leniency.call.spec.budget.terms(e.leniency.problem, tuple(axis[some] for axis in e.sample.index))
+    if terms is None or not terms.size or e.a.size < 3:
+        return False
+    if e.kind.is_integer:
+        terms = np.where(terms >= 2.0 ** (e.kind.bits - 1), terms - 2.0**e.kind.bits, terms)
+    error, room = e.error[some, None], e.noise[some, None] + np.abs(terms) * 2.0**-40
+    explains = (np.abs(error + terms) <= room) | (np.abs(error) == 2.0 ** (e.kind.bits - 1))
+    return bool(explains.all(0).any()) and bool(np.median(np.abs(error) / e.noise[some, None]) > 4)
+
+
+def _constant(e: Evidence, values: Array, room: Array) -> bool:
+    """Whether `values`, each known to within `room`, could all be one number."""
+    known = np.isfinite(values) & np.isfinite(room)
+    if len(np.unique(e.g[known])) < 3:
+        return False
+    sharpest = values[known][np.argsort(room[known])[: max(known.sum() // 8, 3)]]
+    centre = np.median(sharpest)
+    spread = np.abs(values[known] - centre) <= room[known] + np.abs(sharpest - centre).max() * (room[known] > 0) / 2
+    return bool(spread.mean() >= 0.98 and _mostly(np.sign(values[known]) == np.sign(centre)))
+
+
+def _factor(e: Evidence) -> bool:
+    return e.kind.is_float and bool(e.a.any()) and _constant(e, e.error / e.g, e.noise / np.abs(e.g))
+
+
+def _offset(e: Evidence) -> bool:
+    return _constant(e, e.error, e.noise)
+
+
+def _lower_precision(e: Evidence) -> bool:
+    terms = 1 if e.leniency is None else e.leniency.call.spec.budget.second_look_cost(e.leniency.problem)
+    if not e.kind.is_float:
+        return e.kind.bits >= 32 and bool((np.abs(e.error) <= e.kind.max * 2.0**-23 * terms).all())
+    finite = np.abs(e.g[np.isfinite(e.g)])
+    typical = np.median(finite) if terms > 1 and finite.size else 0
+    size = np.max([np.abs(e.g), np.full(e.g.size, typical), *np.abs(e.operands)], axis=0)
+    return _mostly(np.abs(e.error) <= 2 * BF16.epsilon * math.sqrt(terms) * size) and not _mostly(e.a == 0)
+
+
+# The first that shows is named, so the sharper patterns come first.
+_PATTERNS: dict[str, Callable[[Evidence], bool]] = {
+    "sign of zero": _sign_of_zero,
+    "saturation": _saturation,
+    "flushed subnormals": _flushed,
+    "NaN or infinity": _not_finite,
+    "tie rounding": _ties,
+    "truncation": _truncation,
+    "transposed": _transposed,
+    "lost term": _lost_term,
+    "constant factor": _factor,
+    "constant offset": _offset,
+    "lower precision": _lower_precision,
+}
