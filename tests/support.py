@@ -21,6 +21,7 @@ DOUBLE_SPEC = """
         body=lambda x: x + x,
         reference=lambda x: twice(x),
         torch=lambda x: x * 2,
+        budget=tp.budgets.Exact(),
     )
 """
 

@@ -49,12 +49,11 @@ def test_an_unwritten_output_fails_even_where_the_poison_is_the_answer(kind, val
 
 def test_a_store_out_of_bounds_is_caught():
     case = case_of("exp", tp.FP32, (37, 100))
-    stage = program_of(case).stages[0]
-    store = replace(stage.stores[0], window=replace(stage.stores[0].window, offset=(0, 1)))
     program = program_of(case)
-    program = replace(program, buffers=tuple(w.buffer for w in stage.windows))
-    with pytest.raises(tp.KernelError, match=r"out of bounds.*axis 1 of out"):
-        simulated_verdict(case, with_stage(program, replace(stage, stores=(store,))))
+    stage = program.stages[0]
+    store = replace(stage.stores[0], window=replace(stage.stores[0].window, offset=(0, 1)))
+    verdict = simulated_verdict(case, with_stage(program, replace(stage, stores=(store,))))
+    assert not verdict.passed and "positions 1 to 100 on axis 1 of out" in verdict.diagnosis
 
 
 def test_sums_are_carried_in_tile_order():

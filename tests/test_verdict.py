@@ -106,6 +106,7 @@ def test_metrics():
     for name, values in (("abs", error), ("rel", error / g), ("ulp", error * 2**23)):
         wanted |= {f"max_{name}_error": values.max(), f"mean_{name}_error": values.mean()}
     wanted |= {"budget_used": (error / g).max() / 1e-3, "elements": 200_000, "wrong_elements": 0}
+    wanted["max_allowed_error"] = g.max() * 1e-3
     assert metrics == pytest.approx(wanted, rel=1e-10)
     assert tp.compare(f32(np.nan), f32(1)).metrics["max_abs_error"] == math.inf
 

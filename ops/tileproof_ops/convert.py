@@ -58,6 +58,18 @@ cast = tp.Spec(
     batch_axes=lambda x, to: x.ndim,
     samples=_samples,
     any_data=False,
+    equivalent_faults={
+        "rounded twice": lambda kind: (
+            "bf16 drops just the 3 bits that the first rounding keeps" if kind is tp.FP16 else None
+        ),
+        "saturation in place of infinity": lambda kind: (
+            "every float type reaches past it" if kind.is_integer and kind.max < tp.FP16.max else None
+        ),
+        **dict.fromkeys(
+            ("NaN lost", "subnormals flushed", "sign of zero lost"),
+            lambda kind: "no integer becomes NaN, a subnormal or -0" if kind.is_integer else None,
+        ),
+    },
     expected_failures=[
         tp.ExpectedFailure(
             "cast-*int*-to=bf16*",

@@ -33,6 +33,7 @@ def _samples(kind: tp.DType) -> Iterator[tp.Sample]:
     yield tp.sample(*ragged, smoke=True, **tiled)
     yield tp.sample(*ragged, data=tp.data.WHOLE, smoke=True, **tiled)
     yield tp.sample(*ragged, data=tp.data.RARE, smoke=True, **tiled)
+    yield tp.sample(*ragged, data=[tp.data.SUBNORMAL if kind.is_float else None, None])
     yield tp.sample(*ragged, view=(20, 50), tile=(16, 64, 32))
     for sizes in itertools.product((1, 15, 17), (1, 31, 32, 33), (1, 33)):
         yield tp.sample(*_shapes(sizes), **tiled)

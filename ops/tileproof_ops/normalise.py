@@ -46,4 +46,5 @@ softmax = tp.Spec(
     torch=_torch_softmax,
     batch_axes=lambda x, axis: min(axis, default=0),
     samples=_samples,
+    equivalent_faults={"saturation in place of infinity": "no result is above 1"},
 )

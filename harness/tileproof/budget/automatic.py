@@ -11,8 +11,10 @@ from tileproof.scalars.dtypes import FP64, Array, dtype
 from tileproof.scalars.rounding import convert, to_fp64
 from tileproof.scalars.stream import Stream
 
-_TRIALS = 8
+_TRIALS = 16
 _SAFETY = 4
+# A right kernel's functions may err by 3 ULP where numpy's err by 0.3 on average, and an average of trials is noisy.
+_WORKING_SAFETY = 24
 # Far enough to change how every intermediate value rounds, and near enough to stay in the same regime.
 _NEARBY = 2.0**-8
 
@@ -40,7 +42,11 @@ class Automatic(Budget):
         # The reference adds pairwise, and a right kernel may add its terms one by one.
         ordering = u * size * (1 + terms / 8) + sensitivity * (math.sqrt(terms) + (terms - 1) / 4)
         underflow = terms * compute.smallest_subnormal
-        return np.asarray(_SAFETY * (ordering + _rms(working_error) + underflow) + narrow_output_ulp(problem, expected))
+        return np.asarray(
+            _SAFETY * (ordering + underflow)
+            + _WORKING_SAFETY * _rms(working_error)
+            + narrow_output_ulp(problem, expected)
+        )
 
     def second_look(self, problem: Problem, suspects: Suspects) -> tuple[Array, Array] | None:
         if not problem.output.is_float or not problem.compute.is_float:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tileproof.kernel.program import Program, Stage
+from tileproof.kernel.program import Program, Stage, Store
 from tileproof.kernel.soc import align_up
 from tileproof.kernel.tiling import block_elements
 from tileproof.scalars.dtypes import Array, Shape
@@ -24,11 +24,11 @@ def tiles_along(stage: Stage, axis: int) -> tuple[int, Array, Array]:
 
 @dataclass(frozen=True)
 class Grid:
-    """The tiles over an output of the folded shape `shape`: on each axis, their starts, and which are tails."""
+    """The tiles over an output of the folded shape `shape`: their starts on each axis."""
 
     shape: Shape
     starts: tuple[Array, ...]
-    tails: tuple[Array, ...]
+    writers: tuple[tuple[Stage, Store], ...]
 
     def tile_of(self, position: int) -> Shape:
         index = np.unravel_index(position, self.shape)
@@ -49,8 +49,18 @@ class Grid:
     def volumes(self) -> Array:
         return np.asarray(math.prod(np.ix_(*map(self.sizes, range(len(self.shape))))))
 
-    def is_tail(self) -> Array:
-        return np.asarray(sum(np.ix_(*(tails.astype(int) for tails in self.tails))) > 0)
+    def tail_mask(self) -> Array:
+        """The elements that lie in a ragged tile or a ragged view."""
+        mask = np.zeros(self.shape, bool)
+        for stage, store in self.writers:
+            sizes = store.value.shape
+            box = mask[tuple(slice(at, at + size) for at, size in zip(store.window.offset, sizes, strict=True))]
+            for axis, size in enumerate(sizes):
+                tile, starts, valid = tiles_along(stage, axis)
+                if size > 1 and len(starts) > 1:
+                    tails = (valid < tile) | (starts >= size - size % stage.view[axis])
+                    np.moveaxis(box, axis, 0)[np.repeat(tails, valid)] = True
+        return mask
 
 
 def grid_of(program: Program, output: int) -> Grid | None:
@@ -61,16 +71,11 @@ def grid_of(program: Program, output: int) -> Grid | None:
     if not writers:
         return None
     stage, store = max(writers, key=lambda writer: math.prod(writer[1].value.shape))
-    all_starts, all_tails = [], []
+    starts = []
     for axis, (size, offset) in enumerate(zip(store.value.shape, store.window.offset, strict=True)):
-        tile, starts, sizes = tiles_along(stage, axis)
-        if size == 1:  # the axis is reduced, or broadcast
-            starts, sizes = np.array([0]), np.array([1])
-        in_a_ragged_view = starts >= size - size % stage.view[axis]
-        tails = ((sizes < tile) | in_a_ragged_view) & (len(starts) > 1)
-        starts = starts + offset
+        own = [0] if size == 1 else tiles_along(stage, axis)[1]
         # What other stages write before and after counts as one more tile on each side.
-        before, after = [0] * (offset > 0), [offset + size] * (offset + size < store.window.shape[axis])
-        all_starts.append(np.array([*before, *starts, *after]))
-        all_tails.append(np.array([False] * len(before) + list(tails) + [False] * len(after)))
-    return Grid(store.window.shape, tuple(all_starts), tuple(all_tails))
+        edges = np.unique([0, *(start + offset for start in own), offset + size])
+        starts.append(edges[edges < store.window.shape[axis]])
+    alike = tuple(writer for writer in writers if writer[1].window.shape == store.window.shape)
+    return Grid(store.window.shape, tuple(starts), alike)

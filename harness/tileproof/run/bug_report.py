@@ -63,10 +63,12 @@ def bug_report(case: Case, backend: Backend, failure: str, versions: dict[str, s
         for block, out in zip(joined(compute_golden(call, inputs), call.outputs), call.outputs, strict=True)
     ]
     about = f"{call}\n\nOn {backend.description}: {failure}\n\n{', '.join(f'{k} {v}' for k, v in versions.items())}"
+    on_a_card = backend.device.startswith("npu")
     parts = [
         textwrap.indent(about, "# ", lambda line: True).replace("# \n", "#\n") + "\n",
-        "import base64\n\nimport torch" + "\nimport torch_npu" * backend.device.startswith("npu"),
-        f"DEVICE = {backend.device!r}\nSIGNED_ZERO = {call.spec.budget.signed_zero}",
+        "import base64\n\nimport torch" + "\nimport torch_npu" * on_a_card,
+        f"DEVICE = {backend.device!r}\nSIGNED_ZERO = {call.spec.budget.signed_zero}"
+        + f"\ntorch.npu.set_device({backend.device[4:]})" * on_a_card,
         *(
             f"{name} = [\n" + "".join(f"    {_tensor(array)},\n" for array in arrays) + "]"
             for name, arrays in (

@@ -112,5 +112,7 @@ def _spell(value: Any, separators: str = ",:") -> str:
     if isinstance(value, tuple | list):
         return separators[0].join(_spell(item, separators[1:] + "_") for item in value) or "none"
     if isinstance(value, Element):
-        return repr(value.value).removesuffix(".0")
+        shorter = (Element(value.dtype, float(f"{value.value:.{digits}g}")) for digits in range(1, 18))
+        shortest = next((each for each in shorter if each.identical(value)), value) if value.dtype.is_float else value
+        return repr(shortest.value).removesuffix(".0")
     return str(value).lower() if isinstance(value, bool) else str(value)

@@ -25,6 +25,7 @@ __all__ = [
     "RARE",
     "SORTED",
     "SPECIAL",
+    "SUBNORMAL",
     "UNIFORM",
     "WHOLE",
     "WIDE",
@@ -126,6 +127,7 @@ RARE = Data("rare", _rare)
 WIDE = Data("wide", _wide)
 # So far below zero that a maximum padded with zeros makes every exponential underflow.
 NEGATIVE = Data("negative", lambda request: request.uniform(-130, -120))
+SUBNORMAL = Data("subnormal", lambda request: request.uniform(0, request.tensor.dtype.smallest_normal))
 POSITIVE = Data("positive", lambda request: request.uniform(0, 1))
 # Every order of adding these is exact, and none is zero, so one lost term always shows.
 WHOLE = Data("whole", lambda request: request.stream.integers(1, 4, request.tensor.size))

@@ -91,6 +91,7 @@ def rows(kind: DType, **attributes: Any) -> Iterator[Sample]:
     if not kind.is_float:
         yield sample(RAGGED, axis=-1, data=data.SPECIAL, **TILED, **attributes)
         return
+    yield sample(RAGGED, axis=-1, data=data.SUBNORMAL, **attributes)
     yield sample((200, 3), axis=-1, data=data.SPECIAL, **attributes)
     for values in (data.POSITIVE, data.WHOLE, data.CONSTANT, data.NARROW, data.SORTED, data.ALTERNATING):
         yield sample((9, 4099), axis=-1, data=values, tile=(4, 128), **attributes)

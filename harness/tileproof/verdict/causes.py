@@ -95,7 +95,7 @@ class Evidence:
 
 
 def where_cause(mask: Array, itemsize: int, grid: Grid | None) -> Iterator[str]:
-    count = np.count_nonzero(mask)
+    count, mask = np.count_nonzero(mask), mask.reshape(grid.shape) if grid else mask
 
     def unlikely(share: float) -> bool:
         """Whether wrong elements that fell at random would hardly all lie in this share of the output."""
@@ -113,13 +113,13 @@ def where_cause(mask: Array, itemsize: int, grid: Grid | None) -> Iterator[str]:
                 return
     if grid is None:
         return
-    counts, volumes, tails = grid.count(mask), grid.volumes(), grid.is_tail()
+    counts, tails = grid.count(mask), grid.tail_mask()
     lanes = np.concatenate([np.arange(size) for size in grid.sizes(len(grid.shape) - 1)])
-    first_lane = lanes[mask.reshape(-1, grid.shape[-1]).any(0)].min()
-    if np.count_nonzero(counts) == 1 and unlikely(volumes[counts > 0][0] / mask.size):
-        yield "one tile"
-    elif not counts[~tails].any() and unlikely(volumes[tails].sum() / mask.size):
+    first_lane = lanes[mask.any(tuple(range(mask.ndim - 1)))].min()
+    if not (mask & ~tails).any() and unlikely(float(tails.mean())):
         yield "tail tiles"
+    elif np.count_nonzero(counts) == 1 and unlikely(grid.volumes()[counts > 0][0] / mask.size):
+        yield "one tile"
     elif first_lane >= 64 and unlikely(float(np.mean(lanes >= first_lane))):
         yield "far lanes"
 

@@ -147,10 +147,10 @@ def _diagnose(evidence: Evidence, unwritten: Array | None) -> tuple[str, list[st
     actual, wrong = evidence.comparison.actual, evidence.comparison.wrong
     lines = [describe_unwritten(unwritten)] if unwritten is not None else []
     lines += [describe_misses(evidence)] if wrong is not None else []
-    mask = unwritten if wrong is None else wrong.reshape(actual.shape)
+    mask = wrong if unwritten is None else unwritten
     assert mask is not None
     what = ["never written"] if unwritten is not None else what_cause(evidence)
-    return "\n".join(lines), [*what, *where_cause(mask, actual.itemsize, evidence.grid)]
+    return "\n".join(lines), [*what, *where_cause(mask.reshape(actual.shape), actual.itemsize, evidence.grid)]
 
 
 def under_standards(

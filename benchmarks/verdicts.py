@@ -1,0 +1,131 @@
+"""Prints docs/accuracy.md's table: wrong kernels passed and right kernels failed, for each standard.
+
+    python benchmarks/verdicts.py [--cases N] [--seed N] [OPERATOR...]
+
+It exits with 1 if tileproof's own verdict is ever wrong.
+"""
+
+import argparse
+import itertools
+import multiprocessing
+import os
+import random
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+
+import tileproof as tp
+from right_kernels import right_kernels
+from tileproof.backends.base import launch
+from tileproof.golden.compute import compute_golden, joined
+from tileproof.kernel.soc import DEFAULT_SOC
+from tileproof.run.mutation.campaign import mutate
+from tileproof.spec.case import make_case
+from tileproof.spec.loading import catalogue
+from tileproof.spec.resizing import random_cases
+from tileproof.verdict.standards import STANDARDS
+from tileproof.verdict.verdict import OUR_STANDARD, Criteria, judge_launch
+
+AUTOMATIC = "tileproof, automatic budget"
+WITH_AUTOMATIC = ("matmul", "reduce_sum", "softmax")
+# The other standards are slow, so they judge every so many cases.
+STANDARDS_EVERY = 10
+
+
+def with_automatic_budget(spec):
+    return replace(spec, budget=tp.budgets.Automatic())
+
+
+def right_outputs(operator, kind, count, seed):
+    spec, tally, failures = catalogue()[operator], Counter(), []
+    automatic = with_automatic_budget(spec) if operator in WITH_AUTOMATIC else None
+    choices = random.Random(f"{operator}/{kind}/{seed}")
+    for number, case in enumerate(itertools.islice(random_cases(spec, kind, seed), count)):
+        inputs, criteria = case.draw_inputs(), Criteria(also=() if number % STANDARDS_EVERY else tuple(STANDARDS))
+        calls = {OUR_STANDARD: case.call} | ({AUTOMATIC: replace(case.call, spec=automatic)} if automatic else {})
+        goldens = {name: joined(compute_golden(call, inputs), call.outputs) for name, call in calls.items()}
+        tally["cases"] += 1
+        for implementation, prepare in right_kernels(case, choices):
+            try:
+                launched = launch(prepare(), inputs)
+            except (tp.Unsupported, tp.TilingError):
+                continue
+            if case.expected_failure(implementation, "cpu"):
+                tally["really wrong", implementation] += 1
+                continue
+            tally["outputs", implementation] += 1
+            for name, call in calls.items():
+                verdict = judge_launch(
+                    call, inputs, launched, goldens[name], criteria if name == OUR_STANDARD else None
+                )
+                for standard, answer in ({name: verdict.passed} | verdict.standards).items():
+                    tally["right", standard] += answer is not None
+                    tally["right failed", standard] += answer is False
+                if not verdict.passed:
+                    failures.append(f"{name} fails {implementation} on {case.id}, seed {case.seed}\n{verdict}")
+    return tally, failures
+
+
+def mutants(operator, kind):
+    spec, tally, survivors = catalogue()[operator], Counter(), []
+    specs = [(spec, tuple(STANDARDS))] + [(with_automatic_budget(spec), ())] * (operator in WITH_AUTOMATIC)
+    for each, also in specs:
+        suite = [make_case(each, kind, sample) for sample in each.samples(kind)]
+        for mutant in (m for m in mutate(suite, [], DEFAULT_SOC, Criteria(also=also)) if not m.equivalent):
+            for standard, killed in mutant.killed.items():
+                tally["wrong", standard if also else AUTOMATIC] += 1
+                tally["wrong passed", standard if also else AUTOMATIC] += not killed
+            if also:
+                tally["named"] += mutant.named
+                survivors += [f"{operator} {kind}: {mutant.fault} survives"] * (not mutant.killer)
+    return tally, survivors
+
+
+def share(tally, part, whole, name):
+    count, total = tally[part, name], tally[whole, name]
+    return f"{count:,} of {total:,} ({count / total:.1%})" if total else ""
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("operators", nargs="*", default=list(catalogue()))
+    parser.add_argument("--cases", type=int, default=100_000)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--no-mutants", action="store_true")
+    options = parser.parse_args()
+    kernels = [(name, kind) for name in options.operators for kind in catalogue()[name].dtypes]
+    # Rounding is where a verdict can go wrong, so a float type gets four times the cases.
+    weights = [4 if kind.is_float else 1 for _, kind in kernels]
+    counts = [-(-options.cases * weight // sum(weights)) for weight in weights]
+    os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
+    tally, mistakes = Counter(), []
+    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
+        jobs = [
+            pool.submit(right_outputs, *each, count, options.seed) for each, count in zip(kernels, counts, strict=True)
+        ]
+        jobs += [pool.submit(mutants, *each) for each in kernels if not options.no_mutants]
+        for job in jobs:
+            some, found = job.result()
+            tally.update(some)
+            mistakes += found
+            print(*(f"{line}\n" for line in found[:2]), sep="", end="", flush=True)
+    print("| standard | wrong kernels passed | right outputs failed |\n|---|---|---|")
+    for name in (OUR_STANDARD, AUTOMATIC, *STANDARDS):
+        print(
+            "|",
+            name,
+            "|",
+            share(tally, "wrong passed", "wrong", name),
+            "|",
+            share(tally, "right failed", "right", name),
+            "|",
+        )
+    outputs = ", ".join(f"{tally['outputs', name]:,} from {name}" for name in ("sim", "torch", "numpy"))
+    print(f"\n{tally['cases']:,} random cases gave right outputs: {outputs}.")
+    print(f"{tally['really wrong', 'torch']:,} of torch's outputs are left out as expected failures.")
+    print(f"The diagnosis names the planted cause for {tally['named']:,} of {tally['wrong', OUR_STANDARD]:,} mutants.")
+    return int(bool(mistakes))
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())
