@@ -35,6 +35,15 @@ if TYPE_CHECKING:
         dtype,
     )
     from tileproof.scalars.element import Element
+    from tileproof.scalars.fixed_point import (
+        FixedMul,
+        bit_mask,
+        carry_shift,
+        clamp_bits,
+        count_leading_zeros,
+        mul_and_carry_shift,
+    )
+    from tileproof.scalars.quantisation import Padding, QuantParam, ValueRange
     from tileproof.scalars.rounding import convert, ulp
     from tileproof.scalars.tensors import torch_dtype
     from tileproof.spec import attributes, data, suites
@@ -54,6 +63,8 @@ _MODULES = {
 _HOMES = (
     "errors",
     "scalars.dtypes",
+    "scalars.fixed_point",
+    "scalars.quantisation",
     "scalars.element",
     "scalars.rounding",
     "scalars.tensors",
@@ -88,8 +99,11 @@ __all__ = [
     "DType",
     "Element",
     "ExpectedFailure",
+    "FixedMul",
     "KernelError",
     "Operand",
+    "Padding",
+    "QuantParam",
     "Sample",
     "Shape",
     "Spec",
@@ -97,18 +111,24 @@ __all__ = [
     "TileproofError",
     "TilingError",
     "Unsupported",
+    "ValueRange",
     "Verdict",
     "assert_matches",
     "attributes",
+    "bit_mask",
     "broadcast",
     "budgets",
+    "carry_shift",
+    "clamp_bits",
     "compare",
     "convert",
+    "count_leading_zeros",
     "data",
     "dtype",
     "elementwise",
     "execute",
     "judge",
+    "mul_and_carry_shift",
     "reference",
     "sample",
     "suites",

@@ -1,13 +1,152 @@
+"""Arithmetic, bitwise and logical operators on two operands, and comparisons."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 
 import tileproof as tp
+from tileproof import tl
+from tileproof_ops.shared import EVERY_TYPE, EXACT, MOVED, torch_function
 
-add = tp.elementwise(
-    "add",
-    dtypes=tp.NUMBERS,
-    body=lambda a, b: a + b,
-    reference=np.add,
-    torch=lambda a, b: a + b,
-    native=True,
-    budget=tp.budgets.Exact(),
+
+def _exact(name: str, body: Callable[..., Any], reference: Any, torch: Any, **fields: Any) -> tp.Spec:
+    fields = {"dtypes": tp.NUMBERS, "budget": EXACT, "native": True} | fields
+    form = torch_function(torch) if isinstance(torch, str) else torch
+    return tp.elementwise(name, body=lambda a, b: body(a, b), reference=reference, torch=form, **fields)
+
+
+add = _exact("add", operator.add, np.add, "add")
+sub = _exact("sub", operator.sub, np.subtract, "sub")
+mul = _exact("mul", operator.mul, np.multiply, "mul")
+minimum = _exact("min", tl.minimum, np.minimum, "minimum")
+maximum = _exact("max", tl.maximum, np.maximum, "maximum")
+copysign = _exact("copysign", tl.copysign, np.copysign, "copysign", dtypes=tp.FLOATS, budget=MOVED)
+hypot = _exact("hypot", tl.hypot, np.hypot, "hypot", dtypes=tp.FLOATS, budget=tp.budgets.Ulps(4), native=False)
+power = _exact(
+    "pow",
+    tl.pow,
+    np.power,
+    "pow",
+    dtypes=tp.FLOATS,
+    operands=[tp.Operand("a", scalar=True, domain=(-1, 4)), tp.Operand("b", scalar=True)],
+    # As exp(b * log(a)), the errors of the logarithm and of the product are magnified by b * log(a).
+    budget=tp.budgets.Ulps(4, condition=lambda a, b: np.nan_to_num(6 * b * np.log(np.abs(a)), posinf=0, neginf=0)),
+    native=False,
 )
+
+
+def _no_zero_divisor(a: tp.Array, b: tp.Array) -> None:
+    if b.dtype.kind in "iu" and not b.all():
+        raise tp.BadInput("an integer divisor is zero")
+
+
+def _dividing(name: str, body: Any, reference: Any, torch: Any, **fields: Any) -> tp.Spec:
+    # The least integer over -1 overflows, which stops the process on x86, so -1 is not drawn either.
+    divisor = tp.Operand(
+        "b", scalar=True, tame=lambda b: b + 3 * ((b == 0) | (b == -1)).astype(b.dtype) if b.dtype.kind in "iu" else b
+    )
+    operands = [tp.Operand("a", scalar=True, domain=(-20, 20)), divisor]
+    return _exact(name, body, reference, torch, operands=operands, validate=_no_zero_divisor, native=False, **fields)
+
+
+def _signs_differ(remainder: tl.Tile, divisor: tl.Tile) -> tl.Tile:
+    return (remainder != 0) & ((remainder < 0) ^ (divisor < 0))
+
+
+def _ceil_div(a: tl.Tile, b: tl.Tile) -> tl.Tile:
+    floor = a // b
+    return floor + (floor * b != a).to(a.dtype)
+
+
+def _div(a: tl.Tile, b: tl.Tile) -> tl.Tile:
+    if a.dtype.is_float:
+        return a / b
+    floor = a // b
+    return floor + ((floor < 0) & (floor * b != a)).to(a.dtype) if a.dtype.min else floor
+
+
+def _floor_div(a: tl.Tile, b: tl.Tile) -> tl.Tile:
+    """floor(a / b) would be wrong where the quotient rounds up to a whole number."""
+    if not a.dtype.is_float:
+        return a // b
+    remainder = tl.fmod(a, b)
+    whole = tl.round((a - remainder) / b) - _signs_differ(remainder, b).to(a.dtype)
+    return tl.where(b == 0, a / b, whole)
+
+
+def _floor_mod(a: tl.Tile, b: tl.Tile) -> tl.Tile:
+    if not a.dtype.is_float:
+        return a - a // b * b
+    remainder = tl.fmod(a, b)
+    return tl.where(_signs_differ(remainder, b), remainder + b, remainder)
+
+
+def _torch_ceil_div(a: Any, b: Any) -> Any:
+    return a // b + (a % b != 0).to(a.dtype)
+
+
+div = _dividing(
+    "div",
+    _div,
+    lambda a, b: a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b,
+    lambda a, b: a.div(b, rounding_mode=None if a.is_floating_point() else "trunc"),
+    budget=tp.budgets.Ulps(2),
+)
+# Exact while fp32 holds the quotient; past that, the subtraction and the division each round.
+floor_div = _dividing(
+    "floor_div", _floor_div, np.floor_divide, "floor_divide", budget=tp.budgets.Ulps(0, lambda a, b: 4)
+)
+floor_mod = _dividing("floor_mod", _floor_mod, np.remainder, "remainder")
+fmod = _dividing("fmod", lambda a, b: tl.fmod(a, b) if a.dtype.is_float else a - _div(a, b) * b, np.fmod, "fmod")
+ceil_div = _dividing("ceil_div", _ceil_div, lambda a, b: a // b + (a % b != 0), _torch_ceil_div, dtypes=tp.INTEGERS)
+
+# The least integer has no magnitude in its own type, so it is not drawn.
+_HAS_MAGNITUDE = [
+    tp.Operand(name, scalar=True, tame=lambda x: np.maximum(x, np.iinfo(x.dtype).min + (x.dtype.kind == "i")))
+    for name in "ab"
+]
+gcd = _exact("gcd", tl.gcd, np.gcd, "gcd", dtypes=tp.INTEGERS, operands=_HAS_MAGNITUDE)
+
+_BITS = (*tp.INTEGERS, tp.BOOL)
+bitwise_and = _exact("bitwise_and", operator.and_, np.bitwise_and, "bitwise_and", dtypes=_BITS)
+bitwise_or = _exact("bitwise_or", operator.or_, np.bitwise_or, "bitwise_or", dtypes=_BITS)
+bitwise_xor = _exact("bitwise_xor", operator.xor, np.bitwise_xor, "bitwise_xor", dtypes=_BITS)
+
+
+def _within_the_width(a: tp.Array, b: tp.Array) -> None:
+    if ((b < 0) | (b >= 8 * a.itemsize)).any():
+        raise tp.BadInput(f"a shift must be from 0 to {8 * a.itemsize - 1}")
+
+
+def _shift(name: str, body: Any, reference: Any, torch: str) -> tp.Spec:
+    operands = [tp.Operand("a", scalar=True), tp.Operand("b", scalar=True, tame=lambda b: b % min(8 * b.itemsize, 64))]
+    return _exact(name, body, reference, torch, dtypes=tp.INTEGERS, operands=operands, validate=_within_the_width)
+
+
+shift_left = _shift("shift_left", operator.lshift, np.left_shift, "bitwise_left_shift")
+shift_right = _shift("shift_right", operator.rshift, np.right_shift, "bitwise_right_shift")
+
+# Drawn at random, two numbers are hardly ever equal or zero.
+_OFTEN_EQUAL = tp.data.Data("", lambda request: tp.data.planted(request, tp.convert([0, 1], request.tensor.dtype), 2))
+_TESTED = [tp.Operand(name, scalar=True, data=_OFTEN_EQUAL) for name in "ab"]
+
+
+def _test(name: str, body: Any, reference: Any) -> tp.Spec:
+    return _exact(name, body, reference, name, dtypes=EVERY_TYPE, operands=_TESTED, result=tp.BOOL)
+
+
+def _comparison(name: str, reference: Any) -> tp.Spec:
+    def body(a: tl.Tile, b: tl.Tile) -> Any:
+        return getattr(operator, name)(*(x.to(tp.FP16) if x.dtype is tp.BOOL else x for x in (a, b)))
+
+    return _test(name, body, reference)
+
+
+eq, ne = _comparison("eq", np.equal), _comparison("ne", np.not_equal)
+lt, le = _comparison("lt", np.less), _comparison("le", np.less_equal)
+gt, ge = _comparison("gt", np.greater), _comparison("ge", np.greater_equal)
+logical_and = _test("logical_and", lambda a, b: a.to(tp.BOOL) & b.to(tp.BOOL), np.logical_and)
+logical_or = _test("logical_or", lambda a, b: a.to(tp.BOOL) | b.to(tp.BOOL), np.logical_or)
+logical_xor = _test("logical_xor", lambda a, b: a.to(tp.BOOL) ^ b.to(tp.BOOL), np.logical_xor)

@@ -1,4 +1,7 @@
+"""Matrix products, and the operators of attention."""
+
 import itertools
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -6,18 +9,84 @@ import numpy as np
 
 import tileproof as tp
 from tileproof import tl
+from tileproof_ops.shared import RAGGED, TILED, one_shape, positions, torch_function
+
+_CUBE_TILED: dict[str, Any] = {"view": (32, 64), "tile": (16, 32, 32)}
 
 
-def _product_type(a: tp.TensorType, b: tp.TensorType) -> tp.TensorType:
-    if a.ndim != 2 or b.ndim != 2 or a.shape[1] != b.shape[0]:
+def _matrix_shape(x: Any, layout: str, transposed: bool) -> tp.Shape:
+    """In the NZ layout a matrix is [columns / c, rows / 16, 16, c], where c elements are 32 bytes."""
+    shape = tuple(x.shape)
+    if layout == "nz":
+        if len(shape) < 4 or shape[-2:] != (16, 32 // x.dtype.size):
+            raise tp.BadInput(f"in the NZ layout {x} must end in 16x{32 // x.dtype.size}")
+        shape = (*shape[:-4], shape[-3] * 16, shape[-4] * shape[-1])
+    if len(shape) < 2:
+        raise tp.BadInput(f"needs matrices of MxK and KxN, and {x} is none")
+    return (*shape[:-2], shape[-1], shape[-2]) if transposed else shape
+
+
+def _product_type(a: tp.TensorType, b: tp.TensorType, bias: Any, scale: Any, **how: Any) -> tp.TensorType:
+    left, right = (
+        _matrix_shape(x, how[f"{side}_layout"], how[f"transpose_{side}"]) for x, side in ((a, "a"), (b, "b"))
+    )
+    if left[-1] != right[-2]:
         raise tp.BadInput(f"needs matrices of MxK and KxN, not {a} and {b}")
-    return tp.TensorType((a.shape[0], b.shape[1]), a.dtype if a.dtype.is_float else tp.INT32)
+    batches = tp.broadcast(tp.TensorType(left[:-2], a.dtype), tp.TensorType(right[:-2], a.dtype)).shape
+    result = tp.TensorType(
+        (*batches, left[-2], right[-1]), a.dtype if a.dtype.is_float else tp.FP16 if scale else tp.INT32
+    )
+    if scale and a.dtype.is_float:
+        raise tp.BadInput("scale dequantises an int8 product")
+    if bias and bias.dtype not in ((a.dtype, tp.FP32) if a.dtype.is_float else (tp.INT32,)):
+        raise tp.BadInput(f"the bias of a product of {a.dtype} can't be {bias.dtype}")
+    if tp.broadcast(result, bias, scale).shape != result.shape:
+        raise tp.BadInput(f"bias and scale must broadcast to {result}")
+    return result
 
 
-def _matmul(a: tp.Array, b: tp.Array) -> Any:
+def _from_nz(x: Any, move: Any) -> Any:
+    *batches, across, down, height, width = x.shape
+    at = len(batches)
+    return move(x, (*range(at), at + 1, at + 2, at, at + 3)).reshape((*batches, down * height, across * width))
+
+
+def _factors(a: Any, b: Any, bias: Any, scale: Any, move: Any = np.transpose, **how: Any) -> tuple[Any, Any, Any]:
+    """The plain matrices, from numpy arrays or torch tensors."""
+    a, b = (_from_nz(x, move) if how[f"{side}_layout"] == "nz" else x for x, side in ((a, "a"), (b, "b")))
+    return a.swapaxes(-1, -2) if how["transpose_a"] else a, b.swapaxes(-1, -2) if how["transpose_b"] else b, bias
+
+
+def _matmul(a: tp.Array, b: tp.Array, bias: Any, scale: Any, **how: Any) -> Any:
     # fp64 holds every sum of int8 products exactly.
-    product = a.astype(np.float64, copy=False) @ b.astype(np.float64, copy=False)
-    return product if a.dtype.kind == "f" else product.astype(np.int64)
+    left, right, _ = _factors(a.astype(np.float64, copy=False), b.astype(np.float64, copy=False), bias, scale, **how)
+    product = left @ right if a.dtype.kind == "f" else (left @ right).astype(np.int64).astype(np.int32)
+    product = product if bias is None else product + bias
+    return product if scale is None else product * scale
+
+
+def _matmul_kernel(a: tl.Tensor, b: tl.Tensor, bias: Any, scale: Any, **how: Any) -> tl.Tensor:
+    result = _product_type(a, b, bias, scale, **how).dtype
+    left, right = (
+        _from_nz(x, tl.transpose) if how[f"{side}_layout"] == "nz" else x for x, side in ((a, "a"), (b, "b"))
+    )
+
+    def epilogue(product: tl.Tile, *rest: tl.Tile) -> tl.Tile:
+        product = product + rest[0].to(product.dtype) if bias else product
+        return (product.to(tp.FP32) * rest[-1] if scale else product).to(result)
+
+    return tl.contraction(
+        left, right, epilogue, *filter(None, (bias, scale)), transposed=(how["transpose_a"], how["transpose_b"])
+    )
+
+
+def _torch_matmul(a: Any, b: Any, bias: Any, scale: Any, **how: Any) -> Any:
+    left, right, _ = _factors(a, b, bias, scale, lambda x, order: x.permute(order), **how)
+    if a.is_floating_point():
+        # In 16 bits, the product would be rounded before the bias is added.
+        return left @ right if bias is None else (left.float() @ right.float() + bias).to(a.dtype)
+    product = left.int() @ right.int() + (0 if bias is None else bias)
+    return product if scale is None else (product * scale).half()
 
 
 def _shapes(shape: tp.Shape) -> list[tp.Shape]:
@@ -28,31 +97,174 @@ def _shapes(shape: tp.Shape) -> list[tp.Shape]:
 
 
 def _samples(kind: tp.DType) -> Iterator[tp.Sample]:
-    tiled: dict[str, Any] = {"view": (32, 64), "tile": (16, 32, 32)}
-    ragged = _shapes((37, 100, 70))
-    yield tp.sample(*ragged, smoke=True, **tiled)
-    yield tp.sample(*ragged, data=tp.data.WHOLE, smoke=True, **tiled)
-    yield tp.sample(*ragged, data=tp.data.RARE, smoke=True, **tiled)
-    yield tp.sample(*ragged, data=[tp.data.SUBNORMAL if kind.is_float else None, None])
+    tiled, data, ragged = _CUBE_TILED, tp.data, _shapes((37, 100, 70))
+    for values in (None, data.WHOLE, data.RARE):
+        yield tp.sample(*ragged, data=values, smoke=True, **tiled)
+    yield tp.sample(*ragged, data=[data.SUBNORMAL if kind.is_float else None, None])
     yield tp.sample(*ragged, view=(20, 50), tile=(16, 64, 32))
     for sizes in itertools.product((1, 15, 17), (1, 31, 32, 33), (1, 33)):
         yield tp.sample(*_shapes(sizes), **tiled)
     for sizes in ((16, 32, 32), (0, 5, 3), (3, 0, 5), (3, 5, 0), (130, 257, 131)):
         yield tp.sample(*_shapes(sizes), smoke=sizes[1] == 0)
-    data = tp.data
     for values in (data.POSITIVE, data.WHOLE, data.CONSTANT, data.NARROW, data.SORTED, data.ALTERNATING):
         yield tp.sample(*_shapes((9, 4099, 17)), data=values)
+    for left, right in (((3,), (3,)), ((3,), ()), ((2, 1), (3,)), ((2, 3), (2, 3))):
+        yield tp.sample((*left, 37, 50), (*right, 50, 70), **tiled)
+    yield tp.sample((100, 37), (100, 70), transpose_a=True, view=(32, 64), tile=(32, 32, 32))
+    yield tp.sample((2, 37, 100), (70, 100), transpose_b=True, **tiled)
+    yield tp.sample((37, 96), (2, 6, 16, 32 // kind.size), b_layout="nz", **tiled)
+    yield tp.sample((kind.size * 3, 3, 16, 32 // kind.size), (96, 70), a_layout="nz", **tiled)
+    bias = tp.TensorType((70,), kind if kind.is_float else tp.INT32)
+    yield tp.sample(*ragged, bias, smoke=True, **tiled)
+    if not kind.is_float:
+        yield tp.sample(*ragged, bias, (70,), smoke=True, **tiled)
+        yield tp.sample(*ragged, None, (), **tiled)
 
 
+_BIAS = tp.data.Data(
+    "", lambda request: request.uniform(*((-4, 4) if request.tensor.dtype.is_float else (-9999, 9999)))
+)
 matmul = tp.Spec(
     name="matmul",
-    operands=[tp.Operand("a"), tp.Operand("b")],
+    operands=[
+        tp.Operand("a"),
+        tp.Operand("b"),
+        tp.Operand("bias", dtypes=(*tp.FLOATS, tp.INT32), data=_BIAS, optional=True),
+        tp.Operand("scale", dtypes=(tp.FP32,), domain=(0.001, 0.01), optional=True),
+    ],
     dtypes=(*tp.FLOATS, tp.INT8),
+    attributes={
+        **{f"transpose_{side}": tp.attributes.flag() for side in "ab"},
+        **{f"{side}_layout": tp.attributes.choice("nd", "nz") for side in "ab"},
+    },
     output=_product_type,
     reference=_matmul,
-    budget=tp.budgets.Matmul(),
-    kernel=lambda a, b: tl.contraction(a, b, lambda product: product.to(_product_type(a, b).dtype)),
-    torch=lambda a, b: a @ b if a.is_floating_point() else a.int() @ b.int(),
+    budget=tp.budgets.Matmul(_factors),
+    kernel=_matmul_kernel,
+    torch=_torch_matmul,
     shapes_for=_shapes,
     samples=_samples,
+)
+
+
+def _attended(q: tp.TensorType, k: tp.TensorType, v: tp.TensorType, causal: bool, scale: float) -> tp.TensorType:
+    if min(q.ndim, k.ndim, v.ndim) < 2 or q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2] or 0 in k.shape[-2:]:
+        raise tp.BadInput(f"needs q, k and v of LxD, SxD and SxV with S and D above 0, not {q}, {k} and {v}")
+    batches = tp.broadcast(*(tp.TensorType(x.shape[:-2], x.dtype) for x in (q, k, v))).shape
+    return tp.TensorType((*batches, q.shape[-2], v.shape[-1]), q.dtype)
+
+
+def _scale(q: Any, scale: float) -> float:
+    """0 stands for the usual 1 / sqrt(D)."""
+    return scale or 1 / math.sqrt(q.shape[-1])
+
+
+def _weights(q: tp.Array, k: tp.Array, causal: bool, scale: float) -> Any:
+    scores = q @ k.swapaxes(-1, -2) * _scale(q, scale)
+    scores = np.where(np.tri(*scores.shape[-2:], dtype=bool), scores, -np.inf) if causal else scores
+    weights = np.exp(scores - scores.max(-1, keepdims=True))
+    return weights / weights.sum(-1, keepdims=True)
+
+
+def _attention_error(r: tp.budgets.Rounding, q: tp.Array, k: tp.Array, v: tp.Array, causal: bool, scale: float) -> Any:
+    """An error in a score is a relative one in its weight. The weights may be rounded to the output's type."""
+    sizes = (np.abs(q) @ np.abs(k).swapaxes(-1, -2) * abs(_scale(q, scale))).max(-1, keepdims=True)
+    relative = r.u * ((q.shape[-1] + 16) * sizes + k.shape[-2] + 16) + r.output.epsilon
+    underflow = r.output.smallest_subnormal * np.abs(v).sum(-2, keepdims=True)
+    return relative * (_weights(q, k, causal, scale) @ np.abs(v)) + underflow
+
+
+def _attention_kernel(q: tl.Tensor, k: tl.Tensor, v: tl.Tensor, causal: bool, scale: float) -> tl.Tensor:
+    scores = tl.contraction(q, k, transposed=(False, True))
+
+    def softmax(tile: tl.Tile, *at: tl.Tile) -> tl.Tile:
+        scaled = tile * _scale(q, scale)
+        scaled = tl.where(at[1] <= at[0], scaled, -math.inf) if causal else scaled
+        weights = tl.exp(scaled - tl.max(scaled))
+        return (weights / tl.sum(weights)).to(q.dtype)
+
+    at = [positions(scores.shape[-2:], axis) for axis in (0, 1)] if causal else []
+    return tl.contraction(tl.rows(softmax, scores, *at, axis=[scores.ndim - 1]), v, lambda product: product.to(q.dtype))
+
+
+def _attention_samples(kind: tp.DType) -> Iterator[tp.Sample]:
+    tiled: dict[str, Any] = {"view": (32, 64), "tile": (16, 32)}
+    for causal in (False, True):
+        yield tp.sample((37, 40), (70, 40), (70, 50), causal=causal, smoke=True, **tiled)
+        yield tp.sample((2, 3, 17, 32), (2, 1, 33, 32), (2, 1, 33, 16), causal=causal, scale=0.3, **tiled)
+        for length, keys, depth in ((1, 1, 1), (1, 300, 64), (33, 31, 3), (16, 32, 2), (0, 4, 4), (130, 130, 64)):
+            yield tp.sample((length, depth), (keys, depth), (keys, depth), causal=causal)
+    for values in (tp.data.SUBNORMAL, tp.data.POSITIVE, tp.data.RARE):
+        yield tp.sample((9, 4), (20, 4), (20, 70), data=[None, None, values], **tiled)
+    yield tp.sample((9, 4), (2000, 4), (2000, 4), data=tp.data.POSITIVE)
+    yield tp.sample((9, 4), (40, 4), (40, 4), data=[tp.data.between(-9, -8), tp.data.between(8, 9), None], **tiled)
+
+
+attention = tp.Spec(
+    name="attention",
+    operands=[tp.Operand(name, domain=(-2, 2)) for name in "qkv"],
+    attributes={"causal": tp.attributes.flag(), "scale": tp.attributes.number(0)},
+    output=_attended,
+    reference=lambda q, k, v, causal, scale: _weights(q, k, causal, scale) @ v,
+    budget=tp.budgets.Propagated(_attention_error, lambda q, k, v, **_: k.shape[-2]),
+    kernel=_attention_kernel,
+    torch=lambda q, k, v, causal, scale: torch_function("nn.functional.scaled_dot_product_attention")(
+        q, k, v, is_causal=causal, scale=_scale(q, scale)
+    ),
+    any_data=False,
+    samples=_attention_samples,
+)
+
+
+def _rotated_type(x: tp.TensorType, cos: tp.TensorType, sin: tp.TensorType, interleaved: bool) -> tp.TensorType:
+    if not x.ndim or x.shape[-1] % 2 or tp.broadcast(x, cos, sin).shape != x.shape:
+        raise tp.BadInput(f"needs an even last axis, and cos and sin that broadcast to it, not {x}, {cos} and {sin}")
+    return x
+
+
+def _turned(x: Any, interleaved: bool, join: Any) -> Any:
+    """Each pair (a, b) as (-b, a). A pair is two neighbours, or else the same place in the two halves."""
+    half = x.shape[-1] // 2
+    if interleaved:
+        return join([-x[..., 1::2, None], x[..., ::2, None]], -1).reshape(x.shape)
+    return join([-x[..., half:], x[..., :half]], -1)
+
+
+def _rope_kernel(x: tl.Tensor, cos: tl.Tensor, sin: tl.Tensor, interleaved: bool) -> Any:
+    at = np.arange(x.shape[-1])
+    partner = at ^ 1 if interleaved else np.roll(at, len(at) // 2)
+    signs = tl.constant("signs", np.sign(at - partner).astype(np.int32))
+
+    def body(*tiles: tl.Tile) -> tl.Tile:
+        own, other, cosine, sine, sign = (tile.to(tp.FP32) for tile in tiles)
+        return (own * cosine + other * sign * sine).to(x.dtype)
+
+    return tl.map(body, x, tl.move(x, [*[None] * (x.ndim - 1), partner]), cos, sin, signs)
+
+
+def _rope_samples(kind: tp.DType) -> Iterator[tp.Sample]:
+    for shape, options in one_shape(kind, 1):
+        even = (*shape[:-1], shape[-1] + shape[-1] % 2)
+        yield tp.sample(even, even[-2:], even[-2:], **options | {"data": [options.get("data"), None, None]})
+    yield tp.sample(RAGGED, (100,), (100,), interleaved=True, **TILED)
+    yield tp.sample(RAGGED, (100,), (100,), data=[tp.data.SUBNORMAL, None, None])
+
+
+rope = tp.Spec(
+    name="rope",
+    operands=[tp.Operand("x"), tp.Operand("cos", domain=(-1, 1)), tp.Operand("sin", domain=(-1, 1))],
+    attributes={"interleaved": tp.attributes.flag()},
+    output=_rotated_type,
+    reference=lambda x, cos, sin, interleaved: x * cos + _turned(x, interleaved, np.concatenate) * sin,
+    budget=tp.budgets.Propagated(
+        lambda r, x, cos, sin, interleaved: (
+            2 * r.u * (np.abs(x * cos) + np.abs(_turned(x, interleaved, np.concatenate) * sin))
+        )
+    ),
+    kernel=_rope_kernel,
+    torch=lambda x, cos, sin, interleaved: (
+        x.float() * cos + _turned(x.float(), interleaved, torch_function("cat")) * sin
+    ).to(x.dtype),
+    any_data=False,
+    samples=_rope_samples,
 )

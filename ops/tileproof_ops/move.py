@@ -1,118 +1,315 @@
+"""Operators that rearrange, pick or create elements."""
+
+import math
 from collections.abc import Iterator
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
 import tileproof as tp
 from tileproof import tl
-
-Pads: TypeAlias = tuple[tuple[int, int], ...]
-_MODES = ("constant", "reflect", "symmetric", "edge")
-
-
-def _check_pads(value: Any, x: tp.TensorType) -> Pads:
-    """(before, after) for each of the last axes; a negative amount crops."""
-    try:
-        pads = tuple((before.__index__(), after.__index__()) for before, after in value)
-    except (AttributeError, TypeError, ValueError):
-        raise tp.BadInput(f"{value!r} is not a list of (before, after) pairs of whole numbers") from None
-    if len(pads) > x.ndim:
-        raise tp.BadInput(f"{len(pads)} pairs for {x.ndim} axes")
-    return ((0, 0),) * (x.ndim - len(pads)) + pads
-
-
-def _padded(x: tp.TensorType, pads: Pads, mode: str, value: tp.Element) -> tp.TensorType:
-    for axis, (size, pair) in enumerate(zip(x.shape, pads, strict=True)):
-        left = size + sum(min(amount, 0) for amount in pair)
-        if left < 0:
-            raise tp.BadInput(f"pads {pair} crop more than the {size} elements of axis {axis}")
-        if left == 0 and mode != "constant" and max(pair) > 0:
-            raise tp.BadInput(f"{mode} padding has nothing to repeat on axis {axis}")
-    return tp.TensorType(tuple(size + sum(pair) for size, pair in zip(x.shape, pads, strict=True)), x.dtype)
-
-
-def _crop(x: Any, pads: Pads) -> Any:
-    pairs = zip(x.shape, pads, strict=True)
-    return x[(..., *(slice(-min(before, 0), size + min(after, 0)) for size, (before, after) in pairs))]
-
-
-def _pad(x: tp.Array, pads: Pads, mode: Any, value: tp.Element) -> Any:
-    if not x.ndim:
-        return x
-    options = {"constant_values": np.array(value.value, x.dtype)} if mode == "constant" else {}
-    return np.pad(_crop(x, pads), np.maximum(pads, 0), mode, **options)
-
-
-def _read_from(size: int, before: int, after: int, mode: str) -> Any:
-    """Where each position of a padded axis reads, or -1 for the constant."""
-    first, left = -min(before, 0), size + min(before, 0) + min(after, 0)
-    at = np.arange(-max(before, 0), left + max(after, 0))
-    if mode == "constant" or not at.size:
-        return np.where((at >= 0) & (at < left), first + at, -1)
-    if mode == "edge":
-        return first + at.clip(0, left - 1)
-    repeats_edge = mode == "symmetric"
-    period = max(2 * left - 2 + 2 * repeats_edge, 1)
-    return first + np.minimum(at % period, period - repeats_edge - at % period)
-
-
-def _pad_kernel(x: tl.Tensor, pads: Pads, mode: str, value: tp.Element) -> tl.Tensor:
-    return tl.move(x, [_read_from(size, *pair, mode) for size, pair in zip(x.shape, pads, strict=True)], value)
-
-
-def _torch_pad(x: Any, pads: Pads, mode: str, value: tp.Element) -> Any:
-    import torch
-
-    x, pads = _crop(x, pads), tuple((max(before, 0), max(after, 0)) for before, after in pads)
-    if mode == "constant":
-        if value.dtype.is_integer and float(value.value) != value.value:
-            raise tp.Unsupported("torch's pad takes its value as a float, which can't hold this integer")
-        return torch.nn.functional.pad(x, [amount for pair in pads[::-1] for amount in pair], value=value.value)
-    if mode == "symmetric":
-        raise tp.Unsupported("torch's pad has no symmetric mode")
-    # In these modes torch pads only the last axes of a batch, so each axis takes its turn there.
-    for axis, pair in enumerate(pads):
-        if mode == "reflect" and max(pair) >= x.shape[axis] and any(pair):
-            raise tp.Unsupported("torch's pad reflects by less than the size of the axis")
-        if any(pair):
-            rows = x.movedim(axis, -1)
-            flat = rows.reshape(-1, 1, rows.shape[-1])
-            padded = torch.nn.functional.pad(flat, pair, "replicate" if mode == "edge" else mode)
-            x = padded.reshape(*rows.shape[:-1], padded.shape[-1]).movedim(-1, axis)
-    return x.clone()
-
-
-def _samples(kind: tp.DType) -> Iterator[tp.Sample]:
-    ragged, tiled = tp.suites.RAGGED, tp.suites.TILED
-    fill = tp.suites.scalars(kind)[0]
-    for shape, options in tp.suites.shapes():
-        yield tp.sample(shape, pads=[(1, 2), (3, 5)][: len(shape)], value=fill, **options)
-    for mode in _MODES:
-        yield tp.sample(
-            ragged, pads=[(2, 3), (5, 34)], mode=mode, data=tp.data.SPECIAL, smoke=mode == "reflect", **tiled
-        )
-        yield tp.sample(ragged, pads=[(-3, 2), (4, -35)], mode=mode, **tiled)
-        yield tp.sample(ragged, pads=[(0, 1)], mode=mode, **tiled)
-        yield tp.sample((3, 1, 5), pads=[(7, 8), (2, 1), (0, 0)], mode=mode)
-        yield tp.sample((2, 3, 4, 5, 6), pads=[(1, 0), (0, 0), (0, 0), (0, 0), (2, 2)], mode=mode)
-    yield tp.sample(ragged, pads=[(-37, 2), (0, 0)])
-    for value in (-np.inf, np.nan, -0.0) if kind.is_float else (kind.min, 1):
-        yield tp.sample(ragged, pads=[(0, 3), (1, 0)], value=value, **tiled)
-
-
-pad = tp.Spec(
-    name="pad",
-    operands=[tp.Operand("x")],
-    dtypes=tp.NUMBERS,
-    attributes={
-        "pads": tp.attributes.Attribute([(1, 2)], _check_pads, required=True),
-        "mode": tp.attributes.choice(*_MODES),
-        "value": tp.attributes.element(0),
-    },
-    output=_padded,
-    reference=_pad,
-    budget=tp.budgets.Exact(signed_zero=True),
-    kernel=_pad_kernel,
-    torch=_torch_pad,
-    samples=_samples,
+from tileproof_ops.shared import (
+    ALONG_AXIS,
+    EVERY_TYPE,
+    EXACT,
+    INDEX_TYPES,
+    MOVED,
+    RAGGED,
+    TILED,
+    check_indices,
+    from_the_end,
+    one_shape,
+    positions,
+    torch_function,
 )
+
+Axes = tuple[int, ...]
+_X, _INDICES = tp.Operand("x"), tp.Operand("indices", dtypes=INDEX_TYPES, data=ALONG_AXIS)
+
+
+def _moving(name: str, **fields: Any) -> tp.Spec:
+    return tp.Spec(name=name, **{"operands": [_X], "dtypes": EVERY_TYPE, "budget": MOVED} | fields)
+
+
+def _check_order(value: Any, x: tp.TensorType) -> Axes:
+    """By default the axes are reversed."""
+    if value is None:
+        return tuple(range(x.ndim))[::-1]
+    given = tuple(map(tp.attributes.whole_number, value if isinstance(value, tuple | list) else [value]))
+    order = tuple(axis + x.ndim * (axis < 0) for axis in given)
+    if sorted(order) != list(range(x.ndim)):
+        raise tp.BadInput(f"{value} is not an order of {x.ndim} axes")
+    return order
+
+
+def _transpose_samples(kind: tp.DType) -> Iterator[tp.Sample]:
+    yield from (tp.sample(shape, **options) for shape, options in one_shape(kind))
+    for order in ((0, 1, 3, 2), (0, 2, 1, 3), (2, 3, 0, 1), (1, 3, 0, 2), (0, 1, 2, 3)):
+        yield tp.sample((3, 5, 9, 35), order=order, **TILED)
+
+
+transpose = _moving(
+    "transpose",
+    attributes={"order": tp.attributes.Attribute(None, _check_order)},
+    output=lambda x, order: tp.TensorType(tuple(x.shape[axis] for axis in order), x.dtype),
+    reference=lambda x, order: x.transpose(order),
+    kernel=tl.transpose,
+    torch=lambda x, order: x.permute(order).contiguous(),
+    samples=_transpose_samples,
+)
+
+
+def _with_size(shape: tp.Shape, axis: Axes, *sizes: int) -> tp.Shape:
+    if not axis:
+        raise tp.BadInput("a scalar has no axis")
+    return (*shape[: axis[0]], *sizes, *shape[axis[0] + 1 :])
+
+
+def _joined(*parts: tp.TensorType, axis: Axes) -> tp.TensorType:
+    if any(
+        part.ndim != parts[0].ndim or _with_size(part.shape, axis) != _with_size(parts[0].shape, axis) for part in parts
+    ):
+        raise tp.BadInput(f"{', '.join(map(str, parts))} differ on another axis than {axis[0]}")
+    return tp.TensorType(_with_size(parts[0].shape, axis, sum(part.shape[axis[0]] for part in parts)), parts[0].dtype)
+
+
+def _concat_samples(kind: tp.DType) -> Iterator[tp.Sample]:
+    yield from (tp.sample(shape, (*shape[:-1], 5), axis=-1, **options) for shape, options in one_shape(kind, 1))
+    yield tp.sample(RAGGED, (0, 100), (1, 100), (9, 100), **TILED)
+    yield tp.sample((3, 5, 9), (3, 2, 9), axis=1)
+    yield tp.sample(RAGGED)
+
+
+concat = _moving(
+    "concat",
+    operands=[tp.Operand("x", variadic=True)],
+    attributes={"axis": tp.attributes.axis(0)},
+    output=_joined,
+    reference=lambda *parts, axis: np.concatenate(parts, *axis),
+    kernel=lambda *parts, axis: tl.concat(parts, *axis),
+    torch=lambda *parts, axis: torch_function("cat")(parts, *axis),
+    shapes_for=lambda shape: [shape, shape],
+    samples=_concat_samples,
+)
+
+
+def _expanded(x: tp.TensorType, shape: tp.Shape) -> tp.TensorType:
+    return tp.broadcast(x, tp.TensorType(shape, x.dtype))
+
+
+def _expand_samples(kind: tp.DType) -> Iterator[tp.Sample]:
+    for shape, options in one_shape(kind):
+        yield tp.sample(shape[-1:], shape=shape, **options)
+        yield tp.sample((*shape[:-1], 1), shape=shape, **options | {"smoke": False})
+    yield tp.sample((), shape=(3, 5, 40))
+
+
+expand = _moving(
+    "expand",
+    attributes={"shape": tp.attributes.shape((2, 1, 1))},
+    output=_expanded,
+    reference=lambda x, shape: np.broadcast_to(x, np.broadcast_shapes(x.shape, shape)),
+    kernel=lambda x, shape: tl.map(lambda tile: tile, x, shape=shape),
+    torch=lambda x, shape: x.expand(np.broadcast_shapes(x.shape, shape)).clone(),
+    samples=_expand_samples,
+)
+
+
+def _gathered(x: tp.TensorType, indices: tp.TensorType, axis: Axes, clamp: bool) -> tp.TensorType:
+    shape = _with_size(x.shape, axis, *indices.shape)
+    if indices.size and not x.shape[axis[0]]:
+        raise tp.BadInput("the axis is empty, so every index is out of range")
+    return tp.TensorType(shape, x.dtype)
+
+
+def _in_range(x: tp.Array, indices: tp.Array, *_: Any, axis: Axes, clamp: bool = False, **__: Any) -> None:
+    if not clamp:
+        check_indices(indices, x.shape[axis[0]], f"axis {axis[0]}")
+
+
+def _gather(x: tp.Array, indices: tp.Array, axis: Axes, clamp: bool) -> Any:
+    size = x.shape[axis[0]]
+    return x.take(indices.astype(np.int64).clip(-size, size - 1), *axis)
+
+
+def _gather_kernel(x: tl.Tensor, indices: tl.Tensor, axis: Axes, clamp: bool) -> Any:
+    size = x.shape[axis[0]]
+
+    def position(index: tl.Tile) -> tl.Tile:
+        inside = tl.maximum(tl.minimum(index, max(size - 1, 0)), max(-size, index.dtype.min)) if clamp else index
+        return from_the_end(inside, size)
+
+    rows = x.reshape((math.prod(x.shape[: axis[0]]), size, math.prod(x.shape[axis[0] + 1 :])))
+    rows = rows.reshape(rows.shape[:2]) if rows.shape[2] == 1 else rows
+    return tl.move(rows, [None, tl.map(position, indices.reshape((indices.size,))), None][: rows.ndim])
+
+
+def _torch_gather(x: Any, indices: Any, axis: Axes, clamp: bool) -> Any:
+    size = x.shape[axis[0]]
+    positions = indices.long().clamp(-size, size - 1).flatten() % max(size, 1)
+    return x.index_select(*axis, positions).reshape(_with_size(x.shape, axis, *indices.shape))
+
+
+def _gather_samples(kind: tp.DType) -> Iterator[tp.Sample]:
+    for shape, options in one_shape(kind, 1):
+        for axis in {0, len(shape) - 1}:
+            yield tp.sample(shape, (shape[axis] * 5 // 4,), axis=axis, **options | {"smoke": "data" in options})
+    for indices in ((), (2, 3), tp.TensorType((41,), tp.INT64), tp.TensorType((41,), tp.UINT32)):
+        yield tp.sample((3, 9, 35), indices, axis=1, **TILED)
+    yield tp.sample(RAGGED, (50,), data=[None, tp.data.between(-99, 99)], clamp=True, **TILED)
+
+
+gather = _moving(
+    "gather",
+    operands=[_X, _INDICES],
+    attributes={"axis": tp.attributes.axis(0), "clamp": tp.attributes.flag()},
+    output=_gathered,
+    validate=_in_range,
+    reference=_gather,
+    kernel=_gather_kernel,
+    torch=_torch_gather,
+    shapes_for=lambda shape: [shape, shape[:1]],
+    samples=_gather_samples,
+)
+
+
+def check_along(x: tp.TensorType, indices: tp.TensorType, axis: Axes) -> None:
+    others = zip(_with_size(indices.shape, axis), _with_size(x.shape, axis), strict=False)
+    if indices.ndim != x.ndim or any(mine > theirs for mine, theirs in others):
+        raise tp.BadInput(f"indices ({indices}) must have the rank of {x}, and be no larger off axis {axis[0]}")
+    if indices.size and not x.size:
+        raise tp.BadInput("the axis is empty, so every index is out of range")
+
+
+def flat_positions(x: tl.Tensor, indices: tl.Tensor, axis: int) -> Any:
+    """For each index along `axis`, the position in the flattened `x` that it names."""
+    # The other axes add a constant for what comes before the axis, and one for what comes after it.
+    strides = np.cumprod([1, *x.shape[:0:-1]])[::-1]
+    offsets = [np.arange(size) * stride for size, stride in zip(indices.shape, strides, strict=True)]
+    before, after = (
+        sum(np.ix_(*part), np.zeros((), int)).astype(np.int32) for part in (offsets[:axis], offsets[axis + 1 :])
+    )
+    operands = (
+        indices.reshape((before.size, indices.shape[axis], after.size)),
+        tl.constant("before", before.reshape(before.size, 1, 1)),
+        tl.constant("after", after.reshape(1, 1, after.size)),
+    )
+    size, stride = x.shape[axis], int(strides[axis])
+    if after.size == 1:
+        operands = (
+            operands[0].reshape(operands[0].shape[:2]),
+            operands[1].reshape((before.size, 1)),
+            operands[2].reshape((1, 1)),
+        )
+    return tl.map(lambda index, before, after: from_the_end(index, size) * stride + before + after, *operands)
+
+
+def gather_along(x: tl.Tensor, indices: tl.Tensor, axis: int) -> tl.Tensor:
+    return tl.move(x.reshape((x.size,)), [flat_positions(x, indices, axis)]).reshape(indices.shape)
+
+
+def _picked(x: tp.TensorType, indices: tp.TensorType, axis: Axes) -> tp.TensorType:
+    check_along(x, indices, axis)
+    return tp.TensorType(indices.shape, x.dtype)
+
+
+def _gather_elements(x: tp.Array, indices: tp.Array, axis: Axes) -> Any:
+    corner = x[tuple(slice(None if at in axis else size) for at, size in enumerate(indices.shape))]
+    return np.take_along_axis(corner, indices.astype(np.int64), *axis)
+
+
+def along_samples(kind: tp.DType) -> Iterator[tuple[tp.Shape, tp.Shape, dict[str, Any]]]:
+    for shape, options in one_shape(kind, 1):
+        for axis in {0, len(shape) - 1}:
+            yield shape, shape, options | {"axis": axis, "smoke": "data" in options}
+    yield (3, 9, 35), (2, 11, 33), {"axis": 1, **TILED}
+
+
+gather_elements = _moving(
+    "gather_elements",
+    operands=[_X, _INDICES],
+    attributes={"axis": tp.attributes.axis(0)},
+    output=_picked,
+    validate=_in_range,
+    reference=_gather_elements,
+    kernel=lambda x, indices, axis: gather_along(x, indices, *axis),
+    torch=lambda x, indices, axis: x.gather(*axis, indices.long() % max(x.shape[axis[0]], 1)),
+    samples=lambda kind: (tp.sample(shape, indices, **options) for shape, indices, options in along_samples(kind)),
+)
+
+
+def _within_the_classes(indices: tp.Array, classes: int, to: tp.DType) -> None:
+    if ((indices < 0) | (indices >= classes)).any():
+        raise tp.BadInput(f"an index is out of range for {classes} classes")
+
+
+def _one_hot_type(indices: tp.TensorType, classes: int, to: tp.DType) -> tp.TensorType:
+    if classes < 1:
+        raise tp.BadInput("needs at least one class")
+    return tp.TensorType((*indices.shape, classes), to)
+
+
+def _one_hot_kernel(indices: tl.Tensor, classes: int, to: tp.DType) -> Any:
+    column = indices.reshape((indices.size, 1))
+    return tl.map(lambda index, at: (index.to(tp.INT32) == at).to(to), column, positions((1, classes), 1))
+
+
+def _one_hot_samples(kind: tp.DType) -> Iterator[tp.Sample]:
+    for shape, options in tp.suites.shapes():
+        yield tp.sample(shape[:-1], classes=max((1, *shape[-1:])), **options)
+    yield from (tp.sample((37,), classes=100, to=to, **TILED) for to in (tp.FP16, tp.INT32, tp.BOOL))
+
+
+one_hot = tp.Spec(
+    name="one_hot",
+    operands=[
+        tp.Operand(
+            "indices", data=tp.data.Data("", lambda request: request.uniform(0, request.attributes["classes"] - 1))
+        )
+    ],
+    dtypes=tp.INTEGERS,
+    attributes={
+        "classes": tp.attributes.Attribute(10, lambda value, _: tp.attributes.whole_number(value), required=True),
+        "to": tp.attributes.Attribute(tp.INT64, lambda value, _: tp.dtype(value)),
+    },
+    output=_one_hot_type,
+    validate=_within_the_classes,
+    reference=lambda indices, classes, to: (indices[..., None] == np.arange(classes)).astype(np.int64),
+    budget=EXACT,
+    kernel=_one_hot_kernel,
+    torch=lambda indices, classes, to: torch_function("nn.functional.one_hot")(indices.long(), classes).to(
+        tp.torch_dtype(to)
+    ),
+    samples=_one_hot_samples,
+)
+
+
+def _triangle(name: str, lower: bool) -> tp.Spec:
+    def output(x: tp.TensorType, diagonal: int) -> tp.TensorType:
+        if x.ndim < 2:
+            raise tp.BadInput(f"needs at least two axes, and {x} has {x.ndim}")
+        return x
+
+    def kernel(x: tl.Tensor, diagonal: int) -> Any:
+        def body(tile: tl.Tile, row: tl.Tile, column: tl.Tile) -> tl.Tile:
+            offset, limit = column - row, max(min(diagonal, x.shape[-1]), -x.shape[-2])
+            return tl.where(offset <= limit if lower else offset >= limit, tile, 0)
+
+        return tl.map(body, x, positions(x.shape[-2:], 0), positions(x.shape[-2:], 1))
+
+    def samples(kind: tp.DType) -> Iterator[tp.Sample]:
+        yield from (tp.sample(shape, **options) for shape, options in one_shape(kind, 2))
+        yield from (tp.sample(RAGGED, diagonal=diagonal, **TILED) for diagonal in (-40, -3, 1, 70, 100))
+
+    return _moving(
+        name,
+        attributes={"diagonal": tp.attributes.integer(0)},
+        output=output,
+        reference=lambda x, diagonal: getattr(np, name)(x, diagonal),
+        kernel=kernel,
+        torch=lambda x, diagonal: getattr(x, name)(diagonal),
+        samples=samples,
+    )
+
+
+tril, triu = _triangle("tril", lower=True), _triangle("triu", lower=False)

@@ -1,13 +1,19 @@
+"""Operators that scale each row by a statistic of its own."""
+
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 import tileproof as tp
 from tileproof import tl
+from tileproof_ops.reduce import Axes, Rounding, axes_before, count, exact_mean, mean_error, mean_of, variance_error
+from tileproof_ops.shared import BOUNDED, RAGGED, TILED, torch_function
 
 
-def _softmax(x: tp.Array, axis: tuple[int, ...]) -> Any:
+def _softmax(x: tp.Array, axis: Axes) -> Any:
     weights = np.exp(x - x.max(axis, keepdims=True, initial=-np.inf))
     return weights / weights.sum(axis, keepdims=True)
 
@@ -18,22 +24,21 @@ def _softmax_body(x: tl.Tile) -> tl.Tile:
     return (weights / tl.sum(weights)).to(x.dtype)
 
 
-def _torch_softmax(x: Any, axis: tuple[int, ...]) -> Any:
+def _torch_along(name: str, x: Any, axis: Axes) -> Any:
     if len(axis) == 1:
-        return x.softmax(axis[0])
+        return getattr(x, name)(axis[0])
     # torch's takes one axis, so several are brought to the end and merged.
     last = tuple(range(x.ndim - len(axis), x.ndim))
     moved = x.movedim(axis, last)
-    return moved[..., None].flatten(x.ndim - len(axis)).softmax(-1).reshape(moved.shape).movedim(last, axis)
+    return getattr(moved[..., None].flatten(x.ndim - len(axis)), name)(-1).reshape(moved.shape).movedim(last, axis)
 
 
 def _samples(kind: tp.DType) -> Iterator[tp.Sample]:
     yield from tp.suites.rows(kind)
-    ragged, tiled = tp.suites.RAGGED, tp.suites.TILED
     masked = tp.data.Data("masked", lambda request: tp.data.planted(request, np.array([-np.inf]), 3))
-    yield tp.sample(ragged, data=masked, smoke=True, **tiled)
-    yield tp.sample(ragged, data=tp.data.between(-100, 100), **tiled)
-    yield tp.sample(ragged, data=tp.data.between(1000, 1010), **tiled)
+    yield tp.sample(RAGGED, data=masked, smoke=True, **TILED)
+    yield tp.sample(RAGGED, data=tp.data.between(-100, 100), **TILED)
+    yield tp.sample(RAGGED, data=tp.data.between(1000, 1010), **TILED)
 
 
 softmax = tp.Spec(
@@ -43,8 +48,125 @@ softmax = tp.Spec(
     reference=_softmax,
     budget=tp.budgets.Softmax(),
     kernel=lambda x, axis: tl.rows(_softmax_body, x, axis=axis),
-    torch=_torch_softmax,
-    batch_axes=lambda x, axis: min(axis, default=0),
+    torch=partial(_torch_along, "softmax"),
+    batch_axes=axes_before,
     samples=_samples,
-    equivalent_faults={"saturation in place of infinity": "no result is above 1"},
+    equivalent_faults=BOUNDED,
 )
+
+
+def _log_softmax(x: tp.Array, axis: Axes) -> Any:
+    shifted = x - x.max(axis, keepdims=True, initial=-np.inf)
+    return shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))
+
+
+def _log_softmax_body(x: tl.Tile) -> tl.Tile:
+    wide = x.to(tp.FP32)
+    shifted = wide - tl.max(wide)
+    return (shifted - tl.log(tl.sum(tl.exp(shifted)))).to(x.dtype)
+
+
+def _log_softmax_error(r: Rounding, x: tp.Array, axis: Axes) -> Any:
+    """The logarithm turns the sum's relative error into an absolute one. x - (max + log) is right too."""
+    most = x.max(axis, keepdims=True, initial=-np.inf)
+    weights = np.exp(x - most)
+    of_the_sum = r.sum(weights, axis) / weights.sum(axis, keepdims=True)
+    error = of_the_sum + r.u * (8 + 8 * np.log(count(x, axis) + 1) + 3 * np.abs(r.g) + np.abs(most))
+    return np.where(np.isfinite(r.g), r.unless_overflow(error, -r.g), 0)
+
+
+log_softmax = tp.Spec(
+    name="log_softmax",
+    operands=[tp.Operand("x")],
+    attributes={"axis": tp.attributes.axes(-1)},
+    reference=_log_softmax,
+    budget=tp.budgets.Propagated(_log_softmax_error),
+    kernel=lambda x, axis: tl.rows(_log_softmax_body, x, axis=axis),
+    torch=partial(_torch_along, "log_softmax"),
+    batch_axes=axes_before,
+    samples=_samples,
+)
+
+
+def _norm(name: str, parameters: list[str], centred: bool) -> tp.Spec:
+    """(x - mean) / sqrt(variance + eps) * weight + bias; the mean is 0 unless `centred`.
+
+    The weight and the bias have the sizes of the normalised axes.
+    """
+
+    def output(x: tp.TensorType, *given: tp.TensorType | None, axis: Axes, eps: float) -> tp.TensorType:
+        wanted = tp.TensorType(tuple(x.shape[at] for at in axis), x.dtype)
+        for label, each in zip(parameters, given, strict=True):
+            if each is not None and each.shape != wanted.shape:
+                raise tp.BadInput(f"{label} must be {wanted}, not {each}")
+        return x
+
+    def lined_up(x: Any, given: tuple[Any, ...], axis: Axes) -> list[Any]:
+        """The weight and the bias, shaped to broadcast against `x`."""
+        shape = tuple(size if at in axis else 1 for at, size in enumerate(x.shape))
+        return [None if each is None else each.reshape(shape) for each in (*given, None)[:2]]
+
+    def reference(x: tp.Array, *given: Any, axis: Axes, eps: float) -> Any:
+        weight, bias = lined_up(x, given, axis)
+        deviation = x - exact_mean(x, axis) if centred else x
+        normal = deviation / np.sqrt(exact_mean(np.square(deviation), axis) + eps)
+        return normal * (1 if weight is None else weight) + (0 if bias is None else bias)
+
+    def error(r: Rounding, x: tp.Array, *given: Any, axis: Axes, eps: float) -> Any:
+        """x / sigma - mean / sigma is right too, and cancels."""
+        weight, bias = lined_up(x, given, axis)
+        deviation = x - exact_mean(x, axis) if centred else x
+        spread = exact_mean(np.square(deviation), axis) + eps
+        of_spread = variance_error(r, x, axis) if centred else mean_error(r, np.square(x), axis)
+        of_deviation = mean_error(r, x, axis) + 4 * r.u * (np.abs(x) + np.abs(x - deviation)) if centred else 0
+        normal = (of_deviation + np.abs(deviation) * (of_spread / spread + 12 * r.u)) / np.sqrt(spread)
+        size = 1 if weight is None else np.abs(weight)
+        total = (normal + r.compute.smallest_subnormal) * size + (0 if bias is None else 2 * r.u * np.abs(bias))
+        return np.where(np.isinf(of_spread) & np.isfinite(x).all(axis, keepdims=True), np.inf, total)
+
+    def kernel(x: tl.Tensor, *given: tl.Tensor | None, axis: Axes, eps: float) -> Any:
+        weight, bias = lined_up(x, given, axis)
+
+        def body(tile: tl.Tile, *rest: tl.Tile) -> tl.Tile:
+            wide, n = tile.to(tp.FP32), count(x, axis)
+            deviation = wide - mean_of(wide, n) if centred else wide
+            result = deviation / tl.sqrt(mean_of(deviation * deviation, n) + eps)
+            result = result if weight is None else result * rest[0].to(tp.FP32)
+            return (result if bias is None else result + rest[-1].to(tp.FP32)).to(x.dtype)
+
+        return tl.rows(body, x, *filter(None, (weight, bias)), axis=axis)
+
+    def torch(x: Any, *given: Any, axis: Axes, eps: float) -> Any:
+        """torch's normalises the last axes, and at least one."""
+        last = tuple(range(x.ndim - len(axis), x.ndim))
+        moved, given = x.movedim(axis, last)[..., None], tuple(g if g is None else g[..., None] for g in given)
+        result = torch_function(f"nn.functional.{name}")(moved, moved.shape[x.ndim - len(axis) :], *given, eps=eps)
+        return result[..., 0].movedim(last, axis)
+
+    def samples(kind: tp.DType) -> Iterator[tp.Sample]:
+        for each in tp.suites.rows(kind):
+            shape: Any = each.operands[0]
+            sizes = tuple(shape[at] for at in np.atleast_1d(each.attributes["axis"])) if shape else ()
+            data = [each.data, *[None] * len(parameters)] if isinstance(each.data, tp.data.Data) else None
+            yield replace(each, operands=(shape, *[sizes] * len(parameters)), data=data)
+        yield tp.sample(RAGGED, eps=0.5, **TILED)
+        yield tp.sample(RAGGED, (100,), data=[None, tp.data.SPECIAL], **TILED)
+
+    return tp.Spec(
+        name=name,
+        operands=[tp.Operand("x"), *(tp.Operand(each, optional=True) for each in parameters)],
+        attributes={"axis": tp.attributes.axes(-1), "eps": tp.attributes.number(1e-5)},
+        output=output,
+        reference=reference,
+        budget=tp.budgets.Propagated(error),
+        kernel=kernel,
+        torch=torch,
+        batch_axes=lambda x, *_, axis, eps: axis[0] if axis == tuple(range(x.ndim))[-len(axis) :] and axis else 0,
+        shapes_for=lambda shape: [shape, *[shape[-1:]] * len(parameters)],
+        any_data=False,
+        samples=samples,
+    )
+
+
+layer_norm = _norm("layer_norm", ["weight", "bias"], centred=True)
+rms_norm = _norm("rms_norm", ["weight"], centred=False)

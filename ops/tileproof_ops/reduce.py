@@ -1,36 +1,318 @@
-from collections.abc import Iterator
+"""Reductions, scans and sorts."""
+
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
+
+import numpy as np
 
 import tileproof as tp
 from tileproof import tl
+from tileproof_ops.move import gather_along
+from tileproof_ops.shared import EXACT, RAGGED, TILED, positions
+
+Axes = tuple[int, ...]
+Rounding = tp.budgets.Rounding
 
 
-def _reduced(x: tp.TensorType, axis: tuple[int, ...], keepdims: bool) -> tp.TensorType:
+def count(x: Any, axis: Axes) -> int:
+    return math.prod(x.shape[at] for at in axis)
+
+
+def axes_before(*_: Any, axis: Axes, **__: Any) -> int:
+    return min(axis, default=0)
+
+
+def _reduced(x: tp.TensorType, axis: Axes, keepdims: bool, **_: Any) -> tp.TensorType:
     shape = tuple(1 if at in axis else size for at, size in enumerate(x.shape) if keepdims or at not in axis)
     return tp.TensorType(shape, x.dtype)
 
 
-def _samples(kind: tp.DType) -> Iterator[tp.Sample]:
-    yield from tp.suites.rows(kind)
-    yield tp.sample(tp.suites.RAGGED, **tp.suites.TILED)
-    yield tp.sample((3, 9, 33), axis=1, keepdims=True)
+def _samples(kind: tp.DType, several_axes: bool = True, **attributes: Any) -> Iterator[tp.Sample]:
+    yield from tp.suites.rows(kind, several_axes, **attributes)
+    yield tp.sample(RAGGED, **TILED, **attributes)
+    yield tp.sample((3, 9, 33), axis=1, keepdims=True, **attributes)
 
 
-def _sum_kernel(x: tl.Tensor, axis: tuple[int, ...], keepdims: bool) -> Any:
-    return tl.rows(lambda tile: tl.sum(tile.to(x.dtype.accumulator)).to(x.dtype), x, axis=axis)
+def _reduction(name: str, body: Callable[..., tl.Tile], torch: Callable[..., Any], **fields: Any) -> tp.Spec:
+    """`body` takes a row's tile in the accumulator's type, and the number of its elements."""
+
+    def kernel(x: tl.Tensor, axis: Axes, keepdims: bool, **more: Any) -> Any:
+        return tl.rows(
+            lambda tile: body(tile.to(x.dtype.accumulator), count(x, axis), **more).to(x.dtype), x, axis=axis
+        )
+
+    def torch_form(x: Any, axis: Axes, keepdims: bool, **more: Any) -> Any:
+        # To torch, no axes means all of them.
+        return torch(x, axis, keepdims, **more) if axis else torch(x[..., None], (-1,), False, **more)
+
+    attributes = {"axis": tp.attributes.axes(None), "keepdims": tp.attributes.flag(), **fields.pop("attributes", {})}
+    fields = {"operands": [tp.Operand("x")], "dtypes": tp.NUMBERS, "samples": _samples} | fields
+    return tp.Spec(
+        name=name,
+        attributes=attributes,
+        output=_reduced,
+        kernel=kernel,
+        torch=torch_form,
+        batch_axes=axes_before,
+        **fields,
+    )
 
 
-reduce_sum = tp.Spec(
-    name="reduce_sum",
-    operands=[tp.Operand("x")],
-    dtypes=tp.NUMBERS,
-    attributes={"axis": tp.attributes.axes(None), "keepdims": tp.attributes.flag()},
-    output=_reduced,
+reduce_sum = _reduction(
+    "reduce_sum",
+    lambda x, n: tl.sum(x),
+    lambda x, axis, keepdims: x.sum(axis, keepdims, dtype=x.dtype),
     reference=lambda x, axis, keepdims: x.sum(axis, x.dtype, keepdims=keepdims),
     budget=tp.budgets.Sum(),
-    kernel=_sum_kernel,
-    # To torch, no axes means all of them.
-    torch=lambda x, axis, keepdims: x.sum(axis, keepdims, dtype=x.dtype) if axis else x.clone(),
-    batch_axes=lambda x, axis, keepdims: min(axis, default=0),
-    samples=_samples,
+)
+
+
+def mean_of(x: tl.Tile, n: int) -> tl.Tile:
+    return tl.sum(x) / n
+
+
+def exact_mean(x: tp.Array, axis: Axes) -> Any:
+    return x.sum(axis, keepdims=True) / count(x, axis)
+
+
+def mean_error(r: Rounding, x: tp.Array, axis: Axes) -> Any:
+    return r.sum(x, axis) / max(count(x, axis), 1) + 2 * r.u * np.abs(exact_mean(x, axis))
+
+
+def variance_error(r: Rounding, x: tp.Array, axis: Axes) -> Any:
+    """An error d in the mean adds d² in two passes, and up to 2·d·sigma in Welford's single pass."""
+    squares, drift = np.square(x - exact_mean(x, axis)), mean_error(r, x, axis)
+    variance = exact_mean(squares, axis)
+    drift = drift + 2 * r.u * np.sqrt(exact_mean(np.square(x), axis))
+    error = r.sum(squares, axis) / max(count(x, axis), 1) + drift * (drift + 2 * np.sqrt(variance)) + 6 * r.u * variance
+    return np.where(np.isinf(drift), np.inf, r.unless_overflow(error, 4 * np.square(x).sum(axis, keepdims=True)))
+
+
+reduce_mean = _reduction(
+    "reduce_mean",
+    mean_of,
+    lambda x, axis, keepdims: x.mean(axis, keepdims),
+    dtypes=tp.FLOATS,
+    reference=lambda x, axis, keepdims: x.sum(axis, keepdims=keepdims) / count(x, axis),
+    budget=tp.budgets.Propagated(lambda r, x, axis, keepdims: mean_error(r, x, axis).reshape(r.g.shape)),
+)
+
+
+def _variance_body(x: tl.Tile, n: int, correction: int) -> tl.Tile:
+    centred = x - mean_of(x, n)
+    return tl.sum(centred * centred) / max(n - correction, 0)
+
+
+def _variance(x: tp.Array, axis: Axes, keepdims: bool, correction: int) -> Any:
+    return np.square(x - exact_mean(x, axis)).sum(axis, keepdims=keepdims) / np.float64(
+        max(count(x, axis) - correction, 0)
+    )
+
+
+def _variance_error(r: Rounding, x: tp.Array, axis: Axes, keepdims: bool, correction: int) -> Any:
+    return variance_error(r, x, axis).reshape(r.g.shape) * count(x, axis) / max(count(x, axis) - correction, 1)
+
+
+variance = _reduction(
+    "variance",
+    _variance_body,
+    lambda x, axis, keepdims, correction: x.var(axis, keepdim=keepdims, correction=correction),
+    dtypes=tp.FLOATS,
+    attributes={"correction": tp.attributes.integer(0)},
+    reference=_variance,
+    budget=tp.budgets.Propagated(_variance_error),
+    samples=lambda kind: [*_samples(kind), tp.sample(RAGGED, axis=1, correction=1, **TILED)],
+)
+
+
+def _product_error(r: Rounding, x: tp.Array, axis: Axes, keepdims: bool) -> Any:
+    """Each factor rounds once. The large ones alone may overflow, and magnify an underflow of the others."""
+    if x.dtype.kind != "f":
+        return None
+    growth = np.where(np.isfinite(x), np.maximum(np.abs(x), 1), 1).prod(axis, keepdims=keepdims)
+    decay = np.where(x != 0, np.minimum(np.abs(x), 1), 1).prod(axis, keepdims=keepdims)
+    underflows = decay < r.compute.smallest_normal
+    error = count(x, axis) * (r.u * np.abs(r.g) + underflows * r.compute.smallest_subnormal * growth)
+    return np.where(underflows & np.isinf(x).any(axis, keepdims=keepdims), np.inf, r.unless_overflow(error, growth))
+
+
+def _torch_prod(x: Any, axis: Axes, keepdims: bool) -> Any:
+    wide = x.float() if x.is_floating_point() else x  # in 16 bits, torch would round every partial product
+    for at in sorted(axis, reverse=True):
+        wide = wide.prod(at, keepdims, dtype=wide.dtype)
+    return wide.to(x.dtype)
+
+
+def _factors(request: tp.data.Request) -> tp.Array:
+    """Floats near 1 or -1, and odd integers: a long product of others is 0."""
+    if not request.tensor.dtype.is_float:
+        return request.ordinary() | 1
+    return np.asarray(
+        request.stream.uniform(0.95, 1.05, request.tensor.size)
+        * (1 - 2 * request.stream.integers(0, 1, request.tensor.size))
+    )
+
+
+reduce_prod = _reduction(
+    "reduce_prod",
+    lambda x, n: tl.prod(x),
+    _torch_prod,
+    operands=[tp.Operand("x", data=tp.data.Data("", _factors))],
+    reference=lambda x, axis, keepdims: x.prod(axis, x.dtype, keepdims=keepdims),
+    budget=tp.budgets.Propagated(_product_error),
+)
+
+
+def _extreme(name: str, body: Any, function: np.ufunc, sign: int) -> tp.Spec:
+    """Over nothing, the result is the identity: an infinity, or the type's limit."""
+
+    def reference(x: tp.Array, axis: Axes, keepdims: bool) -> Any:
+        kind = tp.dtype(x.dtype)
+        identity = -sign * np.inf if kind.is_float else kind.min if sign > 0 else kind.max
+        return function.reduce(x, axis, keepdims=keepdims, initial=identity)
+
+    def torch(x: Any, axis: Axes, keepdims: bool) -> Any:
+        if not count(x, axis):
+            raise tp.Unsupported("torch finds no extreme among no elements")
+        return (x.amax if sign > 0 else x.amin)(axis, keepdims)
+
+    return _reduction(name, lambda x, n: body(x), torch, reference=reference, budget=EXACT)
+
+
+reduce_max, reduce_min = _extreme("reduce_max", tl.max, np.maximum, 1), _extreme("reduce_min", tl.min, np.minimum, -1)
+
+
+def _along_one_axis(name: str, **fields: Any) -> tp.Spec:
+    attributes = {"axis": tp.attributes.axis(-1), **fields.pop("attributes", {})}
+    fields = {"samples": partial(tp.suites.rows, several_axes=False), "budget": tp.budgets.AnyOfEqual()} | fields
+    return tp.Spec(
+        name=name,
+        operands=[tp.Operand("x")],
+        dtypes=tp.NUMBERS,
+        attributes=attributes,
+        batch_axes=axes_before,
+        **fields,
+    )
+
+
+def _arg_extreme(name: str, extreme: Any) -> tp.Spec:
+    """The first such position, where NaN counts as the extreme."""
+
+    def output(x: tp.TensorType, axis: Axes, keepdims: bool) -> tp.TensorType:
+        if not count(x, axis):
+            raise tp.BadInput("the axis is empty")
+        return tp.TensorType(_reduced(x, axis, keepdims).shape, tp.INT64)
+
+    def body(x: tl.Tile, at: tl.Tile) -> tl.Tile:
+        hit = (x == extreme(x)) | (x != x) if x.dtype.is_float else x == extreme(x)
+        return tl.min(tl.where(hit, at, at.dtype.max)).to(tp.INT64)
+
+    def kernel(x: tl.Tensor, axis: Axes, keepdims: bool) -> Any:
+        x, (along,) = (x, axis) if axis else (x.reshape((1,)), (0,))
+        # PyPTO finds the least only of floats, and fp32 counts exactly up to 2^24.
+        counter = tp.FP32 if x.shape[along] <= 2**24 else tp.INT32
+        return tl.rows(lambda x, at: body(x, at.to(counter)), x, positions(x.shape, along), axis=[along])
+
+    def samples(kind: tp.DType) -> Iterator[tp.Sample]:
+        for each in _samples(kind, several_axes=False):
+            shape: Any = each.operands[0]
+            if not shape or shape[each.attributes.get("axis", -1)]:
+                yield each
+
+    return _along_one_axis(
+        name,
+        attributes={"keepdims": tp.attributes.flag()},
+        output=output,
+        reference=lambda x, axis, keepdims: getattr(x, name)(*axis, keepdims=keepdims),
+        kernel=kernel,
+        torch=lambda x, axis, keepdims: getattr(x, name)(*axis or [0], keepdims),
+        samples=samples,
+    )
+
+
+argmax, argmin = _arg_extreme("argmax", tl.max), _arg_extreme("argmin", tl.min)
+
+
+def _cumsum_error(r: Rounding, x: tp.Array, axis: Axes) -> Any:
+    """One by one, each partial sum rounds once; as a tree, each term takes part in 2·log2(n) sums."""
+    if x.dtype.kind != "f" or not axis:
+        return None
+    sizes = np.cumsum(np.where(np.isfinite(x), np.abs(x), 0), *axis)
+    if np.array_equal(x, np.rint(x)) and np.isfinite(x).all() and sizes.max(initial=0) <= 1 / r.u:
+        return None
+    error = r.u * (np.cumsum(np.abs(r.g), *axis) + 2 * math.log2(count(x, axis) + 1) * sizes)
+    return r.unless_overflow(error, sizes)
+
+
+cumsum = _along_one_axis(
+    "cumsum",
+    reference=lambda x, axis: x.cumsum(*axis, dtype=x.dtype).reshape(x.shape),
+    budget=tp.budgets.Propagated(_cumsum_error),
+    kernel=lambda x, axis: tl.rows(lambda tile: tl.cumsum(tile.to(x.dtype.accumulator)).to(x.dtype), x, axis=axis),
+    torch=lambda x, axis: x.cumsum(*axis or [0], dtype=x.dtype),
+)
+
+
+def _order(x: tp.Array, axis: Axes, descending: bool) -> Any:
+    """Stable, with NaN as the greatest."""
+    if not axis:
+        return np.zeros((), np.int64)
+    rank = np.unique(x, return_inverse=True)[1].reshape(x.shape)
+    return np.argsort(-rank if descending else rank, *axis, kind="stable")
+
+
+argsort = _along_one_axis(
+    "argsort",
+    attributes={"descending": tp.attributes.flag()},
+    output=lambda x, **_: tp.TensorType(x.shape, tp.INT64),
+    reference=_order,
+    kernel=lambda x, axis, descending: tl.rows(lambda tile: tl.argsort(tile, descending).to(tp.INT64), x, axis=axis),
+    torch=lambda x, axis, descending: x.argsort(*axis or [0], descending),
+    samples=lambda kind: [
+        *tp.suites.rows(kind, False),
+        tp.sample(RAGGED, descending=True, data=tp.data.SPECIAL, **TILED),
+    ],
+)
+
+
+def _top_types(x: tp.TensorType, axis: Axes, k: int, largest: bool) -> tuple[tp.TensorType, ...]:
+    if not axis or not 0 <= k <= count(x, axis):
+        raise tp.BadInput(f"k is {k}, and the axis has {count(x, axis) if axis else 'no'} elements")
+    shape = tuple(k if at in axis else size for at, size in enumerate(x.shape))
+    return tp.TensorType(shape, x.dtype), tp.TensorType(shape, tp.INT64)
+
+
+def _topk(x: tp.Array, axis: Axes, k: int, largest: bool) -> Any:
+    first = _order(x, axis, largest).take(np.arange(k), *axis)
+    return np.take_along_axis(x, first, *axis), first
+
+
+def _topk_kernel(x: tl.Tensor, axis: Axes, k: int, largest: bool) -> Any:
+    order = tl.rows(lambda tile: tl.argsort(tile, largest), x, axis=axis)
+    first = tl.move(order, [np.arange(k) if at in axis else None for at in range(x.ndim)])
+    return gather_along(x, first, *axis), tl.map(lambda tile: tile.to(tp.INT64), first)
+
+
+def _topk_samples(kind: tp.DType) -> Iterator[tp.Sample]:
+    for each in tp.suites.rows(kind, several_axes=False):
+        shape: Any = each.operands[0]
+        if shape:
+            size, options = (
+                shape[each.attributes["axis"]],
+                {"data": each.data, "smoke": each.smoke, **vars(each.tiling)},
+            )
+            yield tp.sample(shape, k=min(-(-size // 2), 40), **each.attributes, **options)
+    yield tp.sample(RAGGED, k=100, largest=False, data=tp.data.SPECIAL, **TILED)
+
+
+topk = _along_one_axis(
+    "topk",
+    attributes={"k": tp.attributes.integer(1), "largest": tp.attributes.flag(True)},
+    output=_top_types,
+    reference=_topk,
+    kernel=_topk_kernel,
+    torch=lambda x, axis, k, largest: tuple(x.topk(k, *axis, largest)),
+    samples=_topk_samples,
 )

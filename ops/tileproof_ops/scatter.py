@@ -1,14 +1,91 @@
+"""Operators that write updates into a copy of their data."""
+
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 import tileproof as tp
 from tileproof import tl
+from tileproof_ops.move import along_samples, check_along, flat_positions
+from tileproof_ops.shared import ALONG_AXIS, RAGGED, TILED, check_indices, from_the_end, tensor_at
+
+Axes = tuple[int, ...]
+_COMBINE: dict[str, Any] = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
+_IN_TILES = {"none": None, "add": "sum", "mul": "prod", "max": "max", "min": "min"}
+_IN_TORCH = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin"}
+_REDUCTION = tp.attributes.Attribute(
+    "none", lambda value, first: tp.attributes.choice(*_IN_TILES).check(value or "none", first)
+)
+_SIGNED_INDICES = (tp.INT32, tp.INT64)
 
 
-def _scattered(data: tp.TensorType, indices: tp.TensorType, updates: tp.TensorType) -> tp.TensorType:
+@dataclass(frozen=True)
+class _Scattered(tp.budgets.AnyWriter):
+    """Updates that are added or multiplied may come in any order, each rounded to the output's type."""
+
+    reduction_of: Callable[..., str]
+
+    def slack(self, problem: tp.budgets.Problem, expected: tp.Array) -> tp.Array | None:
+        reduction, data, kind = self.reduction_of(**problem.attributes), problem.operands[0], problem.output
+        if reduction not in ("add", "mul") or not kind.is_float:
+            return None
+        places, values = self.writes(*problem.operands, **problem.attributes)
+        counts = np.bincount(places, minlength=data.size).reshape(data.shape)
+        sizes = np.abs(data) if reduction == "add" else np.maximum(np.abs(data), 1)
+        _COMBINE[reduction].at(
+            sizes.reshape(-1), places, np.abs(values) if reduction == "add" else np.maximum(np.abs(values), 1)
+        )
+        underflow = kind.smallest_subnormal * sizes * (reduction == "mul")
+        return np.asarray(
+            np.where(counts > 1, counts, 0)
+            * (kind.epsilon * (sizes if reduction == "add" else np.abs(expected)) + underflow)
+        )
+
+    def second_look(self, problem: tp.budgets.Problem, suspects: tp.budgets.Suspects) -> Any:
+        reduction = self.reduction_of(**problem.attributes)
+        if reduction == "none":
+            return super().second_look(problem, suspects)
+        # Only a replacement defines the sign of zero.
+        return np.where(
+            (suspects.actual == 0) & (suspects.expected == 0), suspects.actual, suspects.expected
+        ), suspects.slack
+
+
+def _scatter(name: str, writes: Any, reduction_of: Callable[..., str], **fields: Any) -> tp.Spec:
+    """`writes` gives the flat position and the value of each update."""
+
+    def reference(data: tp.Array, *more: tp.Array, **attributes: Any) -> tp.Array:
+        result, reduction = data.copy().reshape(-1), reduction_of(**attributes)
+        places, values = writes(data, *more, **attributes)
+        if reduction == "none":
+            result[places] = values
+        else:
+            _COMBINE[reduction].at(result, places, values)
+        return result.reshape(data.shape)
+
+    budget = _Scattered(writes, reduction_of, signed_zero=True)
+    return tp.Spec(name=name, dtypes=tp.NUMBERS, reference=reference, budget=budget, any_data=False, **fields)
+
+
+def _indices(request: tp.data.Request, repeat: bool) -> tp.Array:
+    """Distinct rows, unless `repeat`; each index counts from either end."""
+    indices = request.tensor
+    sizes, count = tensor_at(request, 0).shape[: indices.shape[-1]], math.prod(indices.shape[:-1])
+    if not indices.size or not math.prod(sizes):
+        return np.zeros(indices.shape)
+    rows = np.resize(request.stream.permutation(math.prod(sizes))[: max(count // 3, 1) if repeat else count], count)
+    from_end = request.stream.integers(0, 1, indices.size).reshape(count, -1)
+    return np.asarray(np.stack(np.unravel_index(rows, sizes), -1) - from_end * sizes)
+
+
+_DISTINCT = tp.data.Data("", lambda request: _indices(request, repeat=False))
+_REPEATED = tp.data.Data("repeated", lambda request: _indices(request, repeat=True))
+
+
+def _nd_type(data: tp.TensorType, indices: tp.TensorType, updates: tp.TensorType, **_: Any) -> tp.TensorType:
     if not indices.ndim or not 1 <= indices.shape[-1] <= data.ndim:
         raise tp.BadInput(f"the last axis of indices ({indices}) must have 1 to {data.ndim} entries")
     needed = tp.TensorType(indices.shape[:-1] + data.shape[indices.shape[-1] :], data.dtype)
@@ -17,101 +94,210 @@ def _scattered(data: tp.TensorType, indices: tp.TensorType, updates: tp.TensorTy
     return data
 
 
-def _check_indices(data: tp.Array, indices: tp.Array, updates: tp.Array) -> None:
-    sizes = np.array(data.shape[: indices.shape[-1]])
-    outside = np.argwhere((indices < -sizes) | (indices >= sizes))
-    if len(outside):
-        index, axis = indices[tuple(outside[0])], outside[0][-1]
-        raise tp.BadInput(f"index {index} is out of range for axis {axis} of data, of size {sizes[axis]}")
-
-
-def _writes(data: tp.Array, indices: tp.Array, updates: tp.Array) -> tuple[tp.Array, tp.Array]:
-    """The flat position that each update writes, and its value."""
+def _nd_writes(data: tp.Array, indices: tp.Array, updates: tp.Array, **_: Any) -> tuple[tp.Array, tp.Array]:
     depth = indices.shape[-1]
     width = math.prod(data.shape[depth:])
+    if not updates.size:
+        return np.zeros(0, int), updates.reshape(-1)
     rows: Any = np.ravel_multi_index(tuple(indices.reshape(-1, depth).T), data.shape[:depth], mode="wrap")
     return (rows[:, None] * width + np.arange(width)).reshape(-1), updates.reshape(-1)
 
 
-def _scatter_nd(data: tp.Array, indices: tp.Array, updates: tp.Array) -> tp.Array:
-    result = data.copy()
-    if updates.size:
-        np.put(result, *_writes(data, indices, updates))
-    return result
-
-
-def _scatter_nd_kernel(data: tl.Tensor, indices: tl.Tensor, updates: tl.Tensor) -> tl.Tensor:
+def _nd_kernel(data: tl.Tensor, indices: tl.Tensor, updates: tl.Tensor, reduction: str) -> tl.Tensor:
     depth = indices.shape[-1]
     count, width = math.prod(indices.shape[:-1]), math.prod(data.shape[depth:])
 
-    def row_of(*columns: tl.Tile) -> tl.Tile | None:
-        row = None
-        for column, size in zip(columns, data.shape, strict=False):
-            index = column.to(tp.INT32)
-            index -= tl.maximum(tl.minimum(index, 0), -1) * size  # a negative index counts from the end
-            row = index if row is None else row * size + index
+    def row_of(*columns: tl.Tile) -> tl.Tile:
+        row = from_the_end(columns[0], data.shape[0])
+        for column, size in zip(columns[1:], data.shape[1:], strict=False):
+            row = row * size + from_the_end(column, size)
         return row
 
     matrix = data.reshape((math.prod(data.shape[:depth]), width))
-    return tl.scatter(matrix, updates.reshape((count, width)), indices.reshape((count, depth)), row_of)
+    return tl.scatter(
+        matrix, updates.reshape((count, width)), indices.reshape((count, depth)), row_of, _IN_TILES[reduction]
+    )
 
 
-def _indices(request: tp.data.Request, repeat: bool) -> tp.Array:
-    """Distinct rows, unless `repeat`; each index counts from either end."""
-    data, indices = request.operands[0], request.tensor
-    assert isinstance(data, tp.TensorType)
-    sizes, count = data.shape[: indices.shape[-1]], math.prod(indices.shape[:-1])
-    if not indices.size or not math.prod(sizes):
-        return np.zeros(indices.shape)
-    rows = np.resize(request.stream.permutation(math.prod(sizes))[: max(count // 3, 1) if repeat else count], count)
-    from_end = request.stream.integers(0, 1, indices.size).reshape(count, -1)
-    return np.asarray(np.stack(np.unravel_index(rows, sizes), -1) - from_end * sizes)
+def _torch_nd(data: Any, indices: Any, updates: Any, reduction: str) -> Any:
+    columns, depth = tuple(indices.long().unbind(-1)), indices.shape[-1]
+    if reduction in ("none", "add"):
+        return data.index_put(columns, updates, reduction == "add")
+    rows: Any = sum(
+        (at % max(data.shape[axis], 1)) * math.prod(data.shape[axis + 1 : depth]) for axis, at in enumerate(columns)
+    )
+    matrix, values = data.flatten(0, depth - 1), updates.reshape(rows.numel(), *data.shape[depth:])
+    index = rows.reshape(-1, *[1] * (values.ndim - 1)).expand(values.shape)
+    return matrix.scatter_reduce(0, index, values, _IN_TORCH[reduction]).reshape(data.shape)
 
 
-def _shapes(data: tp.Shape, batch: tp.Shape | None = None, depth: int = 1) -> list[tp.Shape]:
+def _nd_shapes(data: tp.Shape, batch: tp.Shape | None = None, depth: int = 1) -> list[tp.Shape]:
     """With only `--shape`, half of the rows are updated."""
     batch = tuple(-(-size // 2) for size in data[:1]) if batch is None else batch
     return [data, (*batch, depth), (*batch, *data[depth:])]
 
 
-def _samples(kind: tp.DType) -> Iterator[tp.Sample]:
-    ragged, tiled = tp.suites.RAGGED, tp.suites.TILED
-    data, indices, updates = _shapes(ragged)
-    repeated = tp.data.Data("repeated", lambda request: _indices(request, repeat=True))
-    yield tp.sample(data, indices, updates, data=tp.data.SPECIAL, smoke=True, **tiled)
-    yield tp.sample(data, tp.TensorType(indices, tp.INT64), updates, data=[None, repeated, None], smoke=True, **tiled)
+def _nd_samples(variants: list[dict[str, Any]]) -> Iterator[tp.Sample]:
+    data, indices, updates = _nd_shapes(RAGGED)
+    yield tp.sample(data, indices, updates, data=tp.data.SPECIAL, smoke=True, **TILED)
+    yield tp.sample(data, tp.TensorType(indices, tp.INT64), updates, data=[None, _REPEATED, None], smoke=True, **TILED)
     for count in (0, 1, 7, 8, 9, 37):
-        yield tp.sample(*_shapes(ragged, (count,)), **tiled)
-    for shapes in (
-        _shapes(ragged, (50,), 2),
-        _shapes((1000,)),
-        _shapes((5, 0)),
-        _shapes((3, 126), ()),
-        _shapes((3, 5, 9, 35), (2, 3), 2),
-        _shapes((2, 3, 2, 3, 5, 7), (11,), 5),
-        _shapes((130, 1030)),
+        yield tp.sample(*_nd_shapes(RAGGED, (count,)), **TILED)
+    for arguments in (
+        (RAGGED, (50,), 2),
+        ((1000,),),
+        ((5, 0),),
+        ((3, 126), ()),
+        ((3, 5, 9, 35), (2, 3), 2),
+        ((2, 3, 2, 3, 5, 7), (11,), 5),
+        ((130, 1030),),
     ):
-        yield tp.sample(*shapes)
+        yield tp.sample(*_nd_shapes(*arguments))  # type: ignore[arg-type]
+    for variant in variants:
+        yield tp.sample(data, indices, updates, data=tp.data.SPECIAL, **variant, **TILED)
+        yield tp.sample(data, indices, updates, data=[None, _REPEATED, None], **variant, **TILED)
 
 
-scatter_nd = tp.Spec(
-    name="scatter_nd",
+def _nd(name: str, attribute: str, declared: tp.attributes.Attribute, values: list[Any], reduction_of: Any) -> tp.Spec:
+    """Each entry of `indices` names a slice of `data` by its first axes."""
+    return _scatter(
+        name,
+        _nd_writes,
+        reduction_of,
+        operands=[
+            tp.Operand("data"),
+            tp.Operand("indices", dtypes=_SIGNED_INDICES, data=_DISTINCT),
+            tp.Operand("updates"),
+        ],
+        attributes={attribute: declared},
+        output=_nd_type,
+        validate=lambda data, indices, updates, **_: check_indices(
+            indices, data.shape[: indices.shape[-1]], "an axis of data"
+        ),
+        kernel=lambda *operands, **attributes: _nd_kernel(*operands, reduction=reduction_of(**attributes)),
+        torch=lambda *operands, **attributes: _torch_nd(*operands, reduction=reduction_of(**attributes)),
+        shapes_for=_nd_shapes,
+        samples=lambda kind: _nd_samples([{attribute: value} for value in values]),
+    )
+
+
+scatter_nd = _nd("scatter_nd", "reduction", _REDUCTION, list(_COMBINE), lambda reduction: reduction)
+index_put = _nd(
+    "index_put", "accumulate", tp.attributes.flag(), [True], lambda accumulate: "add" if accumulate else "none"
+)
+
+
+def _on_the_axis(data: tp.Array, indices: tp.Array, updates: tp.Array, axis: Axes, **_: Any) -> None:
+    check_indices(indices, data.shape[axis[0]], f"axis {axis[0]}")
+
+
+def _elements_type(
+    data: tp.TensorType, indices: tp.TensorType, updates: tp.TensorType, axis: Axes, reduction: str
+) -> tp.TensorType:
+    check_along(data, indices, axis)
+    if updates.shape != indices.shape:
+        raise tp.BadInput(f"updates ({updates}) must have the shape of indices ({indices})")
+    return data
+
+
+def _elements_writes(
+    data: tp.Array, indices: tp.Array, updates: tp.Array, axis: Axes, **_: Any
+) -> tuple[tp.Array, tp.Array]:
+    if not indices.size:
+        return np.zeros(0, int), updates.reshape(-1)
+    index = list(np.indices(indices.shape))
+    index[axis[0]] = indices
+    return np.asarray(np.ravel_multi_index(index, data.shape, mode="wrap")).reshape(-1), updates.reshape(-1)
+
+
+def _elements_kernel(data: tl.Tensor, indices: tl.Tensor, updates: tl.Tensor, axis: Axes, reduction: str) -> tl.Tensor:
+    data_column, *columns = (
+        each.reshape((each.size, 1)) for each in (data, updates, flat_positions(data, indices, *axis))
+    )
+    return tl.scatter(data_column, columns[0], columns[1], lambda row: row, _IN_TILES[reduction])
+
+
+def _torch_elements(data: Any, indices: Any, updates: Any, axis: Axes, reduction: str) -> Any:
+    index = indices.long() % max(data.shape[axis[0]], 1)
+    if reduction == "none":
+        return data.scatter(*axis, index, updates)
+    return data.scatter_reduce(*axis, index, updates, _IN_TORCH[reduction])
+
+
+def _elements_samples(kind: tp.DType) -> Iterator[tp.Sample]:
+    yield from (tp.sample(shape, indices, indices, **options) for shape, indices, options in along_samples(kind))
+    for reduction in _COMBINE:
+        yield tp.sample(RAGGED, (5, 100), (5, 100), reduction=reduction, **TILED)
+
+
+scatter_elements = _scatter(
+    "scatter_elements",
+    _elements_writes,
+    lambda axis, reduction: reduction,
     operands=[
         tp.Operand("data"),
-        tp.Operand(
-            "indices",
-            dtypes=(tp.INT32, tp.INT64),
-            data=tp.data.Data("", lambda request: _indices(request, repeat=False)),
-        ),
+        tp.Operand("indices", dtypes=_SIGNED_INDICES, data=ALONG_AXIS),
         tp.Operand("updates"),
     ],
-    dtypes=tp.NUMBERS,
-    output=_scattered,
-    validate=_check_indices,
-    reference=_scatter_nd,
-    budget=tp.budgets.AnyWriter(_writes, signed_zero=True),
-    kernel=_scatter_nd_kernel,
-    torch=lambda data, indices, updates: data.index_put(tuple(indices.long().unbind(-1)), updates),
-    shapes_for=_shapes,
-    samples=_samples,
+    attributes={"axis": tp.attributes.axis(0), "reduction": _REDUCTION},
+    output=_elements_type,
+    validate=_on_the_axis,
+    kernel=_elements_kernel,
+    torch=_torch_elements,
+    samples=_elements_samples,
+)
+
+
+def _added_type(data: tp.TensorType, indices: tp.TensorType, updates: tp.TensorType, axis: Axes) -> tp.TensorType:
+    needed = tp.TensorType(
+        tuple(indices.size if at in axis else size for at, size in enumerate(data.shape)), data.dtype
+    )
+    if not axis or indices.ndim != 1 or updates.shape != needed.shape:
+        raise tp.BadInput(f"needs one axis of indices and updates of {needed}, not {indices} and {updates}")
+    return data
+
+
+def _added_writes(data: tp.Array, indices: tp.Array, updates: tp.Array, axis: Axes) -> tuple[tp.Array, tp.Array]:
+    lined_up = indices.reshape([size if at in axis else 1 for at, size in enumerate(updates.shape)])
+    return _elements_writes(data, np.broadcast_to(lined_up, updates.shape), updates, axis)
+
+
+def _added_kernel(data: tl.Tensor, indices: tl.Tensor, updates: tl.Tensor, axis: Axes) -> tl.Tensor:
+    outer, size, width = math.prod(data.shape[: axis[0]]), data.shape[axis[0]], math.prod(data.shape[axis[0] + 1 :])
+    starts = tl.constant("starts", (np.arange(outer, dtype=np.int32) * size).reshape(outer, 1))
+    rows = tl.map(lambda index, start: from_the_end(index, size) + start, indices, starts)
+    operands = data.reshape((outer * size, width)), updates.reshape((rows.size, width)), rows.reshape((rows.size, 1))
+    return tl.scatter(*operands, lambda row: row, "sum")
+
+
+def _added_samples(kind: tp.DType) -> Iterator[tp.Sample]:
+    distinct = tp.data.Data(
+        "distinct",
+        lambda request: np.resize(request.stream.permutation(tensor_at(request, 0).shape[0]), request.tensor.size),
+    )
+    for values in (None, tp.data.SPECIAL):
+        yield tp.sample(RAGGED, (19,), (19, 100), data=[values, distinct, values], smoke=True, **TILED)
+    for shape, _, options in along_samples(kind):
+        if "data" not in options:
+            yield tp.sample(shape, (shape[options["axis"]],), shape, **options)
+
+
+index_add = _scatter(
+    "index_add",
+    _added_writes,
+    lambda axis: "add",
+    operands=[
+        tp.Operand("data"),
+        tp.Operand("indices", dtypes=_SIGNED_INDICES, data=ALONG_AXIS),
+        tp.Operand("updates"),
+    ],
+    attributes={"axis": tp.attributes.axis(0)},
+    output=_added_type,
+    validate=_on_the_axis,
+    kernel=_added_kernel,
+    torch=lambda data, indices, updates, axis: data.index_add(
+        *axis, indices.long() % max(data.shape[axis[0]], 1), updates
+    ),
+    shapes_for=lambda shape: [shape, shape[:1], shape],
+    samples=_added_samples,
 )

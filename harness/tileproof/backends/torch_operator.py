@@ -1,5 +1,6 @@
 """torch's own operator, on an NPU, a GPU or the CPU."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from tileproof.errors import KernelError, Unsupported, first_line
 from tileproof.kernel.soc import Soc
 from tileproof.kernel.tiling import Tiling
 from tileproof.scalars.dtypes import Array
-from tileproof.scalars.tensors import to_numpy
+from tileproof.scalars.tensors import to_numpy, to_torch
 from tileproof.spec.call import Call
 
 
@@ -36,15 +37,18 @@ class TorchOperator(Backend):
         if form is None:
             raise Unsupported(f"the spec of {call.spec.name} has no torch form")
         device.check_types(call)
+        for tensor in (*call.inputs, *call.outputs):
+            if tensor.dtype.torch is None:
+                raise Unsupported(f"torch has no type for {tensor.dtype}")
 
         def kernel(inputs: Sequence[Array], poison: int) -> list[Array]:
             tensors = [device.upload(array) for array in inputs]
             self._poison_free_memory(call, poison)
             try:
                 with device.running():
-                    returned = form(*call.arguments(tensors, lambda scalar: scalar.value), **call.attributes)
+                    returned = form(*torch_arguments(call, tensors, device.name), **call.attributes)
             except (NotImplementedError, RuntimeError) as error:
-                if "not implemented for" in str(error):
+                if re.search("not implemented for|is not supported|not support", str(error), re.IGNORECASE):
                     raise Unsupported(f"torch has no such kernel ({first_line(error)})") from None
                 raise
             results = returned if isinstance(returned, tuple) else (returned,)
@@ -64,3 +68,10 @@ class TorchOperator(Backend):
             bits = output.dtype.bits
             signed = (poison_bits(output.dtype, poison) + (1 << bits - 1)) % (1 << bits) - (1 << bits - 1)
             blocks.append(torch.full(output.shape, signed, dtype=getattr(torch, f"int{bits}"), device=self.device))
+
+
+def torch_arguments(call: Call, tensors: Sequence[Any], device: str) -> list[Any]:
+    """An Element becomes a Python number; where no tensor tells the device and type, a tensor of its own."""
+    if tensors:
+        return call.arguments(tensors, lambda scalar: scalar.value)
+    return call.arguments([], lambda scalar: to_torch(scalar.as_operand(call.compute)).to(device))

@@ -59,7 +59,7 @@ class Automatic(Budget):
 
 
 def _each_float(operands: Sequence[Array], change: Callable[[Array], Array]) -> list[Array]:
-    return [np.asarray(change(x)) if dtype(x.dtype).is_float else x for x in operands]
+    return [np.asarray(change(x)) if x is not None and dtype(x.dtype).is_float else x for x in operands]
 
 
 def _rms(trial: Callable[[], Array]) -> Array:
@@ -73,7 +73,7 @@ def _fan_in(problem: Problem) -> float:
     """About how many elements of one operand reach each output, found by seeing how far one NaN spreads."""
     ones, most = _each_float(problem.operands, lambda x: np.ones(x.shape)), 1.0
     already = np.isnan(problem.reference(*ones))
-    for x in ones:
+    for x in (x for x in ones if x is not None):
         for position in {0, x.size // 2, x.size - 1} if x.dtype.kind == "f" and x.size and already.size else ():
             x.flat[position] = np.nan
             reached = np.count_nonzero(np.isnan(problem.reference(*ones)) | already)

@@ -1,7 +1,7 @@
 """The interface of a budget, and the budgets of elementwise operators. docs/accuracy.md derives them."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import numpy as np
@@ -14,11 +14,13 @@ from tileproof.scalars.rounding import convert, to_fp64, ulp
 class Problem:
     """What a budget may depend on. The kernel under test is not among it."""
 
-    operands: Sequence[Array]
+    operands: Sequence[Any]  # arrays, and None for an optional one that is left out
     attributes: Mapping[str, Any]
     compute: DType
     output: DType
     reference: Callable[..., Array]  # this output, from other operands
+    is_last_output: bool = True
+    memo: dict[str, Any] = field(default_factory=dict)  # for work that several second looks share
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class Suspects:
     expected: Array
     slack: Array
     actual: Array
+    output: Array  # all of it
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,7 +73,7 @@ class Exact(Budget):
         if not output.is_float or output.holds(compute):
             return None
         # A scalar finer than the output makes the rounding in the compute type visible: two roundings are legal.
-        scalars = [operand for operand in problem.operands if operand.ndim == 0]
+        scalars = [operand for operand in problem.operands if operand is not None and operand.ndim == 0]
         if len(problem.operands) < 2 or all(_holds(output, scalar) for scalar in scalars):
             return None
         return ulp(expected, compute) / 2
@@ -80,11 +83,13 @@ class Exact(Budget):
 class Ulps(Budget):
     """`count` units in the output's last place.
 
-    `condition(*operands)` is how much the function magnifies the rounding of an intermediate value.
+    `condition(*operands)` is how much the function magnifies the rounding of an intermediate value, and
+    `cancels(*operands)` the size of terms that the usual formula subtracts.
     """
 
     count: float
-    condition: Callable[..., Array] | None = None
+    condition: Callable[..., Any] | None = None
+    cancels: Callable[..., Any] | None = None
 
     def slack(self, problem: Problem, expected: Array) -> Array | None:
         if not problem.output.is_float:
@@ -93,6 +98,8 @@ class Ulps(Budget):
         if self.condition:
             magnified = np.abs(self.condition(*problem.operands, **problem.attributes) * expected)
             slack += problem.compute.unit_roundoff * magnified
+        if self.cancels:
+            slack += problem.compute.unit_roundoff * np.abs(self.cancels(*problem.operands, **problem.attributes))
         return slack
 
 

@@ -31,3 +31,31 @@ class AnyWriter(Budget):
         won = np.zeros(len(wanted), bool)
         won[nearest[same & (wanted[nearest] == positions)]] = True
         return np.where(won, suspects.actual, suspects.expected), suspects.slack
+
+
+@dataclass(frozen=True)
+class AnyOfEqual(Budget):
+    """Exact, but the last output, indices along `axis`, may name any equal values, so long as none comes twice."""
+
+    def second_look(self, problem: Problem, suspects: Suspects) -> tuple[Array, Array] | None:
+        x, axes = problem.operands[0], problem.attributes["axis"]
+        if not problem.is_last_output or not axes:
+            return None
+        (axis,), chosen = axes, suspects.output
+        index = list(suspects.index)
+        if chosen.ndim < x.ndim:
+            chosen, index = (
+                np.expand_dims(chosen, axis),
+                [*index[:axis], np.zeros(suspects.actual.size, int), *index[axis:]],
+            )
+
+        def value_at(positions: Array) -> Array:
+            return x[(*index[:axis], positions.clip(0, x.shape[axis] - 1), *index[axis + 1 :])]
+
+        if "repeats" not in problem.memo:
+            problem.memo["repeats"] = (np.diff(np.sort(chosen, axis), axis=axis) == 0).any(axis)
+        repeats = problem.memo["repeats"][(*index[:axis], *index[axis + 1 :])]
+        mine, right = value_at(suspects.actual), value_at(suspects.expected)
+        equal = (mine == right) | ((mine != mine) & (right != right))
+        fine = equal & ~repeats & (suspects.actual >= 0) & (suspects.actual < x.shape[axis])
+        return np.where(fine, suspects.actual, suspects.expected), suspects.slack

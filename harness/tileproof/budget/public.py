@@ -2,7 +2,22 @@
 
 from tileproof.budget.automatic import Automatic
 from tileproof.budget.base import Budget, Exact, Problem, Suspects, Ulps
-from tileproof.budget.choice import AnyWriter
+from tileproof.budget.choice import AnyOfEqual, AnyWriter
+from tileproof.budget.propagated import Propagated, Rounding
 from tileproof.budget.summation import Matmul, Softmax, Sum
 
-__all__ = ["AnyWriter", "Automatic", "Budget", "Exact", "Matmul", "Problem", "Softmax", "Sum", "Suspects", "Ulps"]
+__all__ = [
+    "AnyOfEqual",
+    "AnyWriter",
+    "Automatic",
+    "Budget",
+    "Exact",
+    "Matmul",
+    "Problem",
+    "Propagated",
+    "Rounding",
+    "Softmax",
+    "Sum",
+    "Suspects",
+    "Ulps",
+]

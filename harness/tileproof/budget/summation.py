@@ -1,6 +1,7 @@
 """Budgets for operators that add many terms, in whatever order. docs/accuracy.md derives them."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -11,7 +12,7 @@ from tileproof.jit import jit
 from tileproof.scalars.dtypes import Array, DType
 from tileproof.scalars.rounding import to_fp64
 
-_SAFETY = 4
+SAFETY = 4
 _LANE_COUNTS = (1, 2, 16)
 
 
@@ -24,14 +25,14 @@ class _Summation(Budget):
         if not problem.output.is_float:
             return None
         terms = self.terms(problem, suspects.index)
-        widened = _SAFETY * summation_error(terms, problem.compute) + narrow_output_ulp(problem, suspects.expected)
+        widened = SAFETY * summation_error(terms, problem.compute) + narrow_output_ulp(problem, suspects.expected)
         slack = np.where(suspects.slack > 0, np.fmax(suspects.slack, widened), 0)
         overflowed = _may_overflow_to(suspects.actual, terms, problem.compute)
         return np.where(overflowed, suspects.actual, suspects.expected), slack
 
     def first_look(self, problem: Problem, expected: Array, count: int, squares: Array) -> Array:
         spread = np.sqrt(squares) + np.abs(expected) / 2
-        rounding = _SAFETY * problem.compute.unit_roundoff * math.sqrt(count) * spread
+        rounding = SAFETY * problem.compute.unit_roundoff * math.sqrt(count) * spread
         return np.asarray(rounding + narrow_output_ulp(problem, expected))
 
 
@@ -58,27 +59,41 @@ class Sum(_Summation):
 
 @dataclass(frozen=True)
 class Matmul(_Summation):
-    """For the matrix product of the two operands."""
+    """For a product of stacks of matrices. `factors(*operands, **attributes)` gives (left, right, bias or None)."""
 
+    factors: Callable[..., tuple[Array, Array, Array | None]] = lambda left, right: (left, right, None)
     on_the_cube: ClassVar[bool] = True
 
     def slack(self, problem: Problem, expected: Array) -> Array | None:
-        left, right = problem.operands
+        left, right, bias = self.factors(*problem.operands, **problem.attributes)
         if not problem.output.is_float:
             return None
-        whole = _whole(left) and _whole(right)
-        if whole and (np.abs(left) @ np.abs(right)).max(initial=0) <= _exact_up_to(problem.compute):
+        if left.dtype.kind != "f":  # only the scaling of the exact product rounds
+            return np.asarray(3 * problem.output.accumulator.unit_roundoff * np.abs(expected))
+        bias = np.zeros(()) if bias is None else bias
+        whole = _whole(left) and _whole(right) and _whole(bias)
+        if whole and (np.abs(left) @ np.abs(right) + np.abs(bias)).max(initial=0) <= _exact_up_to(problem.compute):
             return None
-        count = left.shape[-1]
+        count, squares = left.shape[-1] + bias.any(), np.square(left) @ np.square(right) + np.square(bias)
         underflow = count * problem.compute.smallest_subnormal / 2
-        return np.asarray(self.first_look(problem, expected, count, np.square(left) @ np.square(right)) + underflow)
+        return np.asarray(self.first_look(problem, expected, count, squares) + underflow)
+
+    def second_look(self, problem: Problem, suspects: Suspects) -> tuple[Array, Array] | None:
+        return super().second_look(problem, suspects) if problem.compute.is_float else None
 
     def second_look_cost(self, problem: Problem) -> int:
-        return int(problem.operands[0].shape[-1])
+        return int(self.factors(*problem.operands, **problem.attributes)[0].shape[-1])
 
     def terms(self, problem: Problem, index: tuple[Array, ...]) -> Array:
-        left, right = problem.operands
-        return np.asarray(to_fp64(left[index[0]]) * to_fp64(right.T[index[1]]))
+        left, right, bias = self.factors(*problem.operands, **problem.attributes)
+        batches = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
+        rows = np.broadcast_to(left, batches + left.shape[-2:])[index[:-1]]
+        columns = np.broadcast_to(right, batches + right.shape[-2:]).swapaxes(-1, -2)[(*index[:-2], index[-1])]
+        products = to_fp64(rows) * to_fp64(columns)
+        if bias is None:
+            return np.asarray(products)
+        shape = (*batches, left.shape[-2], right.shape[-1])
+        return np.column_stack([to_fp64(np.broadcast_to(bias, shape)[index]), products])
 
 
 @dataclass(frozen=True)
@@ -103,7 +118,7 @@ class Softmax(Budget):
         distinct, row_of = np.unique(np.ravel_multi_index(firsts, x.shape), return_inverse=True)
         rows = rows_at(x, axes, np.unravel_index(distinct, x.shape))
         terms = np.exp(rows - rows.max(1, keepdims=True))
-        relative = _SAFETY * summation_error(terms, problem.compute) / terms.sum(1)
+        relative = SAFETY * summation_error(terms, problem.compute) / terms.sum(1)
         return suspects.expected, suspects.slack + suspects.expected * relative[row_of]
 
 

@@ -11,7 +11,7 @@ from tileproof.budget.base import Problem
 from tileproof.errors import BadInput
 from tileproof.kernel.tracing import TensorType
 from tileproof.scalars.dtypes import FP64, Array, Shape, dtype, format_shape
-from tileproof.scalars.rounding import convert, to_fp64
+from tileproof.scalars.rounding import convert, to_fp64, widen
 from tileproof.scalars.tensors import to_numpy
 from tileproof.spec.call import Call
 
@@ -32,7 +32,7 @@ def compute_golden(call: Call, inputs: Sequence[Array], budgeted: bool = True) -
     """Unless `budgeted`, the values are the reference's own, not yet rounded, and there is no slack."""
     spec, starts = call.spec, [0] * len(call.outputs)
     for part, shapes in _parts(call, call.arrays(inputs)):
-        operands = [_for_reference(operand) for operand in part]
+        operands = [None if operand is None else _for_reference(operand) for operand in part]
         with np.errstate(all="ignore"):
             returned = spec.reference(*operands, **call.attributes)
             results = returned if isinstance(returned, tuple) else (returned,)
@@ -53,13 +53,15 @@ def compute_golden(call: Call, inputs: Sequence[Array], budgeted: bool = True) -
         yield from blocks
 
 
-def problem_of(call: Call, operands: Sequence[Array], output: int) -> Problem:
+def problem_of(call: Call, operands: Sequence[Any], output: int) -> Problem:
     def reference(*others: Array) -> Array:
         with np.errstate(all="ignore"):
-            returned = call.spec.reference(*(x.copy() for x in others), **call.attributes)
+            returned = call.spec.reference(*(None if x is None else x.copy() for x in others), **call.attributes)
         return to_fp64(_as_array(returned[output] if isinstance(returned, tuple) else returned))
 
-    return Problem(operands, call.attributes, call.compute, call.outputs[output].dtype, reference)
+    return Problem(
+        operands, call.attributes, call.compute, call.outputs[output].dtype, reference, output == len(call.outputs) - 1
+    )
 
 
 def joined(blocks: Iterable[Block], outputs: Sequence[TensorType]) -> list[Block]:
@@ -88,26 +90,27 @@ def rounded(blocks: Iterable[Block], outputs: Sequence[TensorType]) -> list[Arra
     return results
 
 
-def _parts(call: Call, operands: list[Array]) -> Iterator[tuple[list[Array], list[Shape]]]:
+def _parts(call: Call, operands: list[Any]) -> Iterator[tuple[list[Any], list[Shape]]]:
     """Slices of the operands along the first batch axis, each with the shapes of its outputs."""
     shapes = [output.shape for output in call.outputs]
     batch_axes = call.spec.batch_axes(*call.operands, **call.attributes) if call.spec.batch_axes else 0
     axis = next((axis for axis in range(batch_axes) if shapes[0][axis] > 1), None)
-    largest = max(*(operand.size for operand in operands), *map(math.prod, shapes))
+    given = [operand for operand in operands if operand is not None]
+    largest = max(*(operand.size for operand in given), *map(math.prod, shapes))
     if axis is None or largest <= BLOCK_ELEMENTS:
         yield operands, shapes
         return
-    rank, length = max(operand.ndim for operand in operands), shapes[0][axis]
+    rank, length = max(operand.ndim for operand in given), shapes[0][axis]
     step = max(BLOCK_ELEMENTS * length // largest, 1)
     for start in range(0, length, step):
         cut: Any = (..., slice(start, start + step), *[slice(None)] * (rank - axis - 1))
-        part = [x[cut] if x.ndim >= rank - axis and x.shape[axis - rank] > 1 else x for x in operands]
+        part = [x[cut] if x is not None and x.ndim >= rank - axis and x.shape[axis - rank] > 1 else x for x in operands]
         yield part, [(*shape[:axis], min(step, length - start), *shape[axis + 1 :]) for shape in shapes]
 
 
 def _for_reference(operand: Array) -> Array:
     """Floats become fp64. A reference gets its own copy, so that it can't change what the kernel reads."""
-    wide = to_fp64(operand) if dtype(operand.dtype).is_float else operand
+    wide = to_fp64(operand) if dtype(operand.dtype).is_float else widen(operand)
     return wide.copy() if wide is operand else wide
 
 

@@ -25,7 +25,7 @@ def export_case(
     tensors = dict(zip(call.input_names, inputs, strict=True))
     for name, arrays in outputs.items():
         tensors |= {name + str(at) * (len(arrays) > 1): array for at, array in enumerate(arrays)}
-    operands = zip(call.spec.operands, case.given, strict=True)
+    operands = zip(call.declared, case.given, strict=False)
     scalars = {declared.name: given.to_json() for declared, given in operands if isinstance(given, Element)}
     about = {"case": case.id, "call": str(call), "seed": case.seed, "scalars": scalars}
     folder.mkdir(parents=True, exist_ok=True)

@@ -197,7 +197,9 @@ def _golden_code(spec: Spec) -> str:
 @cache
 def _input_code(spec: Spec, data: tuple[Data, ...]) -> str:
     """While this is unchanged, the inputs are too, and need not be drawn to tell."""
-    return fingerprint(_drawing_code(), [operand.domain for operand in spec.operands], [each.draw for each in data])
+    return fingerprint(
+        _drawing_code(), [(operand.domain, operand.tame) for operand in spec.operands], [each.draw for each in data]
+    )
 
 
 @cache

@@ -36,10 +36,10 @@ class Folding:
         return padded[len(padded) - len(self.extent) :]
 
 
-def fold(extent: Shape, roles: Sequence[Hashable]) -> Folding:
+def fold(extent: Shape, roles: Sequence[Hashable], highest: int = HIGHEST_RANK) -> Folding:
     """Merges neighbouring axes of equal role, and axes of size 1, only while the rank is too high."""
     groups: list[tuple[int, ...]] = []
-    spare = len(extent) - HIGHEST_RANK
+    spare = len(extent) - highest
     for axis, size in enumerate(extent):
         before = {roles[other] for other in groups[-1] if extent[other] != 1} if groups else None
         if spare > 0 and before is not None and (size == 1 or before <= {roles[axis]}):

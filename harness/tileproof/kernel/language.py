@@ -1,46 +1,29 @@
 """The tile language, public as `tileproof.tl`: schedules, and the functions that a body calls."""
 
-from tileproof.kernel.schedules import contraction, map, move, rows, scatter
-from tileproof.kernel.tiles import Operand, Tile, apply, reduce
+from functools import partial
+
+from tileproof.kernel.moves import concat, move, scatter, transpose
+from tileproof.kernel.schedules import constant, contraction, map, rows
+from tileproof.kernel.tiles import Operand, Tile, apply, argsort, cumsum, reduce
 from tileproof.kernel.tracing import Tensor
 
+# fmt: off
 __all__ = [
-    "Tensor",
-    "Tile",
-    "contraction",
-    "exp",
-    "map",
-    "max",
-    "maximum",
-    "min",
-    "minimum",
-    "move",
-    "rows",
-    "scatter",
-    "sum",
+    "Operand", "Tensor", "Tile", "abs", "argsort", "cbrt", "ceil", "concat", "constant", "contraction", "copysign", "cos",
+    "cumsum", "exp", "expm1", "floor", "fmod", "gcd", "hypot", "log", "log1p", "log2",
+    "log10", "map", "max", "maximum", "min",
+    "minimum", "move", "pow", "prod", "reciprocal", "round", "rows", "rsqrt",
+    "scatter", "sin", "sqrt", "sum", "transpose", "trunc", "where",
 ]
+# fmt: on
 
+abs, floor, ceil, trunc, round = (partial(apply, name) for name in ("abs", "floor", "ceil", "trunc", "round"))
+sqrt, exp, expm1, log, log1p = (partial(apply, name) for name in ("sqrt", "exp", "expm1", "log", "log1p"))
+sin, cos, pow, hypot, fmod = (partial(apply, name) for name in ("sin", "cos", "pow", "hypot", "fmod"))
+rsqrt, reciprocal, cbrt = (partial(apply, name) for name in ("rsqrt", "reciprocal", "cbrt"))
+log2, log10 = (partial(apply, name) for name in ("log2", "log10"))
+copysign, gcd, where = (partial(apply, name) for name in ("copysign", "gcd", "where"))
+maximum, minimum = (partial(apply, name) for name in ("maximum", "minimum"))
 
-def exp(x: Tile) -> Tile:
-    return apply("exp", x)
-
-
-def maximum(a: Operand, b: Operand) -> Tile:
-    return apply("maximum", a, b)
-
-
-def minimum(a: Operand, b: Operand) -> Tile:
-    return apply("minimum", a, b)
-
-
-def sum(x: Tile) -> Tile:
-    """The sum of each row, accumulated in the tile's own type."""
-    return reduce("sum", x)
-
-
-def max(x: Tile) -> Tile:
-    return reduce("max", x)
-
-
-def min(x: Tile) -> Tile:
-    return reduce("min", x)
+# Along each row, in the tile's own type.
+sum, prod, max, min = (partial(reduce, name) for name in ("sum", "prod", "max", "min"))

@@ -82,7 +82,7 @@ def _alike(one: Node, other: Node) -> bool:
 def _cube_buffers(stage: Stage, node: Matmul) -> Iterator[Allocation]:
     operand = node.left.buffer.dtype
     fractal = 32 if operand.size == 1 else 16
-    rows, columns = (align_up(size, fractal) for size in map(min, stage.view, stage.tile))
+    rows, columns = (align_up(size, fractal) for size in map(min, stage.view[-2:], stage.tile[-2:]))
     depth = align_up(min(node.depth, node.depth_tile), fractal)
     left, right = f"{stage.name}.{node.left.buffer.name}", f"{stage.name}.{node.right.buffer.name}"
     left_size, right_size = rows * depth * operand.size, depth * columns * operand.size

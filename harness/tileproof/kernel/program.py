@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Literal
+from typing import Literal, TypeVar
 
 from tileproof.kernel.primitives import Primitive, Reduction
 from tileproof.kernel.soc import Soc
 from tileproof.scalars.dtypes import Array, DType, Shape
+from tileproof.scalars.rounding import Mode
 
+Item = TypeVar("Item")
 Location = Literal["input", "output", "constant", "scratch"]
 
 
@@ -46,12 +48,16 @@ class Node:
     def label(self) -> str:
         """A name for this value, in generated source and the memory plan."""
         match self:
-            case Load() | Take():
+            case Load() | Take() | Swap():
                 return f"{self.window.buffer.name}_view"
             case Apply():
                 return self.primitive.result
             case Reduce():
                 return f"row_{self.reduction.name}"
+            case Scan():
+                return "running_sum"
+            case Sort():
+                return "order"
             case Cast():
                 return f"{self.args[0].stem}_{self.dtype}"
             case Expand():
@@ -77,10 +83,21 @@ class Load(Node):
 
 @dataclass(frozen=True, eq=False)
 class Take(Node):
-    """Reads `window` at the positions that one-dimensional index buffers give; None keeps an axis."""
+    """Reads `window` at the positions that one-dimensional indices give; None keeps an axis."""
 
     window: Window
-    indices: tuple[Buffer | None, ...]
+    indices: tuple[Window | None, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Swap(Node):
+    """Reads `window` with `axis` and the next one exchanged."""
+
+    window: Window
+    axis: int
+
+    def swapped(self, items: Sequence[Item]) -> list[Item]:
+        return [*items[: self.axis], items[self.axis + 1], items[self.axis], *items[self.axis + 2 :]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,10 +107,11 @@ class Matmul(Node):
     left: Window
     right: Window
     depth_tile: int
+    transposed: tuple[bool, bool] = (False, False)
 
     @property
     def depth(self) -> int:
-        return self.left.shape[-1]
+        return self.left.shape[-2 if self.transposed[0] else -1]
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,6 +123,8 @@ class Apply(Node):
 class Cast(Node):
     """Converts by the rules of `scalars.rounding.convert`."""
 
+    mode: Mode | None = None
+
 
 @dataclass(frozen=True, eq=False)
 class Expand(Node):
@@ -112,11 +132,25 @@ class Expand(Node):
 
 
 @dataclass(frozen=True, eq=False)
-class Reduce(Node):
+class AlongRows(Node):
+    axis: int
+
+
+@dataclass(frozen=True, eq=False)
+class Scan(AlongRows):
+    """The running sum of each tile, plus the total that is carried from the tiles before it."""
+
+
+@dataclass(frozen=True, eq=False)
+class Sort(AlongRows):
+    descending: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Reduce(AlongRows):
     """Reduces each tile, then carries the result along the axis. Lanes past the data hold `pad`."""
 
     reduction: Reduction
-    axis: int
     pad: float
 
 
@@ -127,6 +161,7 @@ class Store:
     window: Window
     value: Node
     rows: Node | None = None
+    combine: Reduction | None = None  # with what those rows hold
 
     @property
     def nodes(self) -> tuple[Node, ...]:
@@ -152,12 +187,13 @@ class Stage:
     @cached_property
     def whole_axes(self) -> frozenset[int]:
         """The axes that no view may split."""
-        return frozenset(node.axis for node in self.nodes if isinstance(node, Reduce))
+        return frozenset(node.axis for node in self.nodes if isinstance(node, AlongRows))
 
     @property
     def windows(self) -> list[Window]:
         """Every window that is read or written."""
-        read = [node.window for node in self.nodes if isinstance(node, Load | Take)]
+        read = [node.window for node in self.nodes if isinstance(node, Load | Take | Swap)]
+        read += [index for node in self.nodes if isinstance(node, Take) for index in node.indices if index]
         read += [side for node in self.nodes if isinstance(node, Matmul) for side in (node.left, node.right)]
         return read + [store.window for store in self.stores]
 
@@ -167,7 +203,7 @@ class Stage:
         for node in self.nodes:
             args = tuple(new[arg] for arg in node.args)
             new[node] = change(node if args == node.args else replace(node, args=args))
-        stores = (Store(store.window, new[store.value], new.get(store.rows)) for store in self.stores)
+        stores = (replace(store, value=new[store.value], rows=new.get(store.rows)) for store in self.stores)
         return replace(self, stores=tuple(stores))
 
 

@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeAlias
 
 import numpy as np
 
 from tileproof.errors import BadInput
-from tileproof.kernel.primitives import PRIMITIVES, REDUCTIONS
-from tileproof.kernel.program import Apply, Cast, Node, Reduce, Scalar
+from tileproof.kernel.primitives import PRIMITIVES, REDUCTIONS, Trait
+from tileproof.kernel.program import Apply, Cast, Node, Reduce, Scalar, Scan, Sort
 from tileproof.scalars import dtypes
-from tileproof.scalars.dtypes import DType
+from tileproof.scalars.dtypes import BOOL, INT32, DType
 from tileproof.scalars.element import Element
-from tileproof.scalars.rounding import convert
+from tileproof.scalars.rounding import Mode, convert
+
+Operand: TypeAlias = "Tile | Element | float"
+
+
+def _method(name: str, swapped: bool = False) -> Callable[[Tile, Operand], Tile]:
+    return lambda self, other: apply(name, other, self) if swapped else apply(name, self, other)
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,43 +34,45 @@ class Tile:
     def dtype(self) -> DType:
         return self.node.dtype
 
-    def to(self, dtype: object) -> Tile:
+    def to(self, dtype: object, mode: Mode | None = None) -> Tile:
+        """By default, floats round to nearest even, and a float becomes an integer by truncation."""
         kind, node = dtypes.dtype(dtype), self.node
         if kind is node.dtype:
             return self
         if isinstance(node, Scalar):
-            return Tile(Scalar(kind, node.shape, convert(node.value, kind)), self.row_axes)
-        return Tile(Cast(kind, node.shape, args=(node,)), self.row_axes)
+            return Tile(Scalar(kind, node.shape, convert(node.value, kind, mode)), self.row_axes)
+        return Tile(Cast(kind, node.shape, mode, args=(node,)), self.row_axes)
 
     def __bool__(self) -> bool:
         raise BadInput("a tile has no values while the kernel is traced, so Python can't branch on it")
 
-    def __add__(self, other: Operand) -> Tile:
-        return apply("add", self, other)
+    __add__, __radd__ = _method("add"), _method("add", swapped=True)
+    __sub__, __rsub__ = _method("sub"), _method("sub", swapped=True)
+    __mul__, __rmul__ = _method("mul"), _method("mul", swapped=True)
+    __truediv__, __rtruediv__ = _method("div"), _method("div", swapped=True)
+    __floordiv__, __lshift__, __rshift__ = _method("floor_div"), _method("shift_left"), _method("shift_right")
+    __lt__, __le__, __gt__, __ge__ = _method("lt"), _method("le"), _method("gt"), _method("ge")
 
-    def __radd__(self, other: Operand) -> Tile:
-        return apply("add", other, self)
+    def __eq__(self, other: Operand) -> Tile:  # type: ignore[override]
+        return apply("eq", self, other)
 
-    def __sub__(self, other: Operand) -> Tile:
-        return apply("sub", self, other)
+    def __ne__(self, other: Operand) -> Tile:  # type: ignore[override]
+        return apply("ne", self, other)
 
-    def __rsub__(self, other: Operand) -> Tile:
-        return apply("sub", other, self)
+    def __neg__(self) -> Tile:
+        return self * -1 if self.dtype.min < 0 else 0 - self
 
-    def __mul__(self, other: Operand) -> Tile:
-        return apply("mul", self, other)
+    def __and__(self, other: Operand) -> Tile:
+        return apply("both" if self.dtype is BOOL else "and", self, other)
 
-    def __rmul__(self, other: Operand) -> Tile:
-        return apply("mul", other, self)
+    def __invert__(self) -> Tile:
+        return apply("negation" if self.dtype is BOOL else "not", self)
 
-    def __truediv__(self, other: Operand) -> Tile:
-        return apply("div", self, other)
+    def __or__(self, other: Tile) -> Tile:
+        return ~(~self & ~other) if self.dtype is BOOL else apply("or", self, other)
 
-    def __rtruediv__(self, other: Operand) -> Tile:
-        return apply("div", other, self)
-
-
-Operand: TypeAlias = Tile | Element | float
+    def __xor__(self, other: Tile) -> Tile:
+        return (self | other) & ~(self & other) if self.dtype is BOOL else apply("xor", self, other)
 
 
 def scalar(value: Element | float, dtype: DType, rank: int) -> Scalar:
@@ -71,28 +80,52 @@ def scalar(value: Element | float, dtype: DType, rank: int) -> Scalar:
 
 
 def apply(name: str, *operands: Operand) -> Tile:
-    tiles = [operand for operand in operands if isinstance(operand, Tile)]
-    kinds = {tile.dtype for tile in tiles}
+    primitive, tiles = PRIMITIVES[name], [operand for operand in operands if isinstance(operand, Tile)]
+    kinds = {tile.dtype for tile in tiles[name == "where" :]}
     if len(kinds) != 1:
         found = " and ".join(sorted(map(str, kinds))) or "no tile"
         raise BadInput(f"{name} needs tiles of one type, and has {found}; convert with .to(dtype)")
-    first = tiles[0]
-    if name in ("div", "exp") and not first.dtype.is_float:
-        raise BadInput(f"{name} needs float tiles, not {first.dtype}")
-    nodes = tuple(
-        operand.node if isinstance(operand, Tile) else scalar(operand, first.dtype, len(first.node.shape))
-        for operand in operands
-    )
+    kind, first = kinds.pop(), tiles[0]
+    if (Trait.FLOAT if kind.is_float else Trait.INTEGER) not in primitive.traits and kind not in primitive.types:
+        raise BadInput(f"{name} is not defined for {kind} tiles")
+    if name == "where" and (first is not operands[0] or first.dtype is not BOOL):
+        raise BadInput("where's condition must be a tile of bool")
+    rank = len(first.node.shape)
+    nodes = tuple(each.node if isinstance(each, Tile) else scalar(each, kind, rank) for each in operands)
     shape = np.broadcast_shapes(*(node.shape for node in nodes))
-    return Tile(Apply(first.dtype, shape, PRIMITIVES[name], args=nodes), first.row_axes)
+    result = BOOL if Trait.GIVES_BOOL in primitive.traits else kind
+    if all(isinstance(node, Scalar) for node in nodes):
+        with np.errstate(all="ignore"):
+            value = primitive.numpy(*(node.value for node in nodes if isinstance(node, Scalar)))
+        return Tile(Scalar(result, shape, convert(value, result)), first.row_axes)
+    return Tile(Apply(result, shape, primitive, args=nodes), first.row_axes)
 
 
 def reduce(name: str, tile: Tile) -> Tile:
-    if tile.row_axes is None:
-        raise BadInput(f"{name} reduces rows, so it needs the `rows` schedule")
     node, reduction = tile.node, REDUCTIONS[name]
-    for axis in reversed(tile.row_axes):
+    for axis in reversed(_row_axes(name, tile)):
         if node.shape[axis] != 1:
             shape = (*node.shape[:axis], 1, *node.shape[axis + 1 :])
-            node = Reduce(node.dtype, shape, reduction, axis, reduction.identity(node.dtype), args=(node,))
+            node = Reduce(node.dtype, shape, axis, reduction, reduction.identity(node.dtype), args=(node,))
     return Tile(node, tile.row_axes)
+
+
+def cumsum(x: Tile) -> Tile:
+    """The running sum along each row, in the tile's own type."""
+    axes = _row_axes("cumsum", x, most=1)
+    return Tile(Scan(x.dtype, x.node.shape, axes[0], args=(x.node,)), x.row_axes) if axes else x
+
+
+def argsort(x: Tile, descending: bool = False) -> Tile:
+    """The int32 positions that sort each row. NaN is greatest, and equal values keep their order."""
+    axes, shape = _row_axes("argsort", x, most=1), x.node.shape
+    node = Sort(INT32, shape, axes[0], descending, args=(x.node,)) if axes else scalar(0, INT32, len(shape))
+    return Tile(node, x.row_axes)
+
+
+def _row_axes(name: str, tile: Tile, most: int | None = None) -> tuple[int, ...]:
+    if tile.row_axes is None:
+        raise BadInput(f"{name} works along rows, so it needs the `rows` schedule")
+    if most is not None and len(tile.row_axes) > most:
+        raise BadInput(f"{name} works along one axis")
+    return tile.row_axes

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from tileproof.errors import TilingError
 from tileproof.kernel.memory import check_fits, plan_stage
-from tileproof.kernel.program import Matmul, Scalar, Stage
+from tileproof.kernel.program import Matmul, Scalar, Scan, Sort, Stage
 from tileproof.kernel.soc import BLOCK_BYTES, Soc, align_up
 from tileproof.scalars.dtypes import Shape, format_shape
 
@@ -15,6 +15,7 @@ _MOST_TILE_ELEMENTS = 16_384
 _MOST_TILE_ROWS = 128
 # PyPTO unrolls the tiles of a view, so this bounds its compile time.
 _TILES_PER_VIEW = 32
+_LONGEST_WHOLE_ROW = 4096
 CUBE_TILE = 128
 
 
@@ -47,8 +48,10 @@ def tile_stage(stage: Stage, wanted: Tiling, soc: Soc) -> Stage:
         size if axis in stage.whole_axes or asked < 0 else min(asked, size)
         for axis, (size, asked) in enumerate(zip(extent, wanted.view or extent, strict=True))
     )
+    if any(isinstance(node, Matmul) for node in stage.nodes):
+        view = (*[1] * (len(view) - 2), *view[-2:])  # PyPTO multiplies views of one matrix at a time
     stage = replace(stage, view=view)
-    stage = replace(stage, tile=wanted.tile or _choose_tile(stage, soc))
+    stage = replace(stage, tile=_with_whole_rows(stage, wanted.tile or _choose_tile(stage, soc)))
     view = view if wanted.view else _choose_view(stage)
     trips = tuple(-(-size // step) for size, step in zip(stage.extent, view, strict=True))
     stage = replace(stage, view=view, trips=trips)
@@ -64,7 +67,7 @@ def block_elements(stage: Stage) -> int:
 def _choose_tile(stage: Stage, soc: Soc) -> Shape:
     """The largest tile that leaves half of UB free for double buffering."""
     if any(isinstance(node, Matmul) for node in stage.nodes):
-        return tuple(min(CUBE_TILE, align_up(size, 32)) for size in stage.view)
+        return (*stage.view[:-2], *(min(CUBE_TILE, align_up(size, 32)) for size in stage.view[-2:]))
     last = len(stage.view) - 1
     block = block_elements(stage)
     if any(store.rows is not None for store in stage.stores) or last in stage.whole_axes:
@@ -77,10 +80,24 @@ def _choose_tile(stage: Stage, soc: Soc) -> Shape:
         for size in reversed(stage.view[:last]):
             room = 1 << max(elements // math.prod(tile), 1).bit_length() - 1
             tile.insert(0, min(size, room, _MOST_TILE_ROWS))
-        used = max(place.end for place in plan_stage(replace(stage, tile=tuple(tile))))
+        used = max((place.end for place in plan_stage(replace(stage, tile=tuple(tile)))), default=0)
         if used <= soc.memories["UB"] // 2 or elements <= block:
             return tuple(tile)
         elements //= 2
+
+
+def _with_whole_rows(stage: Stage, tile: Shape) -> Shape:
+    """PyPTO's sort and running sum are sure only of rows that no tile splits, so the other axes give way."""
+    axes = [node.axis for node in stage.nodes if isinstance(node, Scan | Sort)]
+    sizes = list(tile)
+    if axes and (whole := align_up(stage.view[axes[0]], 32)) > sizes[axes[0]] and whole <= _LONGEST_WHOLE_ROW:
+        sizes[axes[0]], least = whole, [*[1] * (len(tile) - 1), block_elements(stage)]
+        for axis in (axis for axis in range(len(tile)) if axis != axes[0]):
+            while math.prod(sizes) > _MOST_TILE_ELEMENTS // 2 and sizes[axis] > least[axis]:
+                sizes[axis] = max(
+                    align_up(sizes[axis] // 2, least[axis]) if sizes[axis] > 2 * least[axis] else 0, least[axis]
+                )
+    return tuple(sizes) if math.prod(sizes) <= _MOST_TILE_ELEMENTS else tile
 
 
 def _choose_view(stage: Stage) -> Shape:

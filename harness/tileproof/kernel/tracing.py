@@ -80,14 +80,14 @@ def current_trace() -> Trace:
 def trace_kernel(
     name: str,
     kernel: Callable[..., Any],
-    operands: Mapping[str, TensorType | Element],
+    operands: Mapping[str, TensorType | Element | None],
     outputs: Sequence[TensorType],
     soc: Soc,
     tiling: Tiling,
 ) -> Program:
     trace = Trace(soc, tiling)
     arguments = [
-        given if isinstance(given, Element) else trace.allocate(key, "input", given.dtype, given.shape)
+        trace.allocate(key, "input", given.dtype, given.shape) if isinstance(given, TensorType) else given
         for key, given in operands.items()
     ]
     token = _current.set(trace)

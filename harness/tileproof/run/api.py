@@ -88,13 +88,16 @@ def compare(actual: Any, expected: Any, rtol: float | None = None, atol: float =
 
 
 def _bind(operator: str | Spec, operands: Sequence[Any], attributes: Mapping[str, Any]) -> tuple[Call, list[Array]]:
-    spec, only_scalars = find_spec(operator), not any(map(is_tensor, operands))
-    given = [
-        to_numpy(each) if is_tensor(each) or (only_scalars and isinstance(each, np.generic)) else Element.of(each)
-        for each in operands
-    ]
-    types = [each if isinstance(each, Element) else TensorType(each.shape, dtype(each.dtype)) for each in given]
-    call, inputs = bind(spec, types, attributes), [each for each in given if not isinstance(each, Element)]
+    spec = find_spec(operator)
+    takes_scalar = [declared.scalar for declared in spec.operands_for(len(operands))]
+
+    def read(at: int, operand: Any) -> Array | Element | None:
+        as_tensor = is_tensor(operand) or (isinstance(operand, np.generic) and True not in takes_scalar[at : at + 1])
+        return None if operand is None else to_numpy(operand) if as_tensor else Element.of(operand)
+
+    given = [read(at, operand) for at, operand in enumerate(operands)]
+    types = [TensorType(each.shape, dtype(each.dtype)) if isinstance(each, np.ndarray) else each for each in given]
+    call, inputs = bind(spec, types, attributes), [each for each in given if isinstance(each, np.ndarray)]
     call.validate(inputs)
     return call, inputs
 

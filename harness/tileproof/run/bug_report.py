@@ -11,7 +11,7 @@ from tileproof.backends.base import Backend
 from tileproof.backends.pypto import interpreter
 from tileproof.backends.pypto.source import generate
 from tileproof.backends.pypto.syntax import listed, literal
-from tileproof.backends.torch_operator import TorchOperator
+from tileproof.backends.torch_operator import TorchOperator, torch_arguments
 from tileproof.golden.compute import compute_golden, joined
 from tileproof.scalars.dtypes import FP64, Array, dtype
 from tileproof.scalars.rounding import convert
@@ -117,7 +117,7 @@ def _torch_part(case: Case, inputs: list[Array]) -> str:
 
     def form(*tensors: Any) -> list[Any]:
         assert call.spec.torch is not None
-        returned = call.spec.torch(*call.arguments(tensors, lambda scalar: scalar.value), **call.attributes)
+        returned = call.spec.torch(*torch_arguments(call, tensors, "cpu"), **call.attributes)
         return list(returned) if isinstance(returned, tuple) else [returned]
 
     graph = make_fx(form, tracing_mode="fake", _allow_non_fake_inputs=True)(*map(to_torch, inputs))

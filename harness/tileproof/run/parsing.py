@@ -29,7 +29,9 @@ def parse_operands(text: str) -> list[SampleOperand]:
     operands: list[SampleOperand] = []
     for part in text.split(","):
         head, colon, tail = part.strip().partition(":")
-        if not colon:
+        if head == "none":
+            operands.append(None)
+        elif not colon:
             operands.append(parse_shape(head))
         elif head[:1].isdigit() or head == "scalar":
             operands.append(TensorType(parse_shape(head), dtype(tail)))

@@ -208,7 +208,8 @@ def _suite(spec: Spec, kind: DType, suite: str) -> list[Sample]:
 
 
 def _sample_of_shapes(spec: Spec, operands: list[SampleOperand]) -> Sample:
-    if len(operands) == 1 and len(spec.operands) > 1 and isinstance(operands[0], tuple):
-        operands = list(spec.shapes_for(operands[0])) if spec.shapes_for else operands * len(spec.operands)
+    if len(operands) == 1 and isinstance(operands[0], tuple):
+        needed = sum(not operand.optional for operand in spec.operands)
+        operands = list(spec.shapes_for(operands[0])) if spec.shapes_for else operands * needed
     required = {name: attribute.default for name, attribute in spec.attributes.items() if attribute.required}
     return sample(*operands, smoke=True, **required)

@@ -160,6 +160,8 @@ def dtype(spelling: object) -> DType:
     """The type that a name, a numpy type or a torch type stands for."""
     if isinstance(spelling, DType):
         return spelling
+    if isinstance(spelling, np.dtype) and spelling in _BY_NUMPY:
+        return _BY_NUMPY[spelling]
     if isinstance(spelling, np.dtype) or (isinstance(spelling, type) and issubclass(spelling, np.generic)):
         found = _BY_NUMPY.get(np.dtype(spelling))
     else:

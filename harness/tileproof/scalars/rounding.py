@@ -4,18 +4,32 @@ torch and ml_dtypes take fp64 to 16 bits through fp32, which rounds twice, and n
 """
 
 import math
+from collections.abc import Callable
+from typing import Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from tileproof.jit import jit
-from tileproof.scalars.dtypes import BF16, FP16, FP32, FP64, Array, DType, bits_of, dtype
+from tileproof.scalars.dtypes import BF16, FP16, FP32, FP64, INT8, Array, DType, bits_of, dtype
 
+Mode: TypeAlias = Literal["rint", "round", "floor", "ceil", "trunc", "odd"]
+# PyPTO's modes, as roundings to a whole number.
+ROUNDINGS: dict[Mode, Callable[[Array], Array]] = {
+    "rint": np.rint,
+    "round": lambda x: np.trunc(x) + np.copysign(np.abs(x - np.trunc(x)) >= 0.5, x),
+    "floor": np.floor,
+    "ceil": np.ceil,
+    "trunc": np.trunc,
+    "odd": lambda x: np.trunc(x) + np.copysign((x != np.trunc(x)) & (np.trunc(x) % 2 == 0), x),
+}
 _EXPONENT_FIELD = 0x7FF << 52
 
 
 def widen(values: Array) -> Array:
-    """Floats narrower than fp32 as fp32, on which numpy is fast; other arrays as they are."""
+    """Floats narrower than fp32 as fp32 and 4-bit integers as int8, on which numpy is fast; others as they are."""
+    if dtype(values.dtype).bits < 8:
+        return values.astype(np.int8)
     if values.dtype == np.float16:
         out = np.empty(values.shape, np.float32)
         _decode_fp16(bits_of(values).ravel(), out.reshape(-1))
@@ -28,17 +42,24 @@ def to_fp64(values: Array) -> Array:
         return widen(values).astype(np.float64, copy=False)
 
 
-def convert(values: ArrayLike, to: DType) -> Array:
+def convert(values: ArrayLike, to: DType, mode: Mode | None = None) -> Array:
     """`values` in the type `to`.
 
     A float result is rounded once, to nearest even. An integer wraps to a narrower one. A float becomes an
-    integer by truncation, saturating at the limits, with NaN as 0.
+    integer by truncation, saturating at the limits, with NaN as 0. `mode` names another way to round.
     """
     array = np.asarray(values)
     if array.dtype == to.numpy:
         return array
     array = widen(array)
+    if to.bits < 8:
+        whole = convert(array, INT8, mode)
+        return (whole.clip(to.min, to.max) if array.dtype.kind == "f" else whole).astype(to.numpy)
     with np.errstate(over="ignore", invalid="ignore"):
+        if mode and to.is_float and to is not FP64:
+            return _round_by_mode(array, to, mode)
+        if mode and array.dtype.kind == "f" and to.is_integer:
+            array = ROUNDINGS[mode](array)
         if to.is_float and to.bits < 32:
             return _round_to_narrow_float(array, to)
         if to.is_integer and array.dtype.kind == "f":
@@ -52,6 +73,16 @@ def ulp(values: Array, of: DType) -> Array:
     out = np.empty(values.shape)
     _fill_ulps(values.ravel(), of.epsilon, of.smallest_normal, of.max, out.reshape(-1))
     return out
+
+
+def _round_by_mode(array: Array, to: DType, mode: Mode) -> Array:
+    exact = to_fp64(array) if array.dtype.kind == "f" else _to_fp64_rounding_to_odd(array)
+    gap = ulp(exact, to)
+    rounded = ROUNDINGS[mode](exact / gap) * gap
+    # Only a mode that may round away from zero takes a finite value to infinity.
+    lowest = -np.inf if mode in ("rint", "round", "floor") else to.min
+    highest = np.inf if mode in ("rint", "round", "ceil") else to.max
+    return convert(np.where(np.isfinite(exact), np.clip(rounded, lowest, highest), exact), to)
 
 
 def _round_to_narrow_float(array: Array, to: DType) -> Array:

@@ -38,7 +38,7 @@ class Stream:
         if high - low + 1 < 2**64:
             bits %= np.uint64(high - low + 1)
         bits += np.uint64(low % 2**64)
-        return bits.astype(dtype.numpy)
+        return convert(bits.view(np.int64), dtype)
 
     def permutation(self, count: int) -> Array:
         return np.argsort(self.bits(count), kind="stable")

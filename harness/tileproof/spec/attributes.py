@@ -9,10 +9,22 @@ import numpy as np
 
 from tileproof.errors import BadInput
 from tileproof.kernel.tracing import TensorType
-from tileproof.scalars.dtypes import DType, dtype
+from tileproof.scalars.dtypes import FP32, DType, Shape, dtype
 from tileproof.scalars.element import Element
 
-__all__ = ["Attribute", "axes", "choice", "data_type", "element", "flag", "integer"]
+__all__ = [
+    "Attribute",
+    "axes",
+    "axis",
+    "choice",
+    "data_type",
+    "element",
+    "flag",
+    "integer",
+    "number",
+    "shape",
+    "whole_number",
+]
 
 
 @dataclass(frozen=True)
@@ -43,6 +55,35 @@ def axes(default: int | tuple[int, ...] | None) -> Attribute:
         return tuple(sorted(axis % rank for axis in given)) if first.ndim else ()
 
     return Attribute(default, check)
+
+
+def axis(default: int) -> Attribute:
+    """One axis. It is received as `axes` gives it: a tuple of one, or of none for a scalar."""
+    return Attribute(default, lambda value, first: axes(default).check(whole_number(value), first))
+
+
+def number(default: float) -> Attribute:
+    """A finite real number, received as the float that fp32 holds."""
+
+    def check(value: Any, _: TensorType) -> float:
+        narrowed = float(Element.of(value).as_operand(FP32))
+        if not np.isfinite(narrowed):
+            raise BadInput(f"{value!r} is not a finite number")
+        return narrowed
+
+    return Attribute(default, check)
+
+
+def shape(example: Shape) -> Attribute:
+    """A required tuple of sizes."""
+
+    def check(value: Any, _: TensorType) -> Shape:
+        sizes = tuple(map(whole_number, value if isinstance(value, tuple | list) else [value]))
+        if any(size < 0 for size in sizes):
+            raise BadInput(f"{value} has a negative size")
+        return sizes
+
+    return Attribute(example, check, required=True)
 
 
 def flag(default: bool = False) -> Attribute:

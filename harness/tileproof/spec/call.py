@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from itertools import zip_longest
+from typing import Any, TypeAlias
 
 from tileproof.errors import BadInput, Unsupported
 from tileproof.kernel.program import Program
@@ -17,6 +18,9 @@ from tileproof.scalars.dtypes import Array, DType, Shape
 from tileproof.scalars.element import Element
 from tileproof.spec.spec import Operand, Spec
 
+# None stands for an optional operand that is left out.
+Given: TypeAlias = TensorType | Element | None
+
 
 @dataclass(frozen=True, eq=False)
 class Call:
@@ -25,7 +29,8 @@ class Call:
     spec: Spec
     dtype: DType
     compute: DType
-    operands: tuple[TensorType | Element, ...]
+    declared: tuple[Operand, ...]
+    operands: tuple[Given, ...]
     attributes: Mapping[str, Any]
     outputs: tuple[TensorType, ...]
 
@@ -35,22 +40,23 @@ class Call:
 
     @property
     def input_names(self) -> list[str]:
-        pairs = zip(self.spec.operands, self.operands, strict=True)
+        pairs = zip(self.declared, self.operands, strict=True)
         return [declared.name for declared, operand in pairs if isinstance(operand, TensorType)]
 
     def arguments(self, tensors: Sequence[Any], scalar: Callable[[Element], Any]) -> list[Any]:
         """All operands in order: `tensors` for the tensors, and `scalar(element)` for each Element."""
         remaining = iter(tensors)
-        return [scalar(given) if isinstance(given, Element) else next(remaining) for given in self.operands]
+        return [scalar(o) if isinstance(o, Element) else o and next(remaining) for o in self.operands]
 
-    def arrays(self, inputs: Sequence[Array]) -> list[Array]:
+    def arrays(self, inputs: Sequence[Array]) -> list[Any]:
         return self.arguments(inputs, lambda element: element.as_operand(self.compute))
 
     def lined_up(self, inputs: Sequence[Array], output: int) -> dict[str, Array]:
         """The inputs, by name, that have one value for each element of this output."""
         shape = self.outputs[output].shape
         if self.spec.batch_axes is None or (
-            self.spec.batch_axes(*self.operands, **self.attributes) < len(shape) and shape != self.inputs[0].shape
+            self.spec.batch_axes(*self.operands, **self.attributes) < len(shape)
+            and shape not in (tensor.shape for tensor in self.inputs[:1])
         ):
             return {}
         pairs = zip(self.input_names, inputs, strict=True)
@@ -65,32 +71,43 @@ class Call:
     def program(self, soc: Soc, tiling: Tiling) -> Program:
         if self.spec.kernel is None:
             raise Unsupported(f"the spec of {self.spec.name} has no kernel")
-        named = {declared.name: given for declared, given in zip(self.spec.operands, self.operands, strict=True)}
+        named = {declared.name: given for declared, given in zip(self.declared, self.operands, strict=True)}
         kernel = partial(self.spec.kernel, **self.attributes)
         return trace_kernel(self.spec.name, kernel, named, self.outputs, soc, tiling)
 
     def __str__(self) -> str:
-        operands = [f"{d.name}: {given}" for d, given in zip(self.spec.operands, self.operands, strict=True)]
+        operands = [
+            f"{d.name}: {given}" for d, given in zip(self.declared, self.operands, strict=True) if given is not None
+        ]
         attributes = [f"{name}={value!r}" for name, value in self.attributes.items()]
         return f"{self.spec.name}({', '.join(operands + attributes)}) -> {', '.join(map(str, self.outputs))}"
 
 
-def bind(spec: Spec, operands: Sequence[TensorType | Element], attributes: Mapping[str, Any]) -> Call:
+def bind(spec: Spec, operands: Sequence[Given], attributes: Mapping[str, Any]) -> Call:
     with _blaming(spec.name):
-        if len(operands) != len(spec.operands):
-            names = ", ".join(operand.name for operand in spec.operands)
-            raise BadInput(f"takes {len(spec.operands)} ({names}), not {len(operands)} operands")
-        pairs = list(zip(spec.operands, operands, strict=True))
-        first = next((o for d, o in pairs if isinstance(o, TensorType) and d.dtypes is None), None)
-        if first is None:
-            raise BadInput("needs a tensor, and has only scalars")
+        declared = spec.operands_for(len(operands))
+        pairs = list(zip_longest(declared, operands))
+        if len(operands) > len(declared) or any(given is None and not each.optional for each, given in pairs):
+            names = ", ".join(each.name + " (optional)" * each.optional for each in declared)
+            raise BadInput(f"takes {len(declared)} operands ({names}), not {sum(o is not None for o in operands)}")
+        first = leading_operand(declared, operands)
         if first.dtype not in spec.dtypes:
             raise BadInput(f"takes {', '.join(map(str, spec.dtypes))}, not {first.dtype}")
         compute = spec.compute(first.dtype)
-        checked = tuple(_check_operand(declared, given, first.dtype, compute) for declared, given in pairs)
+        checked = tuple(None if o is None else _check_operand(d, o, first.dtype, compute) for d, o in pairs)
         settled = _check_attributes(spec, attributes, first)
-        outputs = spec.output(*checked, **settled)
-    return Call(spec, first.dtype, compute, checked, settled, outputs if isinstance(outputs, tuple) else (outputs,))
+        returned = spec.output(*checked, **settled)
+    outputs = returned if isinstance(returned, tuple) else (returned,)
+    return Call(spec, first.dtype, compute, declared, checked, settled, outputs)
+
+
+def leading_operand(declared: Sequence[Operand], operands: Sequence[Given]) -> TensorType:
+    """The operand that sets the call's type, and that attributes are checked against."""
+    own = [given for each, given in zip(declared, operands, strict=False) if each.dtypes is None and given is not None]
+    tensors = [given for given in own if isinstance(given, TensorType)]
+    if not own:
+        raise BadInput("needs an operand that has the call's type")
+    return tensors[0] if tensors else TensorType((), own[0].dtype)
 
 
 def _check_operand(declared: Operand, given: TensorType | Element, kind: DType, compute: DType) -> TensorType | Element:

@@ -8,14 +8,16 @@ from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from tileproof.errors import BadInput
 from tileproof.kernel.tiling import Tiling
 from tileproof.kernel.tracing import TensorType
-from tileproof.scalars.dtypes import Array, DType, format_shape
+from tileproof.scalars.dtypes import FP32, Array, DType, format_shape
 from tileproof.scalars.element import Element
 from tileproof.scalars.rounding import convert
 from tileproof.scalars.stream import Stream
-from tileproof.spec.call import Call, bind
+from tileproof.spec.call import Call, Given, bind, leading_operand
 from tileproof.spec.data import Data, Request
 from tileproof.spec.sample import Sample
 from tileproof.spec.spec import ExpectedFailure, Operand, Spec
@@ -26,7 +28,7 @@ class Case:
     """`given` holds the operands as written, before an Element is converted; `label` is a table row's name."""
 
     call: Call
-    given: tuple[TensorType | Element, ...]
+    given: tuple[Given, ...]
     data: tuple[Data, ...]
     tiling: Tiling
     seed: int
@@ -38,7 +40,7 @@ class Case:
         call, names = self.call, [data.name for data in self.data]
         operands = ",".join(_spell_operand(operand, call.dtype) for operand in self.given)
         changed = [f"{name}={_spell(value)}" for name, value in call.attributes.items() if not self._is_default(name)]
-        data = names[0] if len(set(names)) == 1 else ",".join(name or "uniform" for name in names)
+        data = names[0] if len(set(names)) == 1 else "" if not names else ",".join(name or "uniform" for name in names)
         return "-".join(filter(None, [call.spec.name, call.dtype.name, operands, *changed, data]))
 
     @cached_property
@@ -53,10 +55,13 @@ class Case:
 
     def draw_inputs(self) -> list[Array]:
         call, inputs = self.call, []
-        for at, (declared, tensor) in enumerate(_tensor_operands(call.spec, call.operands)):
+        for at, (declared, tensor) in enumerate(_tensor_operands(call)):
             stream = Stream(f"{self.description}/{self.seed}/{at}")
             drawn = self.data[at].draw(Request(tensor, declared.domain, stream, call.operands, call.attributes))
-            inputs.append(convert(drawn, tensor.dtype).reshape(tensor.shape))
+            values = convert(drawn, tensor.dtype)
+            inputs.append(
+                convert(declared.tame(values) if declared.tame else values, tensor.dtype).reshape(tensor.shape)
+            )
         return inputs
 
     def expected_failure(self, backend: str, device: str) -> ExpectedFailure | None:
@@ -72,13 +77,13 @@ class Case:
     def _is_default(self, name: str) -> bool:
         attribute = self.call.spec.attributes[name]
         with suppress(BadInput):
-            default = attribute.check(attribute.default, self.call.inputs[0])
+            default = attribute.check(attribute.default, leading_operand(self.call.declared, self.given))
             return not attribute.required and _spell(default) == _spell(self.call.attributes[name])
         return False
 
 
 def make_case(spec: Spec, kind: DType, sample: Sample, seed: int = 0, label: str = "") -> Case:
-    own_types = [(declared.dtypes or (kind,))[0] for declared in spec.operands]
+    own_types = [(declared.dtypes or (kind,))[0] for declared in spec.operands_for(len(sample.operands))]
     given = tuple(
         TensorType(tuple(operand), own_types[min(at, len(own_types) - 1)])
         if isinstance(operand, tuple | list)
@@ -86,7 +91,7 @@ def make_case(spec: Spec, kind: DType, sample: Sample, seed: int = 0, label: str
         for at, operand in enumerate(sample.operands)
     )
     call = bind(spec, given, sample.attributes)
-    declared = [operand for operand, _ in _tensor_operands(spec, given)]
+    declared = [operand for operand, _ in _tensor_operands(call)]
     if sample.data is None or isinstance(sample.data, Data):
         chosen = [None if operand.dtypes else sample.data for operand in declared]
     elif len(sample.data) == len(declared):
@@ -97,12 +102,14 @@ def make_case(spec: Spec, kind: DType, sample: Sample, seed: int = 0, label: str
     return Case(call, given, data, sample.tiling, seed, label)
 
 
-def _tensor_operands(spec: Spec, operands: tuple[TensorType | Element, ...]) -> list[tuple[Operand, TensorType]]:
-    pairs = zip(spec.operands, operands, strict=True)
+def _tensor_operands(call: Call) -> list[tuple[Operand, TensorType]]:
+    pairs = zip(call.declared, call.operands, strict=True)
     return [(declared, operand) for declared, operand in pairs if isinstance(operand, TensorType)]
 
 
-def _spell_operand(operand: TensorType | Element, usual: DType) -> str:
+def _spell_operand(operand: Given, usual: DType) -> str:
+    if operand is None:
+        return "none"
     if isinstance(operand, Element):
         return f"{operand.dtype}:{_spell(operand)}"
     return format_shape(operand.shape) + ("" if operand.dtype is usual else f":{operand.dtype}")
@@ -115,4 +122,6 @@ def _spell(value: Any, separators: str = ",:") -> str:
         shorter = (Element(value.dtype, float(f"{value.value:.{digits}g}")) for digits in range(1, 18))
         shortest = next((each for each in shorter if each.identical(value)), value) if value.dtype.is_float else value
         return repr(shortest.value).removesuffix(".0")
+    if isinstance(value, float):
+        return _spell(Element(FP32, value) if float(np.float32(value)) == value else Element.of(value))
     return str(value).lower() if isinstance(value, bool) else str(value)

@@ -44,7 +44,7 @@ class Request:
     tensor: TensorType
     domain: tuple[float, float]
     stream: Stream
-    operands: Sequence[TensorType | Element]
+    operands: Sequence[TensorType | Element | None]
     attributes: Mapping[str, Any]
 
     def uniform(self, low: float, high: float) -> Array:
@@ -109,6 +109,8 @@ def _rare(request: Request) -> Array:
 def _wide(request: Request) -> Array:
     """Every exponent of the type."""
     kind, count = request.tensor.dtype, request.tensor.size
+    if kind.kind == "bool":
+        return request.ordinary()
     if not kind.is_float:
         return request.ordinary() >> request.stream.integers(0, kind.bits - 1, count, kind)
     exponents = request.stream.integers(kind.min_exponent - kind.mantissa_bits, -kind.min_exponent + 1, count)

@@ -1,9 +1,11 @@
 """The short way to write an elementwise operator."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from tileproof.errors import BadInput
 from tileproof.kernel import schedules
@@ -13,11 +15,12 @@ from tileproof.scalars.dtypes import FLOATS, DType, dtype, format_shape
 from tileproof.scalars.element import Element
 from tileproof.scalars.tensors import is_tensor, torch_dtype
 from tileproof.spec import suites
-from tileproof.spec.sample import Sample
+from tileproof.spec.call import Given, leading_operand
+from tileproof.spec.sample import Sample, SampleOperand
 from tileproof.spec.spec import Operand, Spec
 
 
-def broadcast(*operands: TensorType | Element, **_: Any) -> TensorType:
+def broadcast(*operands: Given, **_: Any) -> TensorType:
     """The output of an elementwise operator."""
     tensors = [operand for operand in operands if isinstance(operand, TensorType)]
     rank = max(tensor.ndim for tensor in tensors)
@@ -36,46 +39,77 @@ def elementwise(
     torch: Callable[..., Any] | None = None,
     dtypes: Sequence[DType] = FLOATS,
     domain: tuple[float, float] = (-4, 4),
+    result: DType | None = None,
     native: bool = False,
     **fields: Any,
 ) -> Spec:
-    """A spec whose operands are the positional parameters of `body`; either of two may be an Element.
+    """A spec whose operands are, unless given, the parameters of `body`; of several, any may be an Element.
 
-    `body` computes in fp32 for the 16-bit floats. With `native`, for a single primitive that rounds
-    correctly, it does so only where an operand is an Element. `fields` go to Spec.
+    `body` computes in fp32 for the 16-bit floats. With `native`, for primitives that are exact or round
+    correctly, it does so only where an operand is an Element. `result` is the output's type, where that is not
+    the operands'. `fields` go to Spec.
     """
-    parameters = inspect.signature(body).parameters.values()
-    names = [each.name for each in parameters if each.name not in fields.get("attributes", {})]
+    names = [each for each in inspect.signature(body).parameters if each not in fields.get("attributes", {})]
+    declared = fields.pop("operands", None) or [Operand(each, scalar=len(names) > 1, domain=domain) for each in names]
 
-    def kernel(*operands: Tensor | Element, **attributes: Any) -> Any:
-        kind = broadcast(*operands).dtype
-        as_it_is = native and not any(isinstance(operand, Element) for operand in operands)
-        compute = kind if as_it_is else spec.compute(kind)
-        result = spec.output(*operands, **attributes).dtype
-        return schedules.map(lambda *tiles: body(*(t.to(compute) for t in tiles), **attributes).to(result), *operands)
+    def own(operands: Sequence[Any]) -> list[Any]:
+        """The operands that have the call's type, as opposed to a condition."""
+        return [each for each, operand in zip(operands, declared, strict=True) if operand.dtypes is None]
+
+    def output(*operands: Given, **_: Any) -> TensorType:
+        tensors = [each for each in own(operands) if isinstance(each, TensorType)]
+        if not tensors:
+            raise BadInput("needs a tensor, and has only scalars")
+        return TensorType(broadcast(*operands).shape, result or tensors[0].dtype)
+
+    def kernel(*operands: Tensor | Element | None, **attributes: Any) -> Any:
+        kind = leading_operand(declared, operands).dtype
+        compute = kind if native and not any(isinstance(each, Element) for each in operands) else spec.compute(kind)
+
+        def widened(*tiles: Tile) -> Tile:
+            remaining = iter(tiles)
+            arguments = [None if each is None else next(remaining) for each in operands]
+            arguments = [
+                t if t is None or d.dtypes else t.to(compute) for t, d in zip(arguments, declared, strict=True)
+            ]
+            return body(*arguments, **attributes).to(result or kind)
+
+        return schedules.map(widened, *(each for each in operands if each is not None))
 
     def torch_form(*operands: Any, **attributes: Any) -> Any:
         assert torch is not None
-        tensors = [operand for operand in operands if is_tensor(operand)]
-        if len(tensors) == len(operands):
+        if all(each is None or is_tensor(each) for each in operands):
             return torch(*operands, **attributes)
         # torch would narrow a scalar to the tensor's type for some operators, and not for others.
-        compute = torch_dtype(spec.compute(dtype(tensors[0].dtype)))
-        widened = [o.to(compute) if is_tensor(o) else tensors[0].new_tensor(o, dtype=compute) for o in operands]
-        result = torch(*widened, **attributes)
-        return result.to(tensors[0].dtype) if result.dtype == compute else result
+        first = next(filter(is_tensor, own(operands)))
+        compute = torch_dtype(spec.compute(dtype(first.dtype)))
+        arguments = [
+            o if o is None or d.dtypes else o.to(compute) if is_tensor(o) else first.new_tensor(o, dtype=compute)
+            for o, d in zip(operands, declared, strict=True)
+        ]
+        returned = torch(*arguments, **attributes)
+        return returned.to(first.dtype) if returned.dtype == compute and result is None else returned
 
-    defaults: dict[str, Any] = {
-        "operands": [Operand(each, scalar=len(names) > 1, domain=domain) for each in names],
-        "output": broadcast,
-        "samples": suites.unary if len(names) == 1 else suites.binary if len(names) == 2 else _same_shapes(len(names)),
-        "batch_axes": lambda *operands, **_: broadcast(*operands).ndim,
-    }
+    def samples(kind: DType) -> Iterator[Sample]:
+        for each in suites.binary(kind) if len(declared) == 2 else suites.unary(kind):
+            operands = each.operands * (len(declared) // len(each.operands))
+            yield replace(each, operands=tuple(map(_tamed, declared, operands)))
+
+    defaults: dict[str, Any] = {"output": output, "samples": samples}
     spec = Spec(
-        name=name, dtypes=dtypes, reference=reference, kernel=kernel, torch=torch and torch_form, **defaults | fields
+        name=name,
+        operands=declared,
+        dtypes=dtypes,
+        reference=reference,
+        kernel=kernel,
+        torch=torch and torch_form,
+        batch_axes=lambda *operands, **_: broadcast(*operands).ndim,
+        **defaults | fields,
     )
     return spec
 
 
-def _same_shapes(count: int) -> Callable[[DType], list[Sample]]:
-    return lambda kind: [replace(each, operands=each.operands * count) for each in suites.unary(kind)]
+def _tamed(declared: Operand, operand: SampleOperand) -> SampleOperand:
+    if not isinstance(operand, Element) or declared.tame is None:
+        return operand
+    return Element(operand.dtype, declared.tame(np.array([operand.cast(operand.dtype)]))[0])

@@ -11,9 +11,9 @@ from tileproof.errors import BadInput
 from tileproof.kernel.tiling import Tiling
 from tileproof.kernel.tracing import TensorType
 from tileproof.scalars.dtypes import Array, DType, Shape
-from tileproof.scalars.element import Element
 from tileproof.scalars.stream import Stream
 from tileproof.spec import data
+from tileproof.spec.call import Given
 from tileproof.spec.case import Case, make_case
 from tileproof.spec.sample import Sample
 from tileproof.spec.spec import Spec
@@ -71,6 +71,6 @@ def _resized(case: Case, sizes: Mapping[int, int]) -> Case:
     return make_case(case.call.spec, case.call.dtype, drawn, case.seed)
 
 
-def _with_shapes(case: Case, shapes: Sequence[Shape]) -> tuple[TensorType | Element, ...]:
+def _with_shapes(case: Case, shapes: Sequence[Shape]) -> tuple[Given, ...]:
     remaining = iter(shapes)
     return tuple(TensorType(next(remaining), o.dtype) if isinstance(o, TensorType) else o for o in case.given)

@@ -10,7 +10,7 @@ from tileproof.scalars.dtypes import Shape
 from tileproof.scalars.element import Element
 from tileproof.spec.data import Data
 
-SampleOperand: TypeAlias = Shape | TensorType | Element
+SampleOperand: TypeAlias = Shape | TensorType | Element | None
 
 
 @dataclass(frozen=True)

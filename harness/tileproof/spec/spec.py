@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import keyword
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tileproof.budget.acceptance import Acceptance
 from tileproof.budget.automatic import Automatic
 from tileproof.budget.base import Budget
 from tileproof.errors import BadInput
-from tileproof.scalars.dtypes import FLOATS, DType, Shape, dtype
+from tileproof.scalars.dtypes import FLOATS, Array, DType, Shape, dtype
 from tileproof.spec.attributes import Attribute
 from tileproof.spec.data import UNIFORM, Data
 from tileproof.spec.sample import Sample
@@ -21,7 +21,8 @@ from tileproof.spec.sample import Sample
 class Operand:
     """A tensor that an operator takes; with `scalar`, an Element may stand for it.
 
-    It has the case's type unless `dtypes` lists its own, as indices do. Floats are drawn from `domain`.
+    It has the case's type unless `dtypes` lists its own, as indices do. Floats are drawn from `domain`, and
+    `tame` then replaces values that the operator does not take. The last operand may be `variadic`.
     """
 
     name: str
@@ -29,6 +30,9 @@ class Operand:
     dtypes: tuple[DType, ...] | None = None
     domain: tuple[float, float] = (-4, 4)
     data: Data = UNIFORM
+    tame: Callable[[Array], Array] | None = None
+    optional: bool = False
+    variadic: bool = False
 
 
 @dataclass(frozen=True)
@@ -83,3 +87,10 @@ class Spec:
                 raise BadInput(f"{name!r} can't be a name in a spec: use an ASCII identifier")
         if len({operand.name for operand in self.operands}) != len(self.operands):
             raise BadInput(f"{self.name}: two operands have one name")
+
+    def operands_for(self, count: int) -> tuple[Operand, ...]:
+        """The operands of a call that gives `count` of them."""
+        *fixed, last = self.operands
+        if not last.variadic:
+            return (*fixed, last)
+        return (*fixed, *(replace(last, name=f"{last.name}{at}") for at in range(max(count - len(fixed), 1))))

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from tileproof.scalars.dtypes import BF16, FP16, FP32, FP64, INT8, INT32, DType, Shape
+from tileproof.scalars.dtypes import BF16, BOOL, FP16, FP32, FP64, INT8, INT32, DType, Shape
 from tileproof.scalars.element import Element
 from tileproof.spec import data
 from tileproof.spec.sample import Sample, sample
@@ -33,6 +33,7 @@ def shapes() -> Iterator[tuple[Shape, dict[str, Any]]]:
     yield (3, 9, 33), {"view": (2, 8, 32), "tile": (1, 4, 32)}
     yield (3, 5, 9, 35), {"view": (2, 4, 8, 64), "tile": (2, 2, 4, 32)}
     yield (2, 3, 2, 3, 5, 7), {}
+    yield (2, 1, 2, 3, 2, 2, 3, 5), {}
 
 
 def unary(kind: DType, **attributes: Any) -> Iterator[Sample]:
@@ -64,6 +65,8 @@ def binary(kind: DType, **attributes: Any) -> Iterator[Sample]:
 
 def scalars(kind: DType) -> list[Element]:
     """Elements of several types for a tensor of this one, with values that a narrower type can't hold."""
+    if kind is BOOL:
+        return [Element(kind, 1), Element(kind, 0)]
     if not kind.is_float:
         return [Element(kind, kind.max - 2), Element(INT8, 3), Element(kind, kind.min), Element(INT32, 0)]
     return [
@@ -77,13 +80,13 @@ def scalars(kind: DType) -> list[Element]:
     ]
 
 
-def rows(kind: DType, **attributes: Any) -> Iterator[Sample]:
+def rows(kind: DType, several_axes: bool = True, **attributes: Any) -> Iterator[Sample]:
     """For an operator with an `axis` attribute."""
     for shape, options in shapes():
         yield sample(shape, axis=-1, **options, **attributes)
         if len(shape) > 1:
             yield sample(shape, axis=0, **options, **attributes)
-    for axis in (1, 2, (1, 3), (0, 1, 2, 3)):
+    for axis in (1, 2, (1, 3), (0, 1, 2, 3)) if several_axes else (1, 2):
         yield sample((3, 5, 9, 35), axis=axis, view=(2, 4, 8, 64), tile=(2, 2, 4, 32), **attributes)
     for axis in (-1, 0):
         for values in (data.NEGATIVE, data.WHOLE, data.RARE):

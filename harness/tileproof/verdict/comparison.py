@@ -9,7 +9,7 @@ import numpy as np
 from tileproof.budget.base import Suspects
 from tileproof.golden.compute import BLOCK_ELEMENTS
 from tileproof.scalars.dtypes import FP64, Array, DType
-from tileproof.scalars.rounding import convert, ulp
+from tileproof.scalars.rounding import convert, ulp, widen
 from tileproof.verdict.measure import Rule, Totals, measure
 
 SecondLook: TypeAlias = Callable[[Suspects], tuple[Array, Array] | None]
@@ -51,10 +51,10 @@ class Comparison:
 
     def _suspects(self, positions: Array, expected: Array, slack: Array) -> Suspects:
         index = np.unravel_index(positions, self.actual.shape) if self.actual.ndim else ()
-        return Suspects(index, expected, slack, self._widened(self.actual.reshape(-1)[positions]))
+        return Suspects(index, expected, slack, self._widened(self.actual.reshape(-1)[positions]), self.actual)
 
     def _widened(self, values: Array) -> Array:
-        return convert(values, FP64 if self.rule.dtype.is_float else self.rule.dtype)
+        return convert(values, FP64) if self.rule.dtype.is_float else widen(values)
 
     def add(self, start: int, expected: Array, slack: Array | None) -> None:
         with np.errstate(all="ignore"):
@@ -112,7 +112,7 @@ class Comparison:
         return revised
 
     def _keep_worst(self, start: int, actual: Array, expected: Array, slack: Array | None, places: Array) -> None:
-        a, g = actual[places], expected[places]
+        a, g = widen(actual[places]), widen(expected[places])
         if self.rule.dtype.is_float:
             ulps = np.nan_to_num(
                 np.abs(convert(a, FP64) - convert(g, FP64)) / ulp(g, self.rule.dtype), nan=np.inf, posinf=np.inf

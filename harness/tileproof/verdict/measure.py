@@ -62,7 +62,7 @@ class Totals:
 def measure(actual: Array, expected: Array, slack: Array | None, rule: Rule) -> tuple[Totals, Array | None]:
     """The errors of flat arrays, and a mask of the elements that are not accepted, if there are any."""
     if not rule.dtype.is_float:
-        return _measure_integers(actual, expected, slack)
+        return _measure_integers(widen(actual), widen(expected), slack)
     kind, totals = rule.dtype, Totals()
     actual, expected = _plain(widen(actual)), _plain(widen(expected))
     slack = _plain(np.zeros(actual.size) if slack is None else slack)

@@ -8,7 +8,23 @@ import numpy as np
 from tileproof.backends.sim.machine import Batch, simulate
 from tileproof.errors import Unsupported
 from tileproof.kernel.folding import HIGHEST_RANK
-from tileproof.kernel.program import Apply, Expand, Load, Matmul, Node, Program, Reduce, Scalar, Stage, Take
+from tileproof.kernel.primitives import Trait
+from tileproof.kernel.program import (
+    Apply,
+    Expand,
+    Load,
+    Matmul,
+    Node,
+    Program,
+    Reduce,
+    Scalar,
+    Scan,
+    Sort,
+    Stage,
+    Store,
+    Swap,
+    Take,
+)
 from tileproof.kernel.soc import BLOCK_BYTES
 from tileproof.scalars.dtypes import (
     BOOL,
@@ -40,8 +56,8 @@ def check_program(program: Program) -> None:
             raise Unsupported("PyPTO's operations don't take empty tensors")
         if math.prod(buffer.shape) > _MOST_ELEMENTS:
             raise Unsupported(f"PyPTO's tensors hold at most {_MOST_ELEMENTS:,} elements")
-        if buffer.dtype.pypto is None:
-            raise Unsupported(f"PyPTO has no type {buffer.dtype}")
+        if buffer.dtype.pypto is None or buffer.dtype.bits < 8:
+            raise Unsupported(f"PyPTO's operations don't take {buffer.dtype}")
     for stage in program.stages:
         if len(stage.extent) > HIGHEST_RANK:
             raise Unsupported(f"PyPTO takes {HIGHEST_RANK} axes, and this needs {len(stage.extent)} after folding")
@@ -50,37 +66,54 @@ def check_program(program: Program) -> None:
         for store in stage.stores:
             if store.rows is not None:
                 _check_type("index_put_", store.value.dtype, FLOATS + INTEGERS)
+                if store.combine and store.combine.name != "sum":
+                    named = {"prod": "mul"}.get(store.combine.name, store.combine.name)
+                    raise Unsupported(f"PyPTO's index_put_ only replaces or adds, so no ScatterND(reduction={named})")
             elif isinstance(store.value, Load):
                 _check_aligned("a copy's tile", stage.tile[-1], store.value.dtype)
 
 
 def check_values(program: Program, inputs: Sequence[Array]) -> None:
-    """Raises Unsupported if NaN or infinity in the inputs would reach an operand that excludes them."""
+    """Raises Unsupported if the inputs would bring an operation values that its docs exclude."""
+    added_to: list[int] = []
 
-    if not all(map(_finite, inputs)):
-        outputs = [np.empty(buffer.shape, buffer.dtype.numpy) for buffer in program.located("output")]
-        simulate(program, inputs, outputs, _WatchingOperands)
+    class Watching(Batch):
+        def compute(self, node: Node, args: list[Array]) -> Array:
+            excludes = isinstance(node, Apply) and Trait.FINITE_SECOND in node.primitive.traits
+            if excludes and not _finite(self.valid_lanes(args[1], node.args[1].shape)):
+                raise Unsupported(_not_finite(node))
+            return super().compute(node, args)
 
+        def copy_out(self, store: Store, *blocks: Array) -> None:
+            if store.combine and self.lanes[-1].start == 0:
+                added_to.extend(blocks[0].reshape(-1).tolist())
+            super().copy_out(store, *blocks)
 
-class _WatchingOperands(Batch):
-    def compute(self, node: Node, args: list[Array]) -> Array:
-        excludes = isinstance(node, Apply) and node.primitive.finite_second_operand
-        if excludes and not _finite(self.valid_lanes(args[1], node.args[1].shape)):
-            raise Unsupported(_not_finite(node))
-        return super().compute(node, args)
+    if not all(map(_finite, inputs)) or any(store.combine for stage in program.stages for store in stage.stores):
+        outputs = [np.zeros(buffer.shape, buffer.dtype.numpy) for buffer in program.located("output")]
+        simulate(program, inputs, outputs, Watching)
+    if len(set(added_to)) < len(added_to):
+        raise Unsupported("PyPTO's docs leave index_put_ undefined where an index repeats")
 
 
 def _check_node(program: Program, stage: Stage, node: Node) -> None:
     match node:
         case Apply(primitive=primitive):
-            _check_type(primitive.pypto, node.dtype, primitive.types)
+            _check_type(primitive.pypto, node.args[-1].dtype, primitive.types)
             last = node.args[-1]
-            if primitive.finite_second_operand and isinstance(last, Scalar) and not _finite(last.value):
+            if Trait.FINITE_SECOND in primitive.traits and isinstance(last, Scalar) and not _finite(last.value):
                 raise Unsupported(_not_finite(node))
         case Reduce():
             _check_type(node.reduction.pypto, node.dtype, node.reduction.types)
             if node.axis == len(stage.extent) - 1:
                 _check_aligned("a reduction's tile", stage.tile[-1], node.dtype)
+        case Scan():
+            _check_type("cumsum", node.dtype, (*FLOATS, INT16, INT32))
+        case Sort():
+            if stage.tile[node.axis] % 32 or (len(node.shape) == 4 and node.axis == 0):
+                raise Unsupported("pypto.argsort needs a multiple of 32 as its tile, and no first axis of four")
+        case Swap():
+            _check_type("transpose", node.dtype, (*FLOATS, INT16, INT32))
         case Take():
             _check_type("index_select", node.dtype, _SELECT_TYPES)
         case Expand() if not isinstance(node.args[0], Scalar):
@@ -88,11 +121,17 @@ def _check_node(program: Program, stage: Stage, node: Node) -> None:
         case Matmul():
             operand = node.left.buffer.dtype
             _check_type("matmul", operand, _CUBE_TYPES[program.soc.name])
-            if max(node.depth, node.shape[-1]) > _LONGEST_MATRIX_ROW:
+            if max(node.left.shape[-1], node.right.shape[-1]) > _LONGEST_MATRIX_ROW:
                 raise Unsupported(f"pypto.matmul takes rows of at most {_LONGEST_MATRIX_ROW:,} elements")
             multiple = max(16, BLOCK_BYTES // operand.size)
-            if node.depth_tile % multiple or stage.tile[-1] % multiple:
-                raise Unsupported(f"PyPTO needs a cube tile's k and n to be multiples of {multiple} for {operand}")
+            if (
+                node.depth_tile % multiple
+                or stage.tile[-1] % multiple
+                or (node.transposed[0] and stage.tile[-2] % multiple)
+            ):
+                raise Unsupported(
+                    f"PyPTO needs a cube tile's k and n (and m, if transposed) to be multiples of {multiple} for {operand}"
+                )
 
 
 def _check_type(operation: str, kind: DType, allowed: Sequence[DType]) -> None:

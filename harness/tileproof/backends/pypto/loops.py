@@ -14,11 +14,15 @@ from tileproof.kernel.program import (
     Node,
     Reduce,
     Scalar,
+    Scan,
+    Sort,
     Stage,
     Store,
+    Swap,
     Take,
     Window,
 )
+from tileproof.kernel.soc import BLOCK_BYTES, align_up
 from tileproof.scalars.dtypes import Shape
 
 # Of one axis of a view: its size, its offset and its valid size, as source text.
@@ -53,11 +57,13 @@ class LoopNest:
     def set_tiles(self) -> None:
         for node in self.stage.nodes:
             if isinstance(node, Matmul):
-                rows, columns = self.stage.tile
+                rows, columns = self.stage.tile[-2:]
                 sizes = (rows, node.depth_tile, columns)
                 self.call(None, "set_cube_tile_shapes", *(listed([size, size]) for size in sizes))
         on_cube = [node for node in self.stage.nodes if isinstance(node, Matmul)]
-        if len(self.stage.nodes) > sum(1 + self.leaves_cube_as_cast(node) for node in on_cube):
+        if len(self.stage.extent) > 2 or len(self.stage.nodes) > sum(
+            1 + self.leaves_cube_as_cast(node) for node in on_cube
+        ):
             self.call(None, "set_vec_tile_shapes", *self.stage.tile)
 
     def open_loops(self, alone: bool) -> None:
@@ -119,7 +125,17 @@ class LoopNest:
             case Matmul():
                 return self.multiply(node, node)
             case Apply():
-                return self.call(node.label, node.primitive.pypto, *args)
+                if node.primitive.name == "where" or node.dtype is not node.args[0].dtype:  # these take Elements
+                    args = [_element(arg) if isinstance(arg, Scalar) else self.values[arg] for arg in node.args]
+                return self.call(
+                    node.label, node.primitive.pypto, *args, *["decimals=0"] * (node.primitive.name == "round")
+                )
+            case Scan():
+                return self.call(node.label, "cumsum", *args, f"dim={node.axis}")
+            case Sort():
+                return self.call(node.label, "argsort", *args, f"dim={node.axis}", f"descending={node.descending}")
+            case Swap():
+                return self.swap(node, cuts)
             case Cast():
                 return self.call(node.label, "cast", *args, pypto_type(node.dtype), *_cast_modes(node))
             case Reduce():
@@ -127,8 +143,7 @@ class LoopNest:
             case Expand():
                 sizes, kind = listed(size for size, _, _ in cuts), pypto_type(node.dtype)
                 if isinstance(node.args[0], Scalar):
-                    value = f"pypto.Element({kind}, {args[0]})"
-                    return self.call("fill", "full", sizes, value, kind, *_valid_shape(cuts))
+                    return self.call("fill", "full", sizes, _element(node.args[0]), kind, *_valid_shape(cuts))
                 return self.call(node.label, "expand_clone", *args, sizes, *_valid_shape(cuts))
         raise Unsupported(f"PyPTO has no spelling for {type(node).__name__}")
 
@@ -140,15 +155,36 @@ class LoopNest:
         value = self.view(node.label, node.window, source)
         for axis, lookup in enumerate(node.indices):
             if lookup is not None:
-                index = self.view(f"{lookup.name}_view", Window(lookup, lookup.shape, (0,)), [cuts[axis]])
+                index = self.view(f"{lookup.buffer.name}_view", lookup, [cuts[axis]])
                 value = self.call("selected", "index_select", value, axis, index)
         return value
 
+    def swap(self, node: Swap, cuts: Sequence[Cut]) -> str:
+        """pypto.transpose cuts its input by the tile, so the tile is swapped too while it runs."""
+        *outer, last = node.swapped(self.stage.tile)
+        self.call(None, "set_vec_tile_shapes", *outer, align_up(last, BLOCK_BYTES // node.dtype.size))
+        value = self.view(node.label, node.window, node.swapped(cuts))
+        value = self.call("swapped", "transpose", value, node.axis, node.axis + 1)
+        self.call(None, "set_vec_tile_shapes", *self.stage.tile)
+        return value
+
+    def reshape(self, name: str, value: str, cuts: Sequence[Cut]) -> str:
+        return self.call(name, "reshape", value, listed(size for size, _, _ in cuts), *_valid_shape(cuts))
+
     def multiply(self, node: Matmul, result: Node) -> str:
-        rows, columns = self.cuts_of(node.shape)
-        left = self.view(f"{node.left.buffer.name}_view", node.left, [rows, _whole(node.depth)])
-        right = self.view(f"{node.right.buffer.name}_view", node.right, [_whole(node.depth), columns])
-        return self.call(node.label, "matmul", left, right, pypto_type(result.dtype))
+        cuts, depth = self.cuts_of(node.shape), _whole(node.depth)
+
+        def matrix(window: Window, own: list[Cut], transposed: bool) -> str:
+            own = own[::-1] if transposed else own
+            stack = self.cuts_of((*window.shape[:-2], 1, 1))[:-2]
+            value = self.view(f"{window.buffer.name}_view", window, stack + own)
+            return self.reshape(f"{window.buffer.name}_matrix", value, own) if stack else value
+
+        left = matrix(node.left, [cuts[-2], depth], node.transposed[0])
+        right = matrix(node.right, [depth, cuts[-1]], node.transposed[1])
+        flags = [f"{side}_trans=True" for side, transposed in zip("ab", node.transposed, strict=True) if transposed]
+        product = self.call(node.label, "matmul", left, right, pypto_type(result.dtype), *flags)
+        return self.reshape("stacked", product, cuts) if len(cuts) > 2 else product
 
     def store(self, store: Store) -> None:
         target, value = self.tensors[store.window.buffer, store.window.shape], self.values[store.value]
@@ -156,8 +192,12 @@ class LoopNest:
         if store.rows is None:
             self.call(None, "assemble", value, _offsets(store.window, cuts), target)
         else:
-            rows = self.call("rows", "reshape", self.values[store.rows], f"[{cuts[0][0]}]", *_valid_shape(cuts[:1]))
-            self.call(None, "index_put_", target, f"({rows},)", value)
+            rows = self.reshape("rows", self.values[store.rows], cuts[:1])
+            self.call(None, "index_put_", target, f"({rows},)", value, *["accumulate=True"] * bool(store.combine))
+
+
+def _element(scalar: Scalar) -> str:
+    return f"pypto.Element({pypto_type(scalar.dtype)}, {literal(scalar.value)})"
 
 
 def _whole(size: int) -> Cut:
@@ -178,6 +218,6 @@ def _valid_shape(cuts: Sequence[Cut]) -> list[str]:
 
 def _cast_modes(node: Cast) -> list[str]:
     source = node.args[0].dtype
-    if source.is_float and node.dtype.is_integer:
-        return ["pypto.CastMode.CAST_TRUNC", "pypto.SaturationMode.ON"]
-    return ["pypto.CastMode.CAST_RINT"] if node.dtype.is_float and not node.dtype.holds(source) else []
+    if node.dtype.holds(source) or not (source.is_float or node.dtype.is_float):
+        return []
+    return [f"pypto.CastMode.CAST_{(node.mode or ('rint' if node.dtype.is_float else 'trunc')).upper()}"]

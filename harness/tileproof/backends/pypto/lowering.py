@@ -1,27 +1,17 @@
-"""Rewriting a tile program into the operations and types that PyPTO documents. Every rewrite is exact."""
+"""Rewriting a tile program into the operations and types that PyPTO documents. Every rewrite is exact.
 
-from collections import deque
+PyPTO computes on hardly any unsigned type, so an unsigned tensor is passed as the signed type of its width.
+"""
+
+import math
 from dataclasses import replace
 
-import numpy as np
-
+from tileproof.backends.pypto.forms import Forms, storage
+from tileproof.backends.pypto.integers import integer_operation, narrowed, value_of
 from tileproof.errors import Unsupported
-from tileproof.kernel.program import Apply, Cast, Expand, Node, Program, Scalar, Stage
-from tileproof.scalars.dtypes import BF16, FP16, FP32, INT8, INT16, INT32, INT64, UINT8, DType, Shape
-from tileproof.scalars.rounding import convert
-
-_DIRECT_CASTS = {
-    FP16: (FP32, INT32, INT16, INT8, UINT8),
-    BF16: (FP32, INT32),
-    FP32: (BF16, FP16, INT16, INT32, INT64),
-    INT8: (FP16,),
-    UINT8: (FP16,),
-    INT16: (FP32, FP16),
-    INT32: (FP32, INT16, INT64),
-    INT64: (FP32, INT32),
-}
-# The docs list int16 too, but code generation refuses it.
-_FILL_TYPES = (FP16, FP32, BF16, INT32)
+from tileproof.kernel.program import Apply, Cast, Expand, Node, Program, Reduce, Scalar, Scan, Sort, Stage
+from tileproof.scalars.dtypes import BOOL, FP16, FP32, INT32, INT64, DType
+from tileproof.scalars.rounding import Mode, convert
 
 
 def lower(program: Program) -> Program:
@@ -29,82 +19,72 @@ def lower(program: Program) -> Program:
 
 
 def _lower_stage(stage: Stage) -> Stage:
-    def change(node: Node) -> Node:
-        match node:
-            case Cast():
-                return _cast(node.args[0], node.dtype)
-            case Expand():
-                return _expand(stage, node.args[0], node.shape)
-            case Apply():
-                return _apply(stage, node)
-        return node
-
-    return stage.rewrite(change)
-
-
-def _cast(value: Node, to: DType) -> Node:
-    route = _cast_route(value.dtype, to)
-    if route is None:
-        raise Unsupported(f"no chain of PyPTO's casts takes {value.dtype} to {to} with one rounding")
-    for step in route:
-        value = Cast(step, value.shape, args=(value,))
-    return value
+    forms, lowered = Forms(stage), {}
+    for node in stage.nodes:
+        lowered[node] = _lower(forms, node, [lowered[arg] for arg in node.args])
+    stores = (
+        replace(
+            store, value=forms.expand(lowered[store.value], store.value.shape), rows=store.rows and lowered[store.rows]
+        )
+        for store in stage.stores
+    )
+    return replace(stage, stores=tuple(stores))
 
 
-def _cast_route(source: DType, to: DType) -> list[DType] | None:
-    """The shortest chain of direct casts in which only the last step can change a value."""
-    routes = deque([[source]])
-    while routes:
-        route = routes.popleft()
-        if route[-1] is to:
-            return route[1:]
-        for step in _DIRECT_CASTS.get(route[-1], ()):
-            # A float's conversion to an integer saturates, where one integer's to another must wrap.
-            wraps_wrongly = source.is_integer and route[-1].is_float and to.is_integer and not to.holds(source)
-            if step not in route and (not wraps_wrongly if step is to else step.holds(source)):
-                routes.append([*route, step])
-    return None
+def _lower(forms: Forms, node: Node, args: list[Node]) -> Node:
+    kind = node.args[-1].dtype if args else node.dtype
+    match node:
+        case Scalar():
+            return Scalar(storage(kind), node.shape, convert(node.value, storage(kind)))
+        case Cast():
+            return _cast(forms, args[0], kind, node.dtype, node.mode)
+        case Expand():
+            return forms.expand(args[0], node.shape)
+        case Apply() if kind.is_integer:
+            return integer_operation(forms, node.primitive, kind, args)
+        case Apply() if kind is BOOL and BOOL not in node.primitive.types:
+            own = node.primitive.name == "where"
+            numbers = [*args[:own], *(_cast(forms, arg, BOOL, FP16, None) for arg in args[own:])]
+            result = forms.apply(node.primitive.name, *numbers)
+            return result if result.dtype is BOOL else forms.apply("ne", result, 0)
+        case Apply():
+            return forms.apply(node.primitive.name, *args)
+        case Reduce() | Sort() if kind not in (node.reduction.types if isinstance(node, Reduce) else (FP32,)):
+            return _through_fp32(forms, node, args[0], kind)
+        case Scan() if kind.is_integer and kind.bits < 16:
+            return narrowed(forms, replace(node, dtype=INT32, args=(forms.cast(args[0], INT32),)), kind)
+    return replace(node, dtype=storage(node.dtype), args=tuple(args))
 
 
-def _missing_axes(stage: Stage, value: Node, shape: Shape) -> list[int]:
-    return [axis for axis, size in enumerate(shape) if value.shape[axis] != size and stage.view[axis] != 1]
+def _through_fp32(forms: Forms, node: Reduce | Sort, value: Node, kind: DType) -> Node:
+    """PyPTO reduces and sorts only floats. fp32 serves where it holds every value on the way."""
+    name = node.reduction.name if isinstance(node, Reduce) else "argsort"
+    reach = max(kind.max, -kind.min) * (value.shape[node.axis] if name == "sum" else 1)
+    if not FP32.holds(kind) or (name in ("sum", "prod") and (kind.is_float or name == "prod" or reach > 2**24)):
+        raise Unsupported(f"pypto.{name} takes only floats, and fp32 can't do it exactly for {kind}")
+    wide = forms.cast(value, FP32) if kind.is_float else value_of(forms, value, kind, FP32)
+    if isinstance(node, Sort):
+        return replace(node, args=(wide,))
+    pad = 0 if name == "sum" else math.copysign(math.inf, node.pad - 0.5)
+    return narrowed(forms, forms.cast(replace(node, dtype=FP32, pad=pad, args=(wide,)), INT32), kind)
 
 
-def _expand(stage: Stage, value: Node, shape: Shape) -> Node:
-    """`expand_clone` broadcasts one axis a call."""
+def _cast(forms: Forms, value: Node, kind: DType, to: DType, mode: Mode | None) -> Node:
     if isinstance(value, Scalar):
-        return _fill(value, shape)
-    for axis in _missing_axes(stage, value, shape):
-        value = Expand(value.dtype, (*value.shape[:axis], shape[axis], *value.shape[axis + 1 :]), args=(value,))
-    return value
-
-
-def _fill(scalar: Scalar, shape: Shape) -> Node:
-    # PyPTO 0.2.0's interpreter turns an infinite fp32 scalar into the greatest finite one; fp16's is safe.
-    infinite = scalar.dtype is FP32 and np.isinf(scalar.value)
-    for kind in _FILL_TYPES if infinite or scalar.dtype not in _FILL_TYPES else (scalar.dtype,):
-        value = convert(scalar.value, kind)
-        exact = convert(value, scalar.dtype).tobytes() == scalar.value.tobytes()
-        if exact and _cast_route(kind, scalar.dtype) is not None:
-            return _cast(Expand(kind, shape, args=(Scalar(kind, scalar.shape, value),)), scalar.dtype)
-    raise Unsupported(f"pypto.full can't make the {scalar.dtype} value {scalar.value}")
-
-
-def _apply(stage: Stage, node: Apply) -> Node:
-    """An operation takes a scalar only as its second operand, and broadcasts along one axis."""
-    args = list(node.args)
-    if isinstance(args[0], Scalar):
-        if node.primitive.commutative and not isinstance(args[1], Scalar):
-            args.reverse()
-        else:
-            args[0] = _fill(args[0], node.shape)
-    may_broadcast = True
-    for at, arg in reversed(list(enumerate(args))):
-        missing = [] if isinstance(arg, Scalar) else _missing_axes(stage, arg, node.shape)
-        if missing and may_broadcast:
-            may_broadcast = False
-            shape = tuple(1 if axis == missing[-1] else size for axis, size in enumerate(node.shape))
-            args[at] = _expand(stage, arg, shape)
-        elif missing:
-            args[at] = _expand(stage, arg, node.shape)
-    return replace(node, args=tuple(args))
+        return Scalar(storage(to), value.shape, convert(convert(value.value, to), storage(to)))
+    if kind is BOOL:
+        value, kind = forms.apply("where", value, forms.scalar(1, FP16), forms.scalar(0, FP16)), FP16
+    if to is BOOL:
+        return forms.apply("ne", value if kind.is_float else forms.cast(value, FP32), 0)
+    if kind.is_float and to.is_integer:
+        if to.kind == "signed" and forms.can_cast(kind, to):
+            return forms.cast(value, to, mode)
+        if to.bits == 64:
+            raise Unsupported("no cast of PyPTO's reaches the upper half of uint64")
+        return narrowed(forms, forms.cast(value, INT64 if to.bits == 32 else INT32, mode), to)
+    if kind.is_integer and to.is_integer and to.bits <= kind.bits:
+        return narrowed(forms, value, to)
+    if kind.kind == "unsigned":
+        value = value_of(forms, value, kind, FP32 if to.is_float else INT32)
+        return forms.cast(value, storage(to), mode)
+    return forms.cast(value, storage(to), mode)

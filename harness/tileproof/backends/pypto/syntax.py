@@ -50,6 +50,8 @@ def literal(value: Array) -> str:
 
 def index_list(positions: Array) -> str:
     """A list display in which each arithmetic run is one `range`."""
+    if not dtype(positions.dtype).is_integer:
+        return listed(literal(np.asarray(value)) for value in positions)
     values, parts, at = positions.tolist(), [], 0
     while at < len(values):
         end = at + 1

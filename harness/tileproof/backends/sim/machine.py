@@ -19,8 +19,11 @@ from tileproof.kernel.program import (
     Program,
     Reduce,
     Scalar,
+    Scan,
+    Sort,
     Stage,
     Store,
+    Swap,
     Take,
     Window,
 )
@@ -57,7 +60,14 @@ class Batch:
             case Scalar():
                 return node.value.reshape(node.shape)
             case Load():
-                return self.pad(self.region(node.window, self.spans(node.shape)), node.shape)
+                return self.pad(self.region(node.window, self.spans(node.shape)).view(node.dtype.numpy), node.shape)
+            case Swap():
+                block = self.region(node.window, node.swapped(self.spans(node.shape)))
+                return self.pad(block.swapaxes(node.axis, node.axis + 1), node.shape)
+            case Scan():
+                return self.scan(node, args[0])
+            case Sort():
+                return self.sort(node, args[0])
             case Take():
                 return self.pad(self.take(node), node.shape)
             case Matmul():
@@ -65,7 +75,7 @@ class Batch:
             case Apply():
                 return convert(node.primitive.numpy(*map(widen, args)), node.dtype)
             case Cast():
-                return convert(args[0], node.dtype)
+                return convert(args[0], node.dtype, node.mode)
             case Expand():
                 counts = [run.count if size != 1 else 1 for run, size in zip(self.lanes, node.shape, strict=True)]
                 return np.broadcast_to(args[0], counts)
@@ -113,44 +123,67 @@ class Batch:
         block = self.region(node.window, read)
         for axis, (span, lookup) in enumerate(zip(spans, node.indices, strict=True)):
             if lookup is not None:
-                positions = self.memory[lookup][span.start : span.stop]
+                positions = self.region(lookup, [span])
                 block = block[_along(axis, _checked(positions, node.window, axis))]
         return block
 
     def operands(self, node: Matmul) -> tuple[Array, Array]:
-        rows, columns = self.spans(node.shape)
+        rows, columns = self.spans(node.shape)[-2:]
         # fp64 holds every sum of int8 products exactly, and numpy's integer matmul is slow.
         working: Any = np.float32 if node.dtype.is_float else np.float64
-        left = self.region(node.left, [rows, range(node.depth)])
-        right = self.region(node.right, [range(node.depth), columns])
-        return widen(left).astype(working, copy=False), widen(right).astype(working, copy=False)
+
+        def read(window: Window, matrix: list[range], transposed: bool) -> Array:
+            stack = self.spans((*window.shape[:-2], 1, 1))[:-2]
+            block = widen(self.region(window, stack + matrix[:: -1 if transposed else 1])).astype(working, copy=False)
+            return block.swapaxes(-1, -2) if transposed else block
+
+        depth = range(node.depth)
+        return read(node.left, [rows, depth], node.transposed[0]), read(
+            node.right, [depth, columns], node.transposed[1]
+        )
 
     def multiply(self, node: Matmul) -> Array:
         left, right = self.operands(node)
-        total = np.zeros((len(left), right.shape[-1]), node.dtype.numpy)
+        total = np.zeros([len(span) for span in self.spans(node.shape)], node.dtype.numpy)
         for at in range(0, node.depth, node.depth_tile):
-            total = self.accumulate(total, left[:, at : at + node.depth_tile], right[at : at + node.depth_tile])
+            step = slice(at, at + node.depth_tile)
+            total = self.accumulate(total, left[..., step], right[..., step, :])
         return total
 
     def accumulate(self, total: Array, left: Array, right: Array) -> Array:
         total += (left @ right).astype(total.dtype, copy=False)
         return total
 
-    def masked(self, node: Reduce, block: Array) -> Array:
-        run = self.lanes[node.axis]
+    def masked(self, axis: int, block: Array, pad: float) -> Array:
+        run = self.lanes[axis]
         if not run.padded:
             return block
-        filled = np.full(block.shape, node.pad, block.dtype)
-        filled[_along(node.axis, run.valid)] = block[_along(node.axis, run.valid)]
+        filled = np.full(block.shape, pad, block.dtype)
+        filled[_along(axis, run.valid)] = block[_along(axis, run.valid)]
         return filled
 
     def reduce(self, node: Reduce, block: Array) -> Array:
         axis, run, combine = node.axis, self.lanes[node.axis], node.reduction.numpy
-        block = self.masked(node, block)
-        tiles = block.reshape(*block.shape[:axis], -1, run.tile, *block.shape[axis + 1 :])
+        block = self.masked(axis, block, node.pad)
+        tiles = block.reshape(*block.shape[:axis], run.count // run.tile, run.tile, *block.shape[axis + 1 :])
         partial = combine.reduce(tiles, axis + 1, dtype=block.dtype)
         carried: Array = combine.accumulate(partial, axis, dtype=block.dtype)
         return carried.take([-1], axis)
+
+    def scan(self, node: Scan, block: Array) -> Array:
+        axis, shape = node.axis, block.shape
+        tiles = self.masked(axis, block, 0).reshape(*shape[:axis], -1, self.lanes[axis].tile, *shape[axis + 1 :])
+        running = np.add.accumulate(tiles, axis + 1, dtype=block.dtype)
+        carried = np.add.accumulate(running.take([-1], axis + 1), axis, dtype=block.dtype)
+        running[_along(axis, slice(1, None))] += carried[_along(axis, slice(-1))]
+        return running.reshape(shape)
+
+    def sort(self, node: Sort, block: Array) -> Array:
+        values, axis = widen(self.valid_lanes(block, node.shape)), node.axis
+        # Sorting the reversed row and reversing the answer keeps equal values in their order.
+        order = np.argsort(np.flip(values, axis) if node.descending else values, axis, kind="stable")
+        order = np.flip(values.shape[axis] - 1 - order, axis) if node.descending else order
+        return self.pad(order.astype(node.dtype.numpy), node.shape)
 
     def copy_out(self, store: Store, *blocks: Array) -> None:
         spans = self.spans(store.value.shape)
@@ -159,7 +192,11 @@ class Batch:
         else:
             rows, value = blocks
             target = self.region(store.window, [range(store.window.shape[0]), *spans[1:]])
-            target[_checked(rows.reshape(-1), store.window, 0)] = value
+            rows = _checked(rows.reshape(-1), store.window, 0)
+            if store.combine:
+                store.combine.numpy.at(target, rows, value.view(target.dtype))
+            else:
+                target[rows] = value
 
 
 def _along(axis: int, index: slice | Array) -> tuple[Any, ...]:

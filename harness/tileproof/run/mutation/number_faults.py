@@ -9,7 +9,8 @@ from tileproof.backends.base import Kernel
 from tileproof.backends.sim.backend import simulated
 from tileproof.backends.sim.machine import Batch
 from tileproof.budget.acceptance import flushed
-from tileproof.kernel.program import Apply, Cast, Load, Matmul, Node, Program, Reduce, Scalar, Take
+from tileproof.kernel.primitives import Trait
+from tileproof.kernel.program import Apply, Cast, Load, Matmul, Node, Program, Reduce, Scalar, Swap, Take
 from tileproof.run.mutation.fault import Fault, Plant, in_nodes, in_values, nodes_of, results
 from tileproof.scalars.dtypes import BF16, FP16, FP32, INT8, Array, DType, dtype
 from tileproof.scalars.element import Element
@@ -31,8 +32,10 @@ def _to_bits(values: Array, bits: int) -> Array:
 
 def _loads(call: Call, program: Program) -> list[Node]:
     """Where the kernel reads its data, as opposed to its indices."""
-    names = {operand.name for operand in call.spec.operands if operand.dtypes is None}
-    return [node for node in nodes_of(program) if isinstance(node, Load | Take) and node.window.buffer.name in names]
+    names = {operand.name for operand in call.declared if operand.dtypes is None}
+    return [
+        node for node in nodes_of(program) if isinstance(node, Load | Take | Swap) and node.window.buffer.name in names
+    ]
 
 
 def _in_results(change: Callable[[Array, DType], Array], floats_only: bool = True) -> Plant:
@@ -105,7 +108,7 @@ def _rounding(to_steps: Callable[[Array], Array]) -> Plant:
     def rounds(node: Node) -> bool:
         if isinstance(node, Cast):
             return not node.dtype.holds(node.args[0].dtype)
-        return isinstance(node, Apply) and node.primitive.rounds
+        return isinstance(node, Apply) and Trait.ROUNDS in node.primitive.traits
 
     return lambda call, program: in_values(
         program, [n for n in results(program) if n.dtype.is_float and rounds(n)], misround
@@ -122,7 +125,7 @@ def _narrow_accumulator(call: Call, program: Program) -> Kernel | None:
 
     def one_by_one(batch: Batch, node: Node, args: list[Array], value: Array) -> Array:
         assert isinstance(node, Reduce)
-        terms = convert(batch.masked(node, args[0]), narrower)
+        terms = convert(batch.masked(node.axis, args[0], 0), narrower)
         return convert(np.add.accumulate(terms, node.axis).take([-1], node.axis), node.dtype)
 
     if not call.dtype.is_float:

@@ -1,0 +1,155 @@
+"""The schedules that only move elements: through an index map, and to the rows that indices name."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from tileproof.errors import BadInput
+from tileproof.kernel import schedules, tiles
+from tileproof.kernel.folding import Folding, fold
+from tileproof.kernel.primitives import REDUCTIONS
+from tileproof.kernel.program import Expand, Load, Node, Stage, Store, Swap, Take
+from tileproof.kernel.soc import align_up
+from tileproof.kernel.tiling import Tiling
+from tileproof.kernel.tracing import Tensor, current_trace
+from tileproof.scalars.dtypes import INT32, Array, Shape
+from tileproof.scalars.element import Element
+
+
+def move(source: Tensor, index: Sequence[Array | Tensor | None], fill: Element | None = None) -> Tensor:
+    """Tiles the output, reading through an index map: `index[axis][position]` is where to read.
+
+    None keeps an axis, and a tensor of int32 is read when the kernel runs. A run of -1 at either end of an
+    array stands for `fill`.
+    """
+    trace, axes = current_trace(), list(zip(index, source.shape, strict=True))
+    shape = tuple(size if at is None else at.size for at, size in axes)
+    late = {axis: at for axis, at in enumerate(index) if isinstance(at, Tensor)}
+    known = [at if isinstance(at, np.ndarray) else np.arange(size) for at, size in zip(index, shape, strict=True)]
+    kept = [axis not in late and np.array_equal(known[axis], np.arange(size)) for axis, size in enumerate(source.shape)]
+    folding = fold(
+        tuple(max(size, 2) if axis in late else size for axis, size in enumerate(shape)),
+        [None if same else axis for axis, same in enumerate(kept)],
+    )
+    folded_index = [_fold_index(known, source.shape, group) for group in folding.groups]
+    lookups = [next((late[axis] for axis in group if axis in late), None) for group in folding.groups]
+    result = trace.allocate("moved", "scratch", source.dtype, shape)
+
+    def write(name: str, region: Sequence[range], value: Node) -> None:
+        window = result.window(folding.shape(shape), tuple(span.start for span in region))
+        trace.add(Stage(name, value.shape, (Store(window, value),)), folding.tiling(trace.tiling))
+
+    inner = [
+        range(lookup.size) if lookup else _filled_between(at) for at, lookup in zip(folded_index, lookups, strict=True)
+    ]
+    inner_index = [at[span.start : span.stop] for at, span in zip(folded_index, inner, strict=True)]
+    if all(inner):
+        write("move", inner, _read(source, folding, inner_index, lookups))
+    # The borders are written apart from the middle, so that no two stages write one element.
+    for region in _borders(folding.shape(shape), inner):
+        if fill is None:
+            raise BadInput("an index map with -1 needs a fill value")
+        value = tiles.scalar(fill, source.dtype, len(region))
+        write("fill", region, Expand(source.dtype, tuple(len(span) for span in region), args=(value,)))
+    return result
+
+
+def concat(sources: Sequence[Tensor], axis: int) -> Tensor:
+    """Moves each of `sources` to its place along `axis`."""
+    trace, first = current_trace(), sources[0].shape
+    shape = (*first[:axis], sum(source.shape[axis] for source in sources), *first[axis + 1 :])
+    result, outer, start = trace.allocate("joined", "scratch", sources[0].dtype, shape), math.prod(shape[:axis]), 0
+    for source in (source for source in sources if source.size):
+        extent = (outer, source.size // outer)
+        store = Store(
+            result.window((outer, result.size // outer), (0, start)), Load(source.dtype, extent, source.window(extent))
+        )
+        trace.add(Stage("move", extent, (store,)), fold(extent, range(2)).tiling(trace.tiling))
+        start += extent[1]
+    return result
+
+
+def transpose(source: Tensor, order: Sequence[int]) -> Tensor:
+    """Permutes the axes, as a chain of stages that each swap two neighbouring groups of them."""
+    trace, current = current_trace(), [axis for axis in range(source.ndim) if source.shape[axis] != 1]
+    wanted, value = [axis for axis in order if axis in current], source
+    while current != wanted:
+        place = next(at for at, axis in enumerate(wanted) if axis != current[at])
+        start = end = current.index(wanted[place])
+        while end < len(current) and current[end] == wanted[place + end - start]:
+            end += 1
+        groups = (current[:place], current[place:start], current[start:end], current[end:])
+        before = tuple(math.prod(source.shape[axis] for axis in group) for group in groups if group)
+        first = int(place > 0)
+        extent = (*before[:first], before[first + 1], before[first], *before[first + 2 :])
+        result = trace.allocate("swapped", "scratch", source.dtype, extent)
+        store = Store(result.window(extent), Swap(source.dtype, extent, value.window(before), first))
+        trace.add(Stage("transpose", extent, (store,)), fold(extent, range(len(extent))).tiling(trace.tiling))
+        current, value = [*groups[0], *groups[2], *groups[1], *groups[3]], result
+    moved: Tensor = schedules.map(lambda tile: tile, source) if value is source else value
+    return moved.reshape(tuple(source.shape[axis] for axis in order))
+
+
+def scatter(
+    data: Tensor, updates: Tensor, indices: Tensor, row_of: schedules.Body, combine: str | None = None
+) -> Tensor:
+    """Tiles the updates: a copy of the matrix `data`, with each row of `updates` written over one of its rows.
+
+    `row_of` takes a tile of each column of the matrix `indices`, and returns the rows to write. With `combine`
+    (sum, prod, max or min), an update is combined with what is there.
+    """
+    trace = current_trace()
+    result: Tensor = schedules.map(lambda tile: tile, data)
+    count, depth = indices.shape
+    columns = [Load(indices.dtype, (count, 1), indices.window(indices.shape, (0, at))) for at in range(depth)]
+    target = row_of(*(tiles.Tile(column) for column in columns)).node
+    value = Load(updates.dtype, updates.shape, updates.window(updates.shape))
+    # PyPTO's index_put_ takes whole rows, so only the number of updates is cut into views and tiles.
+    asked = fold(updates.shape, range(2)).tiling(trace.tiling)
+    width = align_up(max(updates.shape[1], 1), 32)
+    tiling = Tiling(asked.view and (asked.view[0], -1), asked.tile and (asked.tile[0], width))
+    if updates.size:
+        store = Store(result.window(data.shape), value, target, REDUCTIONS[combine] if combine else None)
+        trace.add(Stage("scatter", updates.shape, (store,)), tiling)
+    return result
+
+
+def _fold_index(index: Sequence[Array], source: Shape, group: tuple[int, ...]) -> Array:
+    folded = np.zeros(1, np.int64)
+    for axis in group:
+        outer, inner = folded[:, None], np.asarray(index[axis])[None, :]
+        folded = np.where((outer < 0) | (inner < 0), -1, outer * source[axis] + inner).reshape(-1)
+    return folded
+
+
+def _filled_between(positions: Array) -> range:
+    read = np.flatnonzero(positions >= 0)
+    span = range(int(read[0]), int(read[-1]) + 1) if read.size else range(0)
+    if len(span) != read.size:
+        raise BadInput("an index map may hold -1 only at the ends of an axis")
+    return span
+
+
+def _read(source: Tensor, folding: Folding, index: Sequence[Array], late: Sequence[Tensor | None]) -> Node:
+    """A plain shifted load where every axis reads a run, else a lookup on the axes that don't."""
+    shape = tuple(len(positions) for positions in index)
+    lookups = [
+        lookup or (None if np.all(np.diff(at) == 1) else schedules.constant(f"index{axis}", at.astype(INT32.numpy)))
+        for axis, (at, lookup) in enumerate(zip(index, late, strict=True))
+    ]
+    offset = tuple(0 if lookup else int(at[0]) for at, lookup in zip(index, lookups, strict=True))
+    window = source.window(folding.shape(source.shape), offset)
+    if not any(lookups):
+        return Load(source.dtype, shape, window)
+    return Take(source.dtype, shape, window, tuple(each.window((each.size,)) if each else None for each in lookups))
+
+
+def _borders(shape: Shape, inner: Sequence[range]) -> Iterator[list[range]]:
+    """Disjoint boxes that cover `shape` less the box `inner`."""
+    for axis, side in itertools.product(range(len(shape)), ("before", "after")):
+        slab = range(inner[axis].start) if side == "before" else range(inner[axis].stop, shape[axis])
+        region = [*inner[:axis], slab, *(range(size) for size in shape[axis + 1 :])]
+        if all(region):
+            yield region

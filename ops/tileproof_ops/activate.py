@@ -1,0 +1,175 @@
+"""Selections and activations."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+import tileproof as tp
+from tileproof import tl
+from tileproof_ops.shared import BOUNDED, EVERY_TYPE, EXACT, MOVED, RAGGED, SIGNED, TILED, one_shape, torch_function
+from tileproof_ops.unary import erf_of, exact_erf
+
+Ulps = tp.budgets.Ulps
+
+
+def _where_samples(kind: tp.DType) -> Iterator[tp.Sample]:
+    for shape, options in one_shape(kind):
+        yield tp.sample(shape, shape, shape, **options)
+    yield tp.sample((37, 1), (100,), RAGGED, **TILED)
+    yield tp.sample((3, 1, 9, 1), (5, 1, 35), (), **TILED)
+    for scalar in tp.suites.scalars(kind):
+        yield tp.sample(RAGGED, scalar, RAGGED, **TILED)
+        yield tp.sample(RAGGED, RAGGED, scalar, **TILED)
+
+
+where = tp.elementwise(
+    "where",
+    dtypes=EVERY_TYPE,
+    operands=[
+        tp.Operand("condition", dtypes=(tp.BOOL, tp.UINT8)),
+        tp.Operand("a", scalar=True),
+        tp.Operand("b", scalar=True),
+    ],
+    body=lambda condition, a, b: tl.where(condition.to(tp.BOOL), a, b),
+    reference=np.where,
+    torch=lambda condition, a, b: a.where(condition.bool(), b),
+    budget=MOVED,
+    native=True,
+    samples=_where_samples,
+)
+
+
+def _clamp_body(x: tl.Tile, low: tl.Tile | None, high: tl.Tile | None) -> tl.Tile:
+    """A NaN bound compares false, and so is ignored, as in WebNN. Where the bounds cross, `high` wins."""
+    if low is not None:
+        x = tl.where(x < low, low, x) if x.dtype.is_float else tl.maximum(x, low)
+    if high is not None:
+        x = tl.where(x > high, high, x) if x.dtype.is_float else tl.minimum(x, high)
+    return x
+
+
+def _clamp(x: tp.Array, low: Any, high: Any) -> Any:
+    bounded = np.fmin(
+        np.fmax(x, x if low is None else low), high if high is not None else np.fmax(x, x if low is None else low)
+    )
+    return np.where(x != x, x, bounded)
+
+
+def _clamp_samples(kind: tp.DType) -> Iterator[tp.Sample]:
+    low, high = (
+        (tp.Element(tp.FP32, bound) for bound in (-1.1, 2.3))
+        if kind.is_float
+        else (tp.Element(kind, bound) for bound in (kind.min // 2 + 3, kind.max - kind.max // 3))
+    )
+    for shape, options in one_shape(kind):
+        yield tp.sample(shape, low, high, **options)
+    for bounds in ((low,), (None, high), (high, low), ((100,), (37, 1)), (RAGGED, RAGGED)):
+        yield tp.sample(RAGGED, *bounds, data=tp.data.SPECIAL, **TILED)
+
+
+# torch lets a NaN bound through, so none is drawn.
+_BOUNDS = [
+    tp.Operand(name, scalar=True, optional=True, tame=lambda x: np.where(x != x, np.zeros_like(x), x))
+    for name in ("low", "high")
+]
+clamp = tp.elementwise(
+    "clamp",
+    dtypes=tp.NUMBERS,
+    operands=[tp.Operand("x"), *_BOUNDS],
+    body=_clamp_body,
+    reference=_clamp,
+    torch=lambda x, low, high: x.clone() if low is None and high is None else x.clamp(low, high),
+    budget=EXACT,
+    native=True,
+    samples=_clamp_samples,
+)
+
+relu = tp.elementwise(
+    "relu",
+    dtypes=SIGNED,
+    body=lambda x: tl.maximum(x, 0),
+    reference=lambda x: np.where(x < 0, np.zeros_like(x), x),
+    torch=torch_function("relu"),
+    budget=EXACT,
+    native=True,
+)
+leaky_relu = tp.elementwise(
+    "leaky_relu",
+    attributes={"slope": tp.attributes.number(0.01)},
+    body=lambda x, slope: tl.where(x < 0, x * slope, x),
+    reference=lambda x, slope: np.where(x < 0, x * slope, x),
+    torch=lambda x, slope: torch_function("nn.functional.leaky_relu")(x, slope),
+    budget=Ulps(0, lambda x, slope: 1),  # the product rounds in fp32, and again to a 16-bit output
+)
+
+
+def _torch_prelu(x: Any, slope: Any) -> Any:
+    """torch's own takes one slope for each channel, so every element becomes a channel."""
+    x, slope = torch_function("broadcast_tensors")(x, slope)
+    return x.reshape(1, -1).prelu(slope.reshape(-1)).reshape(x.shape) if x.numel() else x.clone()
+
+
+prelu = tp.elementwise(
+    "prelu",
+    body=lambda x, slope: tl.where(x > 0, x, x * slope),
+    reference=lambda x, slope: np.where(x > 0, x, x * slope),
+    torch=_torch_prelu,
+    budget=EXACT,
+    native=True,
+)
+
+
+def _sigmoid_body(x: tl.Tile) -> tl.Tile:
+    """exp(-|x|) can't overflow."""
+    small = tl.exp(-tl.abs(x))
+    return tl.where(x < 0, small, 1) / (small + 1)
+
+
+def _sigmoid(x: tp.Array) -> Any:
+    return 1 / (1 + np.exp(-x))
+
+
+def _sigmoid_budget(factor: Any) -> tp.budgets.Budget:
+    """For factor * sigmoid(x). 1 / (1 + exp(-x)) is right too, and gives 0 where exp overflows, below -88."""
+    return Ulps(
+        6, lambda x, *_: 2 * np.clip(x, -200, 0), cancels=lambda x, *more: (x < -87) * 2.0**-101 * factor(x, *more)
+    )
+
+
+sigmoid = tp.elementwise(
+    "sigmoid",
+    domain=(-10, 10),
+    body=_sigmoid_body,
+    reference=_sigmoid,
+    torch=torch_function("sigmoid"),
+    budget=_sigmoid_budget(lambda x: 1),
+    equivalent_faults=BOUNDED,
+)
+silu = tp.elementwise(
+    "silu",
+    domain=(-10, 10),
+    body=lambda x: _sigmoid_body(x) * x,
+    reference=lambda x: x * _sigmoid(x),
+    torch=torch_function("nn.functional.silu"),
+    budget=_sigmoid_budget(lambda x: np.maximum(x, -200)),
+)
+swiglu = tp.elementwise(
+    "swiglu",
+    domain=(-10, 10),
+    body=lambda gate, up: _sigmoid_body(gate) * gate * up,
+    reference=lambda gate, up: gate * _sigmoid(gate) * up,
+    torch=lambda gate, up: (torch_function("nn.functional.silu")(gate.float()) * up).to(gate.dtype),
+    # The gate's own result may be subnormal, and `up` magnifies that rounding.
+    budget=Ulps(
+        6, lambda gate, up: 2 * np.clip(gate, -200, 0), lambda gate, up: ((gate < -87) * 2.0**-93 + 2.0**-123) * up
+    ),
+)
+gelu = tp.elementwise(
+    "gelu",
+    body=lambda x: (erf_of(x * math.sqrt(0.5)) + 1) * (x * 0.5),
+    reference=lambda x: x * exact_erf(-x / math.sqrt(2), "erfc") / 2,
+    torch=torch_function("nn.functional.gelu"),
+    budget=Ulps(4, cancels=lambda x: 6 * np.clip(x, -10, 10)),  # 1 + erf cancels below zero
+)

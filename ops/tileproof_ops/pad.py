@@ -1,0 +1,120 @@
+"""Padding and cropping."""
+
+from collections.abc import Iterator
+from typing import Any, TypeAlias
+
+import numpy as np
+
+import tileproof as tp
+from tileproof import tl
+from tileproof_ops.shared import EVERY_TYPE, MOVED, RAGGED, TILED
+
+Pads: TypeAlias = tuple[tuple[int, int], ...]
+_MODES = ("constant", "reflect", "symmetric", "edge")
+
+
+def _check_pads(value: Any, x: tp.TensorType) -> Pads:
+    """(before, after) for each of the last axes; a negative amount crops."""
+    try:
+        pads = tuple((before.__index__(), after.__index__()) for before, after in value)
+    except (AttributeError, TypeError, ValueError):
+        raise tp.BadInput(f"{value!r} is not a list of (before, after) pairs of whole numbers") from None
+    if len(pads) > x.ndim:
+        raise tp.BadInput(f"{len(pads)} pairs for {x.ndim} axes")
+    return ((0, 0),) * (x.ndim - len(pads)) + pads
+
+
+def _padded(x: tp.TensorType, pads: Pads, mode: str, value: tp.Element) -> tp.TensorType:
+    for axis, (size, pair) in enumerate(zip(x.shape, pads, strict=True)):
+        left = size + sum(min(amount, 0) for amount in pair)
+        if left < 0:
+            raise tp.BadInput(f"pads {pair} crop more than the {size} elements of axis {axis}")
+        if left == 0 and mode != "constant" and max(pair) > 0:
+            raise tp.BadInput(f"{mode} padding has nothing to repeat on axis {axis}")
+    return tp.TensorType(tuple(size + sum(pair) for size, pair in zip(x.shape, pads, strict=True)), x.dtype)
+
+
+def _crop(x: Any, pads: Pads) -> Any:
+    pairs = zip(x.shape, pads, strict=True)
+    return x[(..., *(slice(-min(before, 0), size + min(after, 0)) for size, (before, after) in pairs))]
+
+
+def _pad(x: tp.Array, pads: Pads, mode: Any, value: tp.Element) -> Any:
+    if not x.ndim:
+        return x
+    options = {"constant_values": np.array(value.value, x.dtype)} if mode == "constant" else {}
+    return np.pad(_crop(x, pads), np.maximum(pads, 0), mode, **options)
+
+
+def _read_from(size: int, before: int, after: int, mode: str) -> Any:
+    """Where each position of a padded axis reads, or -1 for the constant."""
+    first, left = -min(before, 0), size + min(before, 0) + min(after, 0)
+    at = np.arange(-max(before, 0), left + max(after, 0))
+    if mode == "constant" or not at.size:
+        return np.where((at >= 0) & (at < left), first + at, -1)
+    if mode == "edge":
+        return first + at.clip(0, left - 1)
+    repeats_edge = mode == "symmetric"
+    period = max(2 * left - 2 + 2 * repeats_edge, 1)
+    return first + np.minimum(at % period, period - repeats_edge - at % period)
+
+
+def _pad_kernel(x: tl.Tensor, pads: Pads, mode: str, value: tp.Element) -> tl.Tensor:
+    return tl.move(x, [_read_from(size, *pair, mode) for size, pair in zip(x.shape, pads, strict=True)], value)
+
+
+def _torch_pad(x: Any, pads: Pads, mode: str, value: tp.Element) -> Any:
+    import torch
+
+    x, pads = _crop(x, pads), tuple((max(before, 0), max(after, 0)) for before, after in pads)
+    if mode == "constant":
+        if value.dtype.is_integer and float(value.value) != value.value:
+            raise tp.Unsupported("torch's pad takes its value as a float, which can't hold this integer")
+        return torch.nn.functional.pad(x, [amount for pair in pads[::-1] for amount in pair], value=value.value)
+    if mode == "symmetric":
+        raise tp.Unsupported("torch's pad has no symmetric mode")
+    # In these modes torch pads only the last axes of a batch, so each axis takes its turn there.
+    for axis, pair in enumerate(pads):
+        if mode == "reflect" and max(pair) >= x.shape[axis] and any(pair):
+            raise tp.Unsupported("torch's pad reflects by less than the size of the axis")
+        if any(pair):
+            rows = x.movedim(axis, -1)
+            flat = rows.reshape(-1, 1, rows.shape[-1])
+            padded = torch.nn.functional.pad(flat, pair, "replicate" if mode == "edge" else mode)
+            x = padded.reshape(*rows.shape[:-1], padded.shape[-1]).movedim(-1, axis)
+    return x.clone()
+
+
+def _samples(kind: tp.DType) -> Iterator[tp.Sample]:
+    fill = tp.suites.scalars(kind)[0]
+    for shape, options in tp.suites.shapes():
+        yield tp.sample(shape, pads=[(1, 2), (3, 5)][: len(shape)], value=fill, **options)
+    for mode in _MODES:
+        yield tp.sample(
+            RAGGED, pads=[(2, 3), (5, 34)], mode=mode, data=tp.data.SPECIAL, smoke=mode == "reflect", **TILED
+        )
+        yield tp.sample(RAGGED, pads=[(-3, 2), (4, -35)], mode=mode, **TILED)
+        yield tp.sample(RAGGED, pads=[(0, 1)], mode=mode, **TILED)
+        yield tp.sample((3, 1, 5), pads=[(7, 8), (2, 1), (0, 0)], mode=mode)
+        yield tp.sample((2, 3, 4, 5, 6), pads=[(1, 0), (0, 0), (0, 0), (0, 0), (2, 2)], mode=mode)
+    yield tp.sample(RAGGED, pads=[(-37, 2), (0, 0)])
+    for value in (-np.inf, np.nan, -0.0) if kind.is_float else (kind.min, 1):
+        yield tp.sample(RAGGED, pads=[(0, 3), (1, 0)], value=value, **TILED)
+
+
+pad = tp.Spec(
+    name="pad",
+    operands=[tp.Operand("x")],
+    dtypes=EVERY_TYPE,
+    attributes={
+        "pads": tp.attributes.Attribute([(1, 2)], _check_pads, required=True),
+        "mode": tp.attributes.choice(*_MODES),
+        "value": tp.attributes.element(0),
+    },
+    output=_padded,
+    reference=_pad,
+    budget=MOVED,
+    kernel=_pad_kernel,
+    torch=_torch_pad,
+    samples=_samples,
+)

@@ -1,0 +1,252 @@
+"""To and from quantised integers, with parameters for the tensor, for an axis, or for blocks."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+import tileproof as tp
+from tileproof import tl
+from tileproof_ops.shared import EXACT, RAGGED, TILED
+
+_QUANTISED = (tp.INT8, tp.UINT8, tp.INT16, tp.UINT16, tp.dtype("int4"), tp.dtype("uint4"))
+_AXIS = tp.attributes.Attribute(None, lambda value, _: None if value is None else tp.attributes.whole_number(value))
+_NEAR_THE_MIDDLE = tp.data.Data(
+    "", lambda request: request.uniform(*np.array([-5, 5]) + (request.tensor.dtype.min + request.tensor.dtype.max) // 2)
+)
+
+
+def _lined_up(x: Any, parameter: Any, axis: int | None) -> tp.Shape:
+    """A parameter's shape at the rank of `x`: along `axis` if it has one axis, else at the end."""
+    if axis is not None and not -len(x.shape) <= axis < len(x.shape):
+        raise tp.BadInput(f"axis {axis} is out of range for {len(x.shape)} axes")
+    shape = (
+        (*parameter.shape, *[1] * (len(x.shape) - 1 - axis % len(x.shape)))
+        if axis is not None and len(parameter.shape) == 1
+        else parameter.shape
+    )
+    shape = (*[1] * (len(x.shape) - len(shape)), *shape)
+    if len(shape) != len(x.shape) or any(
+        blocks != size and (not blocks or size % blocks) for blocks, size in zip(shape, x.shape, strict=True)
+    ):
+        raise tp.BadInput(f"a parameter of shape {tuple(parameter.shape)} does not divide {tuple(x.shape)} into blocks")
+    return shape
+
+
+def _repeated(x: Any, parameter: Any, axis: int | None, repeat: Any = np.repeat) -> Any:
+    parameter = parameter.reshape(_lined_up(x, parameter, axis))
+    for at, (blocks, size) in enumerate(zip(parameter.shape, x.shape, strict=True)):
+        parameter = parameter if blocks in (1, size) else repeat(parameter, size // blocks, at)
+    return parameter
+
+
+def _in_torch(x: Any, parameter: Any, axis: int | None) -> Any:
+    return _repeated(x, parameter.float(), axis, lambda tensor, times, at: tensor.repeat_interleave(times, at))
+
+
+def _in_blocks(x: tl.Tensor, parameter: tl.Tensor, axis: int | None) -> tl.Tensor:
+    parameter = parameter.reshape(_lined_up(x, parameter, axis))
+    sizes = zip(parameter.shape, x.shape, strict=True)
+    index = [None if blocks in (1, size) else np.arange(size) * blocks // max(size, 1) for blocks, size in sizes]
+    return parameter if all(each is None for each in index) else tl.move(parameter, index)
+
+
+def _typed(
+    x: tp.TensorType, scale: tp.TensorType, zero_point: tp.TensorType, axis: int | None, kind: tp.DType
+) -> tp.TensorType:
+    for parameter in (scale, zero_point):
+        _lined_up(x, parameter, axis)
+    return tp.TensorType(x.shape, kind)
+
+
+def _parameter_samples(first: Any, zero_types: tuple[tp.DType, ...]) -> Iterator[tp.Sample]:
+    """`first(shape, type)` gives the first operand for a type of zero point."""
+    for shape, options in tp.suites.shapes():
+        yield tp.sample(first(shape, tp.INT8), (), (), **options)
+    for kind in zero_types:
+        for parameters, axis in (((), None), ((37,), 0), ((100,), None), ((37, 5), None)):
+            yield tp.sample(first(RAGGED, kind), parameters, tp.TensorType(parameters, kind), axis=axis, **TILED)
+
+
+def _quantize(x: tp.Array, scale: tp.Array, zero_point: tp.Array, axis: int | None, zero_first: bool) -> Any:
+    """The golden then saturates to the output's type, and NaN becomes 0."""
+    steps, zero = x / _repeated(x, scale, axis), _repeated(x, zero_point, axis)
+    return np.rint(steps + zero) if zero_first else np.rint(steps) + zero
+
+
+def _near_a_tie(
+    r: tp.budgets.Rounding, x: tp.Array, scale: tp.Array, zero_point: tp.Array, axis: int | None, zero_first: bool
+) -> Any:
+    """One step, where rounding the quotient can carry it across a tie. Dividing by a power of two is exact."""
+    scale, zero = _repeated(x, scale, axis), _repeated(x, zero_point, axis) * float(zero_first)
+    steps = x / scale
+    inexact = (np.abs(np.frexp(scale)[0]) != 0.5) * 4 * np.abs(steps) + (
+        tp.convert(steps + zero, tp.FP32) != steps + zero
+    ) * np.abs(steps + zero)
+    return (np.abs(steps % 1 - 0.5) < r.u * inexact) & (np.abs(steps) < 2**17)
+
+
+def _quantize_kernel(x: tl.Tensor, scale: tl.Tensor, zero_point: tl.Tensor, axis: int | None, zero_first: bool) -> Any:
+    to = zero_point.dtype
+
+    def body(*tiles: tl.Tile) -> tl.Tile:
+        value, step, zero = (tile.to(tp.FP32) for tile in tiles)
+        whole = tl.round(value / step + zero) if zero_first else tl.round(value / step) + zero
+        return tl.where(whole != whole, 0, tl.minimum(tl.maximum(whole, to.min), to.max)).to(to)
+
+    return tl.map(body, x, _in_blocks(x, scale, axis), _in_blocks(x, zero_point, axis))
+
+
+def _torch_quantize(x: Any, scale: Any, zero_point: Any, axis: int | None, zero_first: bool) -> Any:
+    to, steps, zero = tp.dtype(zero_point.dtype), x.float() / _in_torch(x, scale, axis), _in_torch(x, zero_point, axis)
+    whole = (steps + zero).round() if zero_first else steps.round() + zero
+    return whole.nan_to_num(0, to.max, to.min).clamp(to.min, to.max).to(zero_point.dtype)
+
+
+def _quantize_samples(kind: tp.DType) -> Iterator[tp.Sample]:
+    yield from _parameter_samples(lambda shape, _: shape, _QUANTISED)
+    halves = tp.data.Data("ties", lambda request: request.stream.integers(-99, 99, request.tensor.size) / 8)
+    for zero_first in (False, True):
+        yield tp.sample(
+            RAGGED,
+            (37, 1),
+            (37, 1),
+            data=[halves, tp.data.between(0.25, 0.25), None],
+            zero_first=zero_first,
+            smoke=True,
+        )
+    yield tp.sample(RAGGED, (), (), data=[tp.data.SPECIAL, None, None], **TILED)
+    yield tp.sample(
+        RAGGED,
+        (),
+        (),
+        data=[tp.data.SUBNORMAL, tp.data.between(kind.smallest_normal / 64, kind.smallest_normal / 64), None],
+    )
+
+
+quantize = tp.Spec(
+    name="quantize",
+    operands=[
+        tp.Operand("x"),
+        tp.Operand("scale", domain=(0.02, 0.06)),
+        tp.Operand("zero_point", dtypes=_QUANTISED, data=_NEAR_THE_MIDDLE),
+    ],
+    attributes={"axis": _AXIS, "zero_first": tp.attributes.flag()},
+    output=lambda x, scale, zero_point, axis, zero_first: _typed(x, scale, zero_point, axis, zero_point.dtype),
+    reference=_quantize,
+    budget=tp.budgets.Propagated(_near_a_tie, lambda *_, **__: 1),
+    kernel=_quantize_kernel,
+    torch=_torch_quantize,
+    shapes_for=lambda shape: [shape, (), ()],
+    any_data=False,
+    samples=_quantize_samples,
+)
+
+
+def _dequantized(q: tp.TensorType, scale: tp.TensorType, zero_point: tp.TensorType, axis: int | None) -> tp.TensorType:
+    if zero_point.dtype is not q.dtype:
+        raise tp.BadInput(f"zero_point must be {q.dtype}, not {zero_point.dtype}")
+    return _typed(q, scale, zero_point, axis, scale.dtype)
+
+
+def _dequantize_kernel(q: tl.Tensor, scale: tl.Tensor, zero_point: tl.Tensor, axis: int | None) -> Any:
+    wide = tp.FP32 if tp.FP32.holds(q.dtype) else tp.INT64
+
+    def body(value: tl.Tile, step: tl.Tile, zero: tl.Tile) -> tl.Tile:
+        return ((value.to(wide) - zero.to(wide)).to(tp.FP32) * step.to(tp.FP32)).to(scale.dtype)
+
+    return tl.map(body, q, _in_blocks(q, scale, axis), _in_blocks(q, zero_point, axis))
+
+
+def _torch_dequantize(q: Any, scale: Any, zero_point: Any, axis: int | None) -> Any:
+    zero = _repeated(q, zero_point.long(), axis, lambda tensor, times, at: tensor.repeat_interleave(times, at))
+    return ((q.long() - zero) * _in_torch(q, scale, axis)).to(scale.dtype)
+
+
+dequantize = tp.Spec(
+    name="dequantize",
+    operands=[
+        tp.Operand("q", dtypes=(*_QUANTISED, tp.INT32)),
+        tp.Operand("scale", domain=(0.02, 0.06)),
+        tp.Operand("zero_point", dtypes=(*_QUANTISED, tp.INT32), data=_NEAR_THE_MIDDLE),
+    ],
+    attributes={"axis": _AXIS},
+    output=_dequantized,
+    reference=lambda q, scale, zero_point, axis: (
+        (q.astype(np.int64) - _repeated(q, zero_point, axis)) * _repeated(q, scale, axis)
+    ),
+    budget=tp.budgets.Ulps(0, lambda *_, **__: 2),  # the difference and the product each round in fp32
+    kernel=_dequantize_kernel,
+    torch=_torch_dequantize,
+    shapes_for=lambda shape: [shape, (), ()],
+    any_data=False,
+    samples=lambda kind: [
+        *_parameter_samples(tp.TensorType, (*_QUANTISED, tp.INT32)),
+        tp.sample(RAGGED, (37, 100), (), data=tp.data.SPECIAL, **TILED),
+    ],
+)
+
+
+def _requantized(
+    x: tp.TensorType, multiplier: int, shift: int, zero_point: int, to: tp.DType, banker: bool
+) -> tp.TensorType:
+    if not (abs(multiplier) < 2**31 and 0 <= shift < 63 and to.min <= zero_point <= to.max):
+        raise tp.BadInput(f"needs an int32 multiplier, a shift from 0 to 62, and a zero point that fits {to}")
+    return tp.TensorType(x.shape, to)
+
+
+def _requantize(x: tp.Array, multiplier: int, shift: int, zero_point: int, to: tp.DType, banker: bool) -> Any:
+    shifted = tp.carry_shift(x.astype(np.int64) * multiplier, shift, banker)
+    return np.clip(shifted + zero_point, to.min, to.max)
+
+
+def _shifted(product: Any, shift: int, banker: bool) -> Any:
+    """On tiles and on torch's tensors alike: adds just under a half, and 1 more if a tie is to go up."""
+    if not shift:
+        return product
+    return (product + ((1 << shift - 1) - 1) + ((product >> shift) & 1 if banker else 1)) >> shift
+
+
+def _requantize_kernel(x: tl.Tensor, multiplier: int, shift: int, zero_point: int, to: tp.DType, banker: bool) -> Any:
+    def body(tile: tl.Tile) -> tl.Tile:
+        result = _shifted(tile.to(tp.INT64) * multiplier, shift, banker) + zero_point
+        return tl.minimum(tl.maximum(result, to.min), to.max).to(to)
+
+    return tl.map(body, x)
+
+
+def _requantize_samples(kind: tp.DType) -> Iterator[tp.Sample]:
+    fixed = tp.FixedMul.of(150 / kind.max, max_shift=62)
+    for shape, options in tp.suites.shapes():
+        yield tp.sample(shape, multiplier=fixed.rounded_mul, shift=fixed.shift, zero_point=-3, **options)
+    for banker in (False, True):
+        yield tp.sample(
+            RAGGED, multiplier=1, shift=2, banker=banker, data=tp.data.between(-99, 99), smoke=True, **TILED
+        )
+        for to in (tp.UINT8, tp.INT16, tp.INT32):
+            yield tp.sample(
+                RAGGED, multiplier=2**31 - 1, shift=31, zero_point=7, to=to, banker=banker, data=tp.data.SPECIAL
+            )
+
+
+requantize = tp.Spec(
+    name="requantize",
+    operands=[tp.Operand("x")],
+    dtypes=(tp.INT32, tp.INT16, tp.INT8, tp.UINT8),
+    attributes={
+        "multiplier": tp.attributes.integer(1),
+        "shift": tp.attributes.integer(0),
+        "zero_point": tp.attributes.integer(0),
+        "to": tp.attributes.Attribute(tp.INT8, tp.attributes.data_type(*_QUANTISED[:4], tp.INT32).check),
+        "banker": tp.attributes.flag(),
+    },
+    output=_requantized,
+    reference=_requantize,
+    budget=EXACT,
+    kernel=_requantize_kernel,
+    torch=lambda x, multiplier, shift, zero_point, to, banker: (
+        (_shifted(x.long() * multiplier, shift, banker) + zero_point).clamp(to.min, to.max).to(tp.torch_dtype(to))
+    ),
+    batch_axes=lambda x, **_: x.ndim,
+    samples=_requantize_samples,
+)

@@ -1,0 +1,149 @@
+"""Resizing the last two axes."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+import tileproof as tp
+from tileproof import tl
+from tileproof_ops.shared import RAGGED, TILED, torch_function
+
+
+def _resized(x: tp.TensorType, size: tp.Shape, **options: Any) -> tp.TensorType:
+    if x.ndim < 2 or len(size) != 2:
+        raise tp.BadInput(f"needs two sizes and at least two axes, not {size} and {x}")
+    if 0 in x.shape[-2:] and all(size):
+        raise tp.BadInput(f"{x} has nothing to resize")
+    if options["mode"] == "bilinear" and not x.dtype.is_float:
+        raise tp.BadInput(f"bilinear needs floats, not {x.dtype}")
+    if options["align_corners"] and options["half_pixel_centers"]:
+        raise tp.BadInput("align_corners and half_pixel_centers exclude each other")
+    return tp.TensorType((*x.shape[:-2], *size), x.dtype)
+
+
+def _resize(
+    x: tp.Array, size: tp.Shape, mode: str, align_corners: bool, half_pixel_centers: bool, rounding: str
+) -> Any:
+    """Coordinates are exact fractions, so that none falls on the wrong side of a pixel's edge."""
+    for axis, new in zip((-2, -1), size, strict=True):
+        old, half = x.shape[axis], Fraction(1, 2)
+        scale = (
+            Fraction(old - 1, new - 1)
+            if align_corners and new > 1
+            else Fraction(old, max(new, 1)) * (not align_corners)
+        )
+        centre = half * half_pixel_centers
+        at = [min(max((o + centre) * scale - centre, Fraction(0)), Fraction(old - 1)) for o in range(new)]
+        if mode == "bilinear":
+            weight = np.array([float(each % 1) for each in at]).reshape(-1, *[1] * (-1 - axis))
+            low, high = (x.take(np.array(list(map(side, at)), int), axis) for side in (math.floor, math.ceil))
+            x = low * (1 - weight) + high * weight
+        else:
+            nudge = half if align_corners else centre
+            picks = [math.ceil(each - half) if rounding == "webnn" else math.floor(each + nudge) for each in at]
+            x = x.take(np.array(picks, int), axis)
+    return x
+
+
+def _coordinates(old: int, new: int, align_corners: bool, half_pixel_centers: bool) -> tuple[tp.Array, int]:
+    """Where each output reads, as numerators over one denominator."""
+    if align_corners:
+        return 2 * np.arange(new) * (old - 1), 2 * max(new - 1, 1)
+    numerators = (2 * np.arange(new) + half_pixel_centers) * old - half_pixel_centers * new
+    return numerators.clip(0, 2 * new * max(old - 1, 0)), 2 * max(new, 1)
+
+
+def _nearest(old: int, new: int, align_corners: bool, half_pixel_centers: bool, rounding: str) -> Any:
+    top, bottom = _coordinates(old, new, align_corners, half_pixel_centers)
+    nudge = bottom // 2 - 1 if rounding == "webnn" else bottom // 2 * (align_corners or half_pixel_centers)
+    return (top + nudge) // bottom
+
+
+def _resize_kernel(
+    x: tl.Tensor, size: tp.Shape, mode: str, align_corners: bool, half_pixel_centers: bool, rounding: str
+) -> Any:
+    images = x.reshape((math.prod(x.shape[:-2]), *x.shape[-2:]) if x.ndim > 2 else x.shape)
+    kept, pairs = [None] * (images.ndim - 2), list(zip(x.shape[-2:], size, strict=True))
+    if mode == "nearest":
+        return tl.move(
+            images, [*kept, *(_nearest(*pair, align_corners, half_pixel_centers, rounding) for pair in pairs)]
+        )
+    sides, weights = [], []
+    for name, (old, new), shape in zip(("down", "across"), pairs, ((size[0], 1), (size[1],)), strict=True):
+        top, bottom = _coordinates(old, new, align_corners, half_pixel_centers)
+        sides.append((top // bottom, -(-top // bottom)))
+        weights.append(tl.constant(name, (top % bottom / bottom).astype(np.float32).reshape(shape)))
+
+    def blend(down: tl.Tile, across: tl.Tile, *corners: tl.Tile) -> tl.Tile:
+        a, b, c, d = (corner.to(tp.FP32) for corner in corners)
+        upper, lower = a * (1 - across) + b * across, c * (1 - across) + d * across
+        return (upper * (1 - down) + lower * down).to(x.dtype)
+
+    return tl.map(blend, *weights, *(tl.move(images, [*kept, *corner]) for corner in itertools.product(*sides)))
+
+
+def _error(r: tp.budgets.Rounding, x: tp.Array, mode: str, **_: Any) -> Any:
+    """A kernel that computes coordinates in fp32 errs by a few u of the image's size, times the image's slope."""
+    if mode == "nearest":
+        return None
+    most = np.abs(x).max((-2, -1), keepdims=True, initial=0)
+    return np.where(np.isfinite(most), r.u * (8 + 6 * sum(x.shape[-2:])) * most, np.inf)
+
+
+def _torch_resize(
+    x: Any, size: tp.Shape, mode: str, align_corners: bool, half_pixel_centers: bool, rounding: str
+) -> Any:
+    nearest = mode == "nearest"
+    if (align_corners or rounding == "webnn") if nearest else not (align_corners or half_pixel_centers):
+        raise tp.Unsupported("torch's interpolate has no such coordinates")
+    if not x.numel() or not all(size):
+        return x.new_empty(*x.shape[:-2], *size)
+    options = (
+        {"mode": "nearest" + "-exact" * half_pixel_centers}
+        if nearest
+        else {"mode": mode, "align_corners": align_corners}
+    )
+    # In 16 bits, torch would round the weights too.
+    images = x.reshape(-1, 1, *x.shape[-2:]) if nearest else x.reshape(-1, 1, *x.shape[-2:]).float()
+    return (
+        torch_function("nn.functional.interpolate")(images, size, **options).reshape(*x.shape[:-2], *size).to(x.dtype)
+    )
+
+
+def _samples(kind: tp.DType) -> Iterator[tp.Sample]:
+    modes = ("bilinear", "nearest")[not kind.is_float :]
+    for shape, options in tp.suites.shapes():
+        if len(shape) > 1 and all(shape):
+            size = (shape[-2] * 3 // 2 + 1, shape[-1] * 2 // 3 + 1)
+            yield tp.sample(shape, size=size, mode=modes[0], half_pixel_centers=True, **options)
+    for mode, size, corners in itertools.product(modes, ((74, 50), (1, 1), (20, 133)), ({}, {"align_corners": True})):
+        yield tp.sample(RAGGED, size=size, mode=mode, **corners, **TILED)
+    nearest: dict[str, Any] = {"mode": "nearest", "half_pixel_centers": True, **TILED}
+    yield tp.sample(RAGGED, size=(74, 200), data=tp.data.SPECIAL, smoke=True, **nearest)
+    yield tp.sample(RAGGED, size=(74, 50), rounding="webnn", **nearest)
+    yield tp.sample((0, 3, 4), size=(5, 6), mode="nearest")
+
+
+resize = tp.Spec(
+    name="resize",
+    operands=[tp.Operand("x")],
+    dtypes=tp.NUMBERS,
+    attributes={
+        "size": tp.attributes.shape((50, 70)),
+        "mode": tp.attributes.choice("bilinear", "nearest"),
+        "align_corners": tp.attributes.flag(),
+        "half_pixel_centers": tp.attributes.flag(),
+        "rounding": tp.attributes.choice("nncase", "webnn"),
+    },
+    output=_resized,
+    reference=_resize,
+    budget=tp.budgets.Propagated(_error, signed_zero=True),
+    kernel=_resize_kernel,
+    torch=_torch_resize,
+    any_data=False,
+    samples=_samples,
+)

@@ -1,0 +1,72 @@
+"""What several families use."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+import tileproof as tp
+from tileproof import tl
+
+EVERY_TYPE = (*tp.NUMBERS, tp.BOOL)
+SIGNED = tuple(kind for kind in tp.NUMBERS if kind.min < 0)
+INDEX_TYPES = (tp.INT32, tp.INT64, tp.UINT32)
+RAGGED, TILED = tp.suites.RAGGED, tp.suites.TILED
+EXACT, MOVED = tp.budgets.Exact(), tp.budgets.Exact(signed_zero=True)
+
+NO_INFINITY, NO_NAN, NO_SUBNORMALS = "saturation in place of infinity", "NaN lost", "subnormals flushed"
+BOUNDED = {NO_INFINITY: "no result is infinite"}
+
+
+def torch_function(name: str) -> Callable[..., Any]:
+    """`torch.NAME`, with torch imported only when it runs."""
+
+    def call(*operands: Any, **attributes: Any) -> Any:
+        function: Any = __import__("torch")
+        for part in name.split("."):
+            function = getattr(function, part)
+        return function(*operands, **attributes)
+
+    return call
+
+
+def positions(shape: tp.Shape, axis: int, kind: tp.DType = tp.INT32) -> tl.Tensor:
+    """0, 1, 2... along one axis of `shape`, to be broadcast along the others."""
+    sizes = [size if at == axis % len(shape) else 1 for at, size in enumerate(shape)]
+    return tl.constant(f"positions{axis % len(shape)}", np.arange(shape[axis], dtype=kind.numpy).reshape(sizes))
+
+
+def from_the_end(index: tl.Tile, size: int) -> tl.Tile:
+    """An index as int32, where a negative one counts from the end."""
+    narrow = index.to(tp.INT32)
+    return narrow if index.dtype.min == 0 else narrow - tl.maximum(tl.minimum(narrow, 0), -1) * size
+
+
+def check_indices(indices: tp.Array, sizes: Any, what: str) -> None:
+    """`sizes` is one size, or one for each entry of the indices' last axis."""
+    outside = np.argwhere((indices < -np.asarray(sizes)) | (indices >= np.asarray(sizes)))
+    if len(outside):
+        where = tuple(outside[0])
+        size = np.broadcast_to(sizes, indices.shape)[where]
+        raise tp.BadInput(f"index {indices[where]} is out of range for {what}, of size {size}")
+
+
+def tensor_at(request: tp.data.Request, at: int) -> tp.TensorType:
+    operand = request.operands[at]
+    assert isinstance(operand, tp.TensorType)
+    return operand
+
+
+def _along_axis(request: tp.data.Request) -> tp.Array:
+    size = max(tensor_at(request, 0).shape[request.attributes["axis"][0]], 1)
+    return request.uniform(-size, size - 1)
+
+
+# Indices along the first operand's axis, counted from either end.
+ALONG_AXIS = tp.data.Data("", _along_axis)
+
+
+def one_shape(kind: tp.DType, least_rank: int = 0) -> Iterator[tuple[tp.Shape, dict[str, Any]]]:
+    """The usual shapes, and special values on the ragged one."""
+    yield RAGGED, {"data": tp.data.SPECIAL, "smoke": True, **TILED}
+    yield from ((shape, options) for shape, options in tp.suites.shapes() if len(shape) >= least_rank)
