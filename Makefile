@@ -17,7 +17,9 @@ lint: .venv/.installed-dev
 	$(BIN)/lint-imports
 
 conformance: .venv/.installed-dev
-	$(BIN)/pytest tests -m conformance -s
+	$(BIN)/pytest tests/test_webnn.py -q -s
+	$(BIN)/pytest tests -m conformance -q -s
+	$(BIN)/python benchmarks/verdicts.py
 
 .venv/.installed: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

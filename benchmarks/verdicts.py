@@ -50,7 +50,8 @@ def right_outputs(operator, kind, count, seed):
                 launched = launch(prepare(), inputs)
             except (tp.Unsupported, tp.TilingError):
                 continue
-            if case.expected_failure(implementation, "cpu"):
+            known = case.expected_failure(implementation, "cpu")
+            if known and not judge_launch(case.call, inputs, launched, goldens[OUR_STANDARD]):
                 tally["really wrong", implementation] += 1
                 continue
             tally["outputs", implementation] += 1

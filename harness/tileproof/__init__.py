@@ -45,7 +45,7 @@ if TYPE_CHECKING:
     )
     from tileproof.scalars.quantisation import Padding, QuantParam, ValueRange
     from tileproof.scalars.rounding import convert, ulp
-    from tileproof.scalars.tensors import torch_dtype
+    from tileproof.scalars.tensors import import_torch, on_torch, torch_dtype
     from tileproof.spec import attributes, data, suites
     from tileproof.spec.elementwise import broadcast, elementwise
     from tileproof.spec.sample import Sample, sample
@@ -127,8 +127,10 @@ __all__ = [
     "dtype",
     "elementwise",
     "execute",
+    "import_torch",
     "judge",
     "mul_and_carry_shift",
+    "on_torch",
     "reference",
     "sample",
     "suites",

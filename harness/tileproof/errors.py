@@ -1,5 +1,13 @@
 """The errors that users meet. Each message is complete, so none needs a traceback."""
 
+import sysconfig
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+_NOT_A_SPEC = (f"{Path(__file__).parent}/", sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), "<")
+
 
 class TileproofError(Exception):
     """The base of every error that tileproof raises on purpose."""
@@ -37,3 +45,17 @@ def first_line(error: BaseException) -> str:
     """A foreign exception as one line, for a message of our own."""
     lines = str(error).strip().splitlines()
     return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__
+
+
+@contextmanager
+def running_spec_code(what: str) -> Iterator[None]:
+    """Turns a mistake in a spec's own function into a message that gives its file and line."""
+    try:
+        yield
+    except (TileproofError, MemoryError):
+        raise
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        theirs = [frame for frame in frames if not frame.filename.startswith(_NOT_A_SPEC)]
+        where = f" at {theirs[-1].filename}, line {theirs[-1].lineno}" if theirs else ""
+        raise BadInput(f"{what} raised {first_line(error)}{where}") from error

@@ -8,8 +8,20 @@ import numpy as np
 
 import tileproof as tp
 from tileproof import tl
-from tileproof_ops.shared import BOUNDED, EVERY_TYPE, EXACT, MOVED, RAGGED, SIGNED, TILED, one_shape, torch_function
-from tileproof_ops.unary import erf_of, exact_erf
+from tileproof_ops.shared import (
+    BOUNDED,
+    EVERY_TYPE,
+    EXACT,
+    MOVED,
+    NO_SUBNORMALS,
+    PICKS_THE_SCALAR,
+    RAGGED,
+    SIGNED,
+    TILED,
+    one_shape,
+    torch_function,
+)
+from tileproof_ops.unary import erf_of
 
 Ulps = tp.budgets.Ulps
 
@@ -38,6 +50,7 @@ where = tp.elementwise(
     budget=MOVED,
     native=True,
     samples=_where_samples,
+    equivalent_faults=PICKS_THE_SCALAR,
 )
 
 
@@ -67,6 +80,7 @@ def _clamp_samples(kind: tp.DType) -> Iterator[tp.Sample]:
         yield tp.sample(shape, low, high, **options)
     for bounds in ((low,), (None, high), (high, low), ((100,), (37, 1)), (RAGGED, RAGGED)):
         yield tp.sample(RAGGED, *bounds, data=tp.data.SPECIAL, **TILED)
+    yield from (tp.sample(RAGGED, scalar, **TILED) for scalar in tp.suites.scalars(kind))
 
 
 # torch lets a NaN bound through, so none is drawn.
@@ -84,6 +98,7 @@ clamp = tp.elementwise(
     budget=EXACT,
     native=True,
     samples=_clamp_samples,
+    equivalent_faults=PICKS_THE_SCALAR,
 )
 
 relu = tp.elementwise(
@@ -145,7 +160,10 @@ sigmoid = tp.elementwise(
     reference=_sigmoid,
     torch=torch_function("sigmoid"),
     budget=_sigmoid_budget(lambda x: 1),
-    equivalent_faults=BOUNDED,
+    equivalent_faults={
+        **BOUNDED,
+        NO_SUBNORMALS: lambda kind: None if kind is tp.FP16 else "1 / (1 + exp(-x)) gives 0 there too",
+    },
 )
 silu = tp.elementwise(
     "silu",
@@ -155,21 +173,27 @@ silu = tp.elementwise(
     torch=torch_function("nn.functional.silu"),
     budget=_sigmoid_budget(lambda x: np.maximum(x, -200)),
 )
+
+
+def _swiglu_error(r: tp.budgets.Rounding, gate: tp.Array, up: tp.Array) -> Any:
+    """As for sigmoid; and `up` magnifies an underflow of the gate, to NaN if it is infinite."""
+    underflow = ((gate < -87) * 2.0**-117 + 2 * r.compute.smallest_subnormal) * np.abs(up)
+    error = r.u * np.abs(r.g) * (14 - 2 * np.clip(gate, -200, 0)) + underflow
+    return tp.budgets.Bound(error, overflows=np.isinf(up) & (np.abs(gate * _sigmoid(gate)) < 2.0**-117))
+
+
 swiglu = tp.elementwise(
     "swiglu",
     domain=(-10, 10),
     body=lambda gate, up: _sigmoid_body(gate) * gate * up,
     reference=lambda gate, up: gate * _sigmoid(gate) * up,
     torch=lambda gate, up: (torch_function("nn.functional.silu")(gate.float()) * up).to(gate.dtype),
-    # The gate's own result may be subnormal, and `up` magnifies that rounding.
-    budget=Ulps(
-        6, lambda gate, up: 2 * np.clip(gate, -200, 0), lambda gate, up: ((gate < -87) * 2.0**-93 + 2.0**-123) * up
-    ),
+    budget=tp.budgets.Propagated(_swiglu_error),
 )
 gelu = tp.elementwise(
     "gelu",
     body=lambda x: (erf_of(x * math.sqrt(0.5)) + 1) * (x * 0.5),
-    reference=lambda x: x * exact_erf(-x / math.sqrt(2), "erfc") / 2,
+    reference=lambda x: x * tp.on_torch(torch_function("erfc"))(-x / math.sqrt(2)).numpy() / 2,
     torch=torch_function("nn.functional.gelu"),
     budget=Ulps(4, cancels=lambda x: 6 * np.clip(x, -10, 10)),  # 1 + erf cancels below zero
 )

@@ -8,7 +8,17 @@ import numpy as np
 
 import tileproof as tp
 from tileproof import tl
-from tileproof_ops.shared import EVERY_TYPE, EXACT, MOVED, torch_function
+from tileproof_ops.shared import (
+    BOUNDED,
+    EVERY_TYPE,
+    EXACT,
+    MOVED,
+    NEVER_WRAPS,
+    ONLY_THE_SIGN,
+    PICKS_THE_SCALAR,
+    torch_cpu_fault,
+    torch_function,
+)
 
 
 def _exact(name: str, body: Callable[..., Any], reference: Any, torch: Any, **fields: Any) -> tp.Spec:
@@ -20,9 +30,11 @@ def _exact(name: str, body: Callable[..., Any], reference: Any, torch: Any, **fi
 add = _exact("add", operator.add, np.add, "add")
 sub = _exact("sub", operator.sub, np.subtract, "sub")
 mul = _exact("mul", operator.mul, np.multiply, "mul")
-minimum = _exact("min", tl.minimum, np.minimum, "minimum")
-maximum = _exact("max", tl.maximum, np.maximum, "maximum")
-copysign = _exact("copysign", tl.copysign, np.copysign, "copysign", dtypes=tp.FLOATS, budget=MOVED)
+minimum = _exact("min", tl.minimum, np.minimum, "minimum", equivalent_faults=PICKS_THE_SCALAR)
+maximum = _exact("max", tl.maximum, np.maximum, "maximum", equivalent_faults=PICKS_THE_SCALAR)
+copysign = _exact(
+    "copysign", tl.copysign, np.copysign, "copysign", dtypes=tp.FLOATS, budget=MOVED, equivalent_faults=PICKS_THE_SCALAR
+)
 hypot = _exact("hypot", tl.hypot, np.hypot, "hypot", dtypes=tp.FLOATS, budget=tp.budgets.Ulps(4), native=False)
 power = _exact(
     "pow",
@@ -93,14 +105,60 @@ div = _dividing(
     lambda a, b: a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b,
     lambda a, b: a.div(b, rounding_mode=None if a.is_floating_point() else "trunc"),
     budget=tp.budgets.Ulps(2),
+    equivalent_faults=NEVER_WRAPS,
+)
+
+
+def _quotients(a: tp.Array, b: tp.Array) -> Any:
+    return np.abs(tp.convert(a, tp.FP64) / tp.convert(b, tp.FP64))
+
+
+_QUOTIENT_OVERFLOWS = torch_cpu_fault(
+    "*-*f*",
+    "torch's vector fmod gives NaN where a / b overflows fp32: fmod(1, 2^-149) is 0",
+    lambda a, b: np.isfinite(_quotients(a, b)) & (_quotients(a, b) > tp.FP32.max / 4),
+)
+_STEPS_IN_16_BITS = torch_cpu_fault(
+    "floor_div-*f*16-*",
+    "torch rounds each step of a 16-bit floor_divide: -10.359375 // -0.00539016724 is 1921 in fp16, and it gives 1920",
+    lambda a, b: (
+        (a.dtype == b.dtype) & np.isfinite(_quotients(a, b)) & (_quotients(a, b) > 0.125 / tp.dtype(a.dtype).epsilon)
+    ),
+    surely=500,
 )
 # Exact while fp32 holds the quotient; past that, the subtraction and the division each round.
 floor_div = _dividing(
-    "floor_div", _floor_div, np.floor_divide, "floor_divide", budget=tp.budgets.Ulps(0, lambda a, b: 4)
+    "floor_div",
+    _floor_div,
+    np.floor_divide,
+    "floor_divide",
+    budget=tp.budgets.Ulps(0, lambda a, b: 4),
+    expected_failures=[_STEPS_IN_16_BITS],
 )
-floor_mod = _dividing("floor_mod", _floor_mod, np.remainder, "remainder")
-fmod = _dividing("fmod", lambda a, b: tl.fmod(a, b) if a.dtype.is_float else a - _div(a, b) * b, np.fmod, "fmod")
-ceil_div = _dividing("ceil_div", _ceil_div, lambda a, b: a // b + (a % b != 0), _torch_ceil_div, dtypes=tp.INTEGERS)
+floor_mod = _dividing(
+    "floor_mod",
+    _floor_mod,
+    np.remainder,
+    "remainder",
+    equivalent_faults=NEVER_WRAPS,
+    expected_failures=[_QUOTIENT_OVERFLOWS],
+)
+fmod = _dividing(
+    "fmod",
+    lambda a, b: tl.fmod(a, b) if a.dtype.is_float else a - _div(a, b) * b,
+    np.fmod,
+    "fmod",
+    equivalent_faults=NEVER_WRAPS | BOUNDED,
+    expected_failures=[_QUOTIENT_OVERFLOWS],
+)
+ceil_div = _dividing(
+    "ceil_div",
+    _ceil_div,
+    lambda a, b: a // b + (a % b != 0),
+    _torch_ceil_div,
+    dtypes=tp.INTEGERS,
+    equivalent_faults=NEVER_WRAPS,
+)
 
 # The least integer has no magnitude in its own type, so it is not drawn.
 _HAS_MAGNITUDE = [
@@ -128,13 +186,20 @@ def _shift(name: str, body: Any, reference: Any, torch: str) -> tp.Spec:
 shift_left = _shift("shift_left", operator.lshift, np.left_shift, "bitwise_left_shift")
 shift_right = _shift("shift_right", operator.rshift, np.right_shift, "bitwise_right_shift")
 
-# Drawn at random, two numbers are hardly ever equal or zero.
-_OFTEN_EQUAL = tp.data.Data("", lambda request: tp.data.planted(request, tp.convert([0, 1], request.tensor.dtype), 2))
-_TESTED = [tp.Operand(name, scalar=True, data=_OFTEN_EQUAL) for name in "ab"]
+
+def _often_equal(request: tp.data.Request) -> tp.Array:
+    """Drawn at random, a number is hardly ever zero, or equal or next to the other operand."""
+    kind, values = request.tensor.dtype, [0, 1]
+    for scalar in (each for each in request.operands if isinstance(each, tp.Element)):
+        values += [scalar.value, *(scalar.cast(narrow).item() for narrow in tp.FLOATS if kind.is_float)]
+    return tp.data.planted(request, np.array([tp.convert(value, kind) for value in values]), 2)
 
 
-def _test(name: str, body: Any, reference: Any) -> tp.Spec:
-    return _exact(name, body, reference, name, dtypes=EVERY_TYPE, operands=_TESTED, result=tp.BOOL)
+_TESTED = [tp.Operand(name, scalar=True, data=tp.data.Data("", _often_equal)) for name in "ab"]
+
+
+def _test(name: str, body: Any, reference: Any, **fields: Any) -> tp.Spec:
+    return _exact(name, body, reference, name, dtypes=EVERY_TYPE, operands=_TESTED, result=tp.BOOL, **fields)
 
 
 def _comparison(name: str, reference: Any) -> tp.Spec:
@@ -147,6 +212,15 @@ def _comparison(name: str, reference: Any) -> tp.Spec:
 eq, ne = _comparison("eq", np.equal), _comparison("ne", np.not_equal)
 lt, le = _comparison("lt", np.less), _comparison("le", np.less_equal)
 gt, ge = _comparison("gt", np.greater), _comparison("ge", np.greater_equal)
-logical_and = _test("logical_and", lambda a, b: a.to(tp.BOOL) & b.to(tp.BOOL), np.logical_and)
-logical_or = _test("logical_or", lambda a, b: a.to(tp.BOOL) | b.to(tp.BOOL), np.logical_or)
-logical_xor = _test("logical_xor", lambda a, b: a.to(tp.BOOL) ^ b.to(tp.BOOL), np.logical_xor)
+
+
+def _logical(name: str, combine: Any) -> tp.Spec:
+    def body(a: tl.Tile, b: tl.Tile) -> Any:
+        return combine(a.to(tp.BOOL), b.to(tp.BOOL))
+
+    return _test(name, body, getattr(np, name), equivalent_faults=ONLY_THE_SIGN)
+
+
+logical_and = _logical("logical_and", operator.and_)
+logical_or = _logical("logical_or", operator.or_)
+logical_xor = _logical("logical_xor", operator.xor)

@@ -8,7 +8,7 @@ import numpy as np
 
 import tileproof as tp
 from tileproof import tl
-from tileproof_ops.shared import EVERY_TYPE, MOVED, NO_NAN, NO_SUBNORMALS, RAGGED, TILED
+from tileproof_ops.shared import EVERY_TYPE, MOVED, NO_INFINITY, NO_NAN, NO_SUBNORMALS, RAGGED, TILED, torch_cpu_fault
 
 _TYPES = (*EVERY_TYPE, tp.dtype("e4m3"), tp.dtype("e5m2"))
 _MODES = ("rint", "round", "floor", "ceil", "trunc", "odd")
@@ -158,12 +158,19 @@ cast = tp.Spec(
     samples=_samples,
     any_data=False,
     equivalent_faults={
+        NO_INFINITY: lambda kind: "no value of it overflows a type that has infinity" if kind.max <= 2**15 else None,
         **dict.fromkeys(
             (NO_NAN, NO_SUBNORMALS, "sign of zero lost"),
             lambda kind: None if kind.is_float else "no integer becomes NaN, a subnormal or -0",
         ),
     },
     expected_failures=[
+        torch_cpu_fault(
+            "cast-*-to=fp8e4m3*",
+            "torch saturates a cast to fp8e4m3 unasked: 500 is NaN in that type, and it gives 448",
+            lambda x, to, **_: (np.abs(tp.convert(x, tp.FP64)) > 464) & (x.dtype != to.numpy),
+            surely=1,
+        ),
         tp.ExpectedFailure(
             "cast-*int*-to=bf16*",
             "torch",

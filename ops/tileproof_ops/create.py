@@ -9,7 +9,17 @@ import numpy as np
 
 import tileproof as tp
 from tileproof import tl
-from tileproof_ops.shared import EVERY_TYPE, MOVED, RAGGED, TILED, torch_function
+from tileproof_ops.shared import (
+    EVERY_TYPE,
+    MOVED,
+    NEVER_WRAPS,
+    NO_INFINITY,
+    NO_NAN,
+    RAGGED,
+    TILED,
+    torch_cpu_fault,
+    torch_function,
+)
 
 
 def _full_samples(kind: tp.DType) -> Iterator[tp.Sample]:
@@ -41,6 +51,7 @@ full = tp.Spec(
     kernel=lambda value, shape: tl.map(lambda tile: tile, value, shape=shape),
     torch=lambda value, shape: value.expand(shape).clone(),
     samples=_full_samples,
+    equivalent_faults={"output transposed": "every element is the same"},
 )
 
 
@@ -107,4 +118,16 @@ arange = tp.Spec(
     kernel=_arange_kernel,
     torch=_torch_arange,
     samples=_arange_samples,
+    equivalent_faults=NEVER_WRAPS | dict.fromkeys((NO_INFINITY, NO_NAN), "every result lies between finite bounds"),
+    expected_failures=[
+        torch_cpu_fault(
+            "arange-*f*16-*",
+            "torch rounds the start of each vector to 16 bits: arange(0, 5000) in bf16 has 4096 at 4127, not 4128",
+            lambda *bounds: (
+                (exact := _arange(*(tp.convert(each, tp.FP64) for each in bounds)))
+                != tp.convert(tp.convert(exact, tp.dtype(bounds[0].dtype)), tp.FP64)
+            ),
+            surely=4000,
+        )
+    ],
 )

@@ -119,6 +119,9 @@ def _samples(kind: tp.DType) -> Iterator[tp.Sample]:
     if not kind.is_float:
         yield tp.sample(*ragged, bias, (70,), smoke=True, **tiled)
         yield tp.sample(*ragged, None, (), **tiled)
+        yield tp.sample(*ragged, tp.TensorType((37, 70), tp.INT32), data=[None, None, data.SPECIAL], **tiled)
+        yield tp.sample(*ragged, None, (37, 70), data=[None, None, data.WIDE], **tiled)
+        yield tp.sample(*ragged, None, (37, 70), data=[None, None, data.SPECIAL], **tiled)
 
 
 _BIAS = tp.data.Data(
@@ -171,7 +174,10 @@ def _attention_error(r: tp.budgets.Rounding, q: tp.Array, k: tp.Array, v: tp.Arr
     sizes = (np.abs(q) @ np.abs(k).swapaxes(-1, -2) * abs(_scale(q, scale))).max(-1, keepdims=True)
     relative = r.u * ((q.shape[-1] + 16) * sizes + k.shape[-2] + 16) + r.output.epsilon
     underflow = r.output.smallest_subnormal * np.abs(v).sum(-2, keepdims=True)
-    return relative * (_weights(q, k, causal, scale) @ np.abs(v)) + underflow
+    weights = _weights(q, k, causal, scale)
+    # A weight that underflows makes NaN of an infinite value, and unnormalised weights can overflow large ones.
+    vanishes = (weights < r.output.smallest_normal) @ np.isinf(v)
+    return tp.budgets.Bound(relative * (weights @ np.abs(v)) + underflow, vanishes | r.overflows(v, (v.ndim - 2,)))
 
 
 def _attention_kernel(q: tl.Tensor, k: tl.Tensor, v: tl.Tensor, causal: bool, scale: float) -> tl.Tensor:
@@ -194,7 +200,8 @@ def _attention_samples(kind: tp.DType) -> Iterator[tp.Sample]:
         yield tp.sample((2, 3, 17, 32), (2, 1, 33, 32), (2, 1, 33, 16), causal=causal, scale=0.3, **tiled)
         for length, keys, depth in ((1, 1, 1), (1, 300, 64), (33, 31, 3), (16, 32, 2), (0, 4, 4), (130, 130, 64)):
             yield tp.sample((length, depth), (keys, depth), (keys, depth), causal=causal)
-    for values in (tp.data.SUBNORMAL, tp.data.POSITIVE, tp.data.RARE):
+    spoilt = tp.data.Data("infinite", lambda request: tp.data.planted(request, np.array([np.inf, np.nan]), 40))
+    for values in (tp.data.SUBNORMAL, tp.data.POSITIVE, tp.data.RARE, spoilt):
         yield tp.sample((9, 4), (20, 4), (20, 70), data=[None, None, values], **tiled)
     yield tp.sample((9, 4), (2000, 4), (2000, 4), data=tp.data.POSITIVE)
     yield tp.sample((9, 4), (40, 4), (40, 4), data=[tp.data.between(-9, -8), tp.data.between(8, 9), None], **tiled)

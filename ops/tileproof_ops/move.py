@@ -14,6 +14,9 @@ from tileproof_ops.shared import (
     EXACT,
     INDEX_TYPES,
     MOVED,
+    NO_INFINITY,
+    NO_NAN,
+    NO_SUBNORMALS,
     RAGGED,
     TILED,
     check_indices,
@@ -102,6 +105,7 @@ def _expand_samples(kind: tp.DType) -> Iterator[tp.Sample]:
         yield tp.sample(shape[-1:], shape=shape, **options)
         yield tp.sample((*shape[:-1], 1), shape=shape, **options | {"smoke": False})
     yield tp.sample((), shape=(3, 5, 40))
+    yield tp.sample(RAGGED, shape=(2, *RAGGED), data=tp.data.SPECIAL, **TILED)
 
 
 expand = _moving(
@@ -281,6 +285,10 @@ one_hot = tp.Spec(
         tp.torch_dtype(to)
     ),
     samples=_one_hot_samples,
+    equivalent_faults={
+        "integers through fp32": "fp32 holds every index below 2^24 classes",
+        **dict.fromkeys((NO_INFINITY, NO_NAN, NO_SUBNORMALS), "every result is 0 or 1"),
+    },
 )
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import tileproof as tp
 from tileproof import tl
 from tileproof_ops.reduce import Axes, Rounding, axes_before, count, exact_mean, mean_error, mean_of, variance_error
-from tileproof_ops.shared import BOUNDED, RAGGED, TILED, torch_function
+from tileproof_ops.shared import BOUNDED, NO_SUBNORMALS, RAGGED, TILED, torch_cpu_fault, torch_function
 
 
 def _softmax(x: tp.Array, axis: Axes) -> Any:
@@ -72,7 +72,7 @@ def _log_softmax_error(r: Rounding, x: tp.Array, axis: Axes) -> Any:
     weights = np.exp(x - most)
     of_the_sum = r.sum(weights, axis) / weights.sum(axis, keepdims=True)
     error = of_the_sum + r.u * (8 + 8 * np.log(count(x, axis) + 1) + 3 * np.abs(r.g) + np.abs(most))
-    return np.where(np.isfinite(r.g), r.unless_overflow(error, -r.g), 0)
+    return error
 
 
 log_softmax = tp.Spec(
@@ -83,6 +83,17 @@ log_softmax = tp.Spec(
     budget=tp.budgets.Propagated(_log_softmax_error),
     kernel=lambda x, axis: tl.rows(_log_softmax_body, x, axis=axis),
     torch=partial(_torch_along, "log_softmax"),
+    equivalent_faults={NO_SUBNORMALS: "the logarithm's own rounding is far larger than any subnormal"},
+    expected_failures=[
+        torch_cpu_fault(
+            "log_softmax-*16-*",
+            "along the last axis torch rounds the sum of the exponentials to 16 bits: a result of -0.04611 is -0.04581",
+            lambda x, axis: (
+                (len(axis) > 1 or x.ndim - 1 in axis) & (np.abs(_log_softmax(tp.convert(x, tp.FP64), axis) + 1) < 1)
+            ),
+            surely=400,
+        )
+    ],
     batch_axes=axes_before,
     samples=_samples,
 )
@@ -122,7 +133,7 @@ def _norm(name: str, parameters: list[str], centred: bool) -> tp.Spec:
         normal = (of_deviation + np.abs(deviation) * (of_spread / spread + 12 * r.u)) / np.sqrt(spread)
         size = 1 if weight is None else np.abs(weight)
         total = (normal + r.compute.smallest_subnormal) * size + (0 if bias is None else 2 * r.u * np.abs(bias))
-        return np.where(np.isinf(of_spread) & np.isfinite(x).all(axis, keepdims=True), np.inf, total)
+        return tp.budgets.Bound(total, undefined=r.overflows(4 * np.square(x), axis))
 
     def kernel(x: tl.Tensor, *given: tl.Tensor | None, axis: Axes, eps: float) -> Any:
         weight, bias = lined_up(x, given, axis)

@@ -7,7 +7,7 @@ import numpy as np
 
 import tileproof as tp
 from tileproof import tl
-from tileproof_ops.shared import EXACT, RAGGED, TILED
+from tileproof_ops.shared import EXACT, NEVER_WRAPS, RAGGED, TILED
 
 _QUANTISED = (tp.INT8, tp.UINT8, tp.INT16, tp.UINT16, tp.dtype("int4"), tp.dtype("uint4"))
 _AXIS = tp.attributes.Attribute(None, lambda value, _: None if value is None else tp.attributes.whole_number(value))
@@ -249,4 +249,5 @@ requantize = tp.Spec(
     ),
     batch_axes=lambda x, **_: x.ndim,
     samples=_requantize_samples,
+    equivalent_faults=NEVER_WRAPS,
 )

@@ -36,12 +36,11 @@ def _samples(kind: tp.DType, several_axes: bool = True, **attributes: Any) -> It
 
 
 def _reduction(name: str, body: Callable[..., tl.Tile], torch: Callable[..., Any], **fields: Any) -> tp.Spec:
-    """`body` takes a row's tile in the accumulator's type, and the number of its elements."""
+    """`body` takes a row's tile, in the accumulator's type unless it is exact, and the number of its elements."""
 
     def kernel(x: tl.Tensor, axis: Axes, keepdims: bool, **more: Any) -> Any:
-        return tl.rows(
-            lambda tile: body(tile.to(x.dtype.accumulator), count(x, axis), **more).to(x.dtype), x, axis=axis
-        )
+        wide = x.dtype if fields["budget"] is EXACT else x.dtype.accumulator
+        return tl.rows(lambda tile: body(tile.to(wide), count(x, axis), **more).to(x.dtype), x, axis=axis)
 
     def torch_form(x: Any, axis: Axes, keepdims: bool, **more: Any) -> Any:
         # To torch, no axes means all of them.
@@ -86,8 +85,11 @@ def variance_error(r: Rounding, x: tp.Array, axis: Axes) -> Any:
     squares, drift = np.square(x - exact_mean(x, axis)), mean_error(r, x, axis)
     variance = exact_mean(squares, axis)
     drift = drift + 2 * r.u * np.sqrt(exact_mean(np.square(x), axis))
-    error = r.sum(squares, axis) / max(count(x, axis), 1) + drift * (drift + 2 * np.sqrt(variance)) + 6 * r.u * variance
-    return np.where(np.isinf(drift), np.inf, r.unless_overflow(error, 4 * np.square(x).sum(axis, keepdims=True)))
+    return r.sum(squares, axis) / max(count(x, axis), 1) + drift * (drift + 2 * np.sqrt(variance)) + 6 * r.u * variance
+
+
+def _without_kept_axes(r: Rounding, error: Any, overflows: Any) -> tp.budgets.Bound:
+    return tp.budgets.Bound(np.reshape(error, r.g.shape), np.reshape(overflows, r.g.shape))
 
 
 reduce_mean = _reduction(
@@ -96,7 +98,9 @@ reduce_mean = _reduction(
     lambda x, axis, keepdims: x.mean(axis, keepdims),
     dtypes=tp.FLOATS,
     reference=lambda x, axis, keepdims: x.sum(axis, keepdims=keepdims) / count(x, axis),
-    budget=tp.budgets.Propagated(lambda r, x, axis, keepdims: mean_error(r, x, axis).reshape(r.g.shape)),
+    budget=tp.budgets.Propagated(
+        lambda r, x, axis, keepdims: _without_kept_axes(r, mean_error(r, x, axis), r.overflows(x, axis))
+    ),
 )
 
 
@@ -112,7 +116,8 @@ def _variance(x: tp.Array, axis: Axes, keepdims: bool, correction: int) -> Any:
 
 
 def _variance_error(r: Rounding, x: tp.Array, axis: Axes, keepdims: bool, correction: int) -> Any:
-    return variance_error(r, x, axis).reshape(r.g.shape) * count(x, axis) / max(count(x, axis) - correction, 1)
+    error = variance_error(r, x, axis) * count(x, axis) / max(count(x, axis) - correction, 1)
+    return _without_kept_axes(r, error, r.overflows(4 * np.square(x), axis))
 
 
 variance = _reduction(
@@ -123,7 +128,11 @@ variance = _reduction(
     attributes={"correction": tp.attributes.integer(0)},
     reference=_variance,
     budget=tp.budgets.Propagated(_variance_error),
-    samples=lambda kind: [*_samples(kind), tp.sample(RAGGED, axis=1, correction=1, **TILED)],
+    samples=lambda kind: [
+        *_samples(kind),
+        tp.sample(RAGGED, axis=1, correction=1, **TILED),
+        tp.sample(RAGGED, axis=1, data=tp.data.between(0, 2.0 ** (kind.min_exponent // 2))),
+    ],
 )
 
 
@@ -135,7 +144,8 @@ def _product_error(r: Rounding, x: tp.Array, axis: Axes, keepdims: bool) -> Any:
     decay = np.where(x != 0, np.minimum(np.abs(x), 1), 1).prod(axis, keepdims=keepdims)
     underflows = decay < r.compute.smallest_normal
     error = count(x, axis) * (r.u * np.abs(r.g) + underflows * r.compute.smallest_subnormal * growth)
-    return np.where(underflows & np.isinf(x).any(axis, keepdims=keepdims), np.inf, r.unless_overflow(error, growth))
+    overflows = (growth >= r.compute.max) | (underflows & np.isinf(x).any(axis, keepdims=keepdims))
+    return tp.budgets.Bound(error, overflows, undefined=underflows & (growth >= r.compute.max))
 
 
 def _torch_prod(x: Any, axis: Axes, keepdims: bool) -> Any:
@@ -243,7 +253,7 @@ def _cumsum_error(r: Rounding, x: tp.Array, axis: Axes) -> Any:
     if np.array_equal(x, np.rint(x)) and np.isfinite(x).all() and sizes.max(initial=0) <= 1 / r.u:
         return None
     error = r.u * (np.cumsum(np.abs(r.g), *axis) + 2 * math.log2(count(x, axis) + 1) * sizes)
-    return r.unless_overflow(error, sizes)
+    return tp.budgets.Bound(error, sizes >= r.compute.max)
 
 
 cumsum = _along_one_axis(

@@ -91,7 +91,8 @@ def _error(r: tp.budgets.Rounding, x: tp.Array, mode: str, **_: Any) -> Any:
     if mode == "nearest":
         return None
     most = np.abs(x).max((-2, -1), keepdims=True, initial=0)
-    return np.where(np.isfinite(most), r.u * (8 + 6 * sum(x.shape[-2:])) * most, np.inf)
+    # Whether an infinite pixel of weight 0 spoils its neighbours is not defined.
+    return tp.budgets.Bound(r.u * (8 + 6 * sum(x.shape[-2:])) * most, undefined=~np.isfinite(most))
 
 
 def _torch_resize(

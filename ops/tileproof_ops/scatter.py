@@ -300,4 +300,5 @@ index_add = _scatter(
     ),
     shapes_for=lambda shape: [shape, shape[:1], shape],
     samples=_added_samples,
+    equivalent_faults={"sign of zero lost": "a sum does not define the sign of zero"},
 )

@@ -16,18 +16,35 @@ EXACT, MOVED = tp.budgets.Exact(), tp.budgets.Exact(signed_zero=True)
 
 NO_INFINITY, NO_NAN, NO_SUBNORMALS = "saturation in place of infinity", "NaN lost", "subnormals flushed"
 BOUNDED = {NO_INFINITY: "no result is infinite"}
+NEVER_WRAPS = {"saturation in place of wrapping": "its last step can't overflow"}
+ONLY_THE_SIGN = dict.fromkeys(
+    ("integers through fp32", "10-bit step in fp32"), "rounding keeps a sign, and keeps zero apart"
+)
+PICKS_THE_SCALAR = {
+    "scalar narrowed": lambda kind: "the result is the scalar in that type anyway" if kind in tp.FLOATS[1:] else None
+}
 
 
 def torch_function(name: str) -> Callable[..., Any]:
     """`torch.NAME`, with torch imported only when it runs."""
 
     def call(*operands: Any, **attributes: Any) -> Any:
-        function: Any = __import__("torch")
+        function = tp.import_torch()
         for part in name.split("."):
             function = getattr(function, part)
         return function(*operands, **attributes)
 
     return call
+
+
+def torch_cpu_fault(pattern: str, reason: str, meets: Callable[..., Any], surely: int = 64) -> tp.ExpectedFailure:
+    """`meets` gives a mask of the elements at risk. So many of them are sure to show the fault; fewer may."""
+
+    def when(*operands: Any, **attributes: Any) -> bool | None:
+        count = np.count_nonzero(meets(*operands, **attributes))
+        return True if count >= surely else None if count else False
+
+    return tp.ExpectedFailure(pattern, "torch", reason, device="cpu", when=when)
 
 
 def positions(shape: tp.Shape, axis: int, kind: tp.DType = tp.INT32) -> tl.Tensor:

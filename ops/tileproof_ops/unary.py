@@ -1,5 +1,6 @@
 """Functions of one operand."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -7,9 +8,23 @@ import numpy as np
 
 import tileproof as tp
 from tileproof import tl
-from tileproof_ops.shared import BOUNDED, EVERY_TYPE, EXACT, MOVED, RAGGED, TILED, torch_function
+from tileproof_ops.shared import (
+    BOUNDED,
+    EVERY_TYPE,
+    EXACT,
+    MOVED,
+    NO_SUBNORMALS,
+    ONLY_THE_SIGN,
+    RAGGED,
+    SIGNED,
+    TILED,
+    torch_cpu_fault,
+    torch_function,
+)
 
 Ulps = tp.budgets.Ulps
+_OFTEN_SPECIAL = [tp.Operand("x", data=tp.data.Data("", tp.data.SPECIAL.draw))]
+_LIKE_ZERO = {NO_SUBNORMALS: "a subnormal gives what the zero of its sign gives"}
 
 
 def _unary(name: str, body: Callable[[tl.Tile], tl.Tile], reference: Any, budget: Any, **fields: Any) -> tp.Spec:
@@ -36,7 +51,15 @@ absolute = _unary("abs", _abs, np.abs, EXACT, dtypes=tp.NUMBERS, native=True)
 neg = _unary("neg", lambda x: -x, np.negative, MOVED, dtypes=tp.NUMBERS, native=True)
 square = _unary("square", lambda x: x * x, np.square, EXACT, dtypes=tp.NUMBERS, native=True)
 sign = _unary(
-    "sign", _sign, np.sign, EXACT, dtypes=tp.NUMBERS, native=True, torch=_torch_sign, equivalent_faults=BOUNDED
+    "sign",
+    _sign,
+    np.sign,
+    EXACT,
+    dtypes=tp.NUMBERS,
+    native=True,
+    torch=_torch_sign,
+    operands=_OFTEN_SPECIAL,
+    equivalent_faults=BOUNDED | ONLY_THE_SIGN,
 )
 bitwise_not = _unary("bitwise_not", lambda x: ~x, np.invert, EXACT, dtypes=(*tp.INTEGERS, tp.BOOL))
 
@@ -50,27 +73,31 @@ def _with_ties(kind: tp.DType) -> Iterator[tp.Sample]:
     yield tp.sample(RAGGED, data=tp.data.Data("ties", draw), smoke=True, **TILED)
 
 
-def _whole(name: str, body: Any, reference: Any) -> tp.Spec:
-    return _unary(name, body, reference, EXACT, domain=(-50, 50), native=True, samples=_with_ties)
+def _whole(name: str, body: Any, reference: Any, **fields: Any) -> tp.Spec:
+    return _unary(name, body, reference, EXACT, domain=(-50, 50), native=True, samples=_with_ties, **fields)
 
 
 ceil, floor = _whole("ceil", tl.ceil, np.ceil), _whole("floor", tl.floor, np.floor)
-trunc, rounded = _whole("trunc", tl.trunc, np.trunc), _whole("round", tl.round, np.rint)
+trunc = _whole("trunc", tl.trunc, np.trunc, equivalent_faults=_LIKE_ZERO)
+rounded = _whole("round", tl.round, np.rint, equivalent_faults=_LIKE_ZERO)
 
 
-def _test(name: str, body: Any, reference: Any, dtypes: Sequence[tp.DType] = tp.FLOATS) -> tp.Spec:
-    operands = [tp.Operand("x", data=tp.data.Data("", tp.data.SPECIAL.draw))]
-    return _unary(name, body, reference, EXACT, dtypes=dtypes, operands=operands, result=tp.BOOL, native=True)
+def _test(
+    name: str, body: Any, reference: Any, same: dict[str, str], dtypes: Sequence[tp.DType] = tp.FLOATS
+) -> tp.Spec:
+    fields: dict[str, Any] = {"dtypes": dtypes, "operands": _OFTEN_SPECIAL, "equivalent_faults": same}
+    return _unary(name, body, reference, EXACT, result=tp.BOOL, native=True, **fields)
 
 
 def _signbit(x: tl.Tile) -> tl.Tile:
     return (tl.copysign(1, x) if x.dtype.is_float else x) < 0
 
 
-logical_not = _test("logical_not", lambda x: ~x.to(tp.BOOL), np.logical_not, EVERY_TYPE)
-signbit = _test("signbit", _signbit, lambda x: np.signbit(x) if x.dtype.kind == "f" else x < 0, tp.NUMBERS)
-isfinite = _test("isfinite", lambda x: tl.abs(x) <= x.dtype.max, np.isfinite)
-isnan = _test("isnan", lambda x: x != x, np.isnan)
+_KEPT = _LIKE_ZERO | dict.fromkeys([*ONLY_THE_SIGN, "bf16 step in fp32"], "rounding keeps a sign, and keeps NaN apart")
+logical_not = _test("logical_not", lambda x: ~x.to(tp.BOOL), np.logical_not, ONLY_THE_SIGN, EVERY_TYPE)
+signbit = _test("signbit", _signbit, lambda x: np.signbit(x) if x.dtype.kind == "f" else x < 0, _KEPT, SIGNED)
+isfinite = _test("isfinite", lambda x: tl.abs(x) <= x.dtype.max, np.isfinite, _LIKE_ZERO)
+isnan = _test("isnan", lambda x: x != x, np.isnan, _KEPT)
 
 _POSITIVE = (0, 100)
 sqrt = _unary("sqrt", tl.sqrt, np.sqrt, Ulps(2), domain=_POSITIVE)
@@ -86,7 +113,14 @@ cbrt = _unary(
 )
 # Through exp2, both log2(e) and x * log2(e) are rounded, and exp magnifies each error by |x|.
 exp = _unary("exp", tl.exp, np.exp, Ulps(3, lambda x: 2 * x), domain=(-10, 10))
-exp2 = _unary("exp2", lambda x: tl.pow(2, x), np.exp2, Ulps(3, lambda x: 2 * x), domain=(-10, 10))
+exp2 = _unary(
+    "exp2",
+    lambda x: tl.pow(2, x),
+    np.exp2,
+    Ulps(3, lambda x: 2 * x),
+    domain=(-10, 10),
+    samples=lambda kind: [*tp.suites.unary(kind), tp.sample(RAGGED, data=tp.data.between(-160, 130))],
+)
 expm1 = _unary("expm1", tl.expm1, np.expm1, Ulps(4, lambda x: 2 * np.maximum(x, 0)))
 log = _unary("log", tl.log, np.log, Ulps(4), domain=_POSITIVE)
 log2 = _unary("log2", tl.log2, np.log2, Ulps(4), domain=_POSITIVE)
@@ -94,32 +128,41 @@ log10 = _unary("log10", tl.log10, np.log10, Ulps(4), domain=_POSITIVE)
 log1p = _unary("log1p", tl.log1p, np.log1p, Ulps(4), domain=(-1, 10))
 
 
-def _periodic(name: str, body: Any, reference: Any) -> tp.Spec:
-    """Subtracting a multiple of pi in working precision leaves an error of u * |x|."""
-    return _unary(
-        name,
-        body,
-        reference,
-        Ulps(4, cancels=lambda x: np.minimum(np.abs(x), 2.0**25)),
-        domain=(-10, 10),
-        equivalent_faults=BOUNDED,
-    )
+def _polynomial(x: tl.Tile, coefficients: Sequence[float]) -> tl.Tile:
+    total = x * coefficients[0] + coefficients[1]
+    for coefficient in coefficients[2:]:
+        total = total * x + coefficient
+    return total
 
 
-sin, cos = _periodic("sin", tl.sin, np.sin), _periodic("cos", tl.cos, np.cos)
+# pi in parts so short that their products with a count of half turns are exact, and the series of sin(r) / r in r².
+_PI_PARTS = (3.140625, 9.67502593994140625e-4, math.pi - 3.140625 - 9.67502593994140625e-4)
+_SINE = [(-1) ** n / math.factorial(2 * n + 1) for n in range(6, -1, -1)]
+
+
+def _periodic(name: str, lead: float) -> tp.Spec:
+    """sin(x + lead * pi). pypto.sin and pypto.cos err by 1e-6 near their zeros, which is over the budget."""
+
+    def body(x: tl.Tile) -> tl.Tile:
+        count = tl.round(x * (1 / math.pi) + lead)
+        turns, rest = count - lead, x
+        for part in _PI_PARTS:
+            rest = rest - turns * part
+        rest = tl.maximum(tl.minimum(rest, 2), -2)
+        return _polynomial(rest * rest, _SINE) * rest * (1 - (count - tl.floor(count * 0.5) * 2) * 2)
+
+    # The multiple of pi that is subtracted has two roundings, each of up to u * |x|.
+    budget = Ulps(4, cancels=lambda x: np.minimum(2 * np.abs(x), 2.0**25))
+    return _unary(name, body, getattr(np, name), budget, domain=(-10, 10), equivalent_faults=BOUNDED)
+
+
+sin, cos = _periodic("sin", 0), _periodic("cos", 0.5)
 
 
 def _tanh(x: tl.Tile) -> tl.Tile:
     """2 * sigmoid(2x) - 1 would cancel near zero."""
     less_one = tl.expm1(tl.abs(x) * -2)
     return tl.copysign(less_one / (less_one + 2), x)
-
-
-def _polynomial(x: tl.Tile, coefficients: Sequence[float]) -> tl.Tile:
-    total = x * coefficients[0] + coefficients[1]
-    for coefficient in coefficients[2:]:
-        total = total * x + coefficient
-    return total
 
 
 # Fits of erf(x) / x in x² up to 1, and of log(1 - erf(x)) in x - 1 from 1 to 4; both err by less than an ULP.
@@ -133,11 +176,18 @@ def erf_of(x: tl.Tile) -> tl.Tile:
     return tl.copysign(tl.where(size < 1, near, 1 - tl.exp(_polynomial(size - 1, _ERF_FAR))), x)
 
 
-def exact_erf(x: tp.Array, function: str = "erf") -> Any:
-    import torch
-
-    return getattr(torch.special, function)(torch.from_numpy(np.asarray(x))).numpy()
-
-
 tanh = _unary("tanh", _tanh, np.tanh, Ulps(6), equivalent_faults=BOUNDED)
-erf = _unary("erf", erf_of, exact_erf, Ulps(4), equivalent_faults=BOUNDED)
+_ERF_NEAR_ZERO = torch_cpu_fault(
+    "erf-*16-*",
+    "torch's 16-bit erf errs by up to 3e-7 near zero: erf(-5.69e-5) is -6.423e-5 in fp16, and it gives -6.396e-5",
+    lambda x: (x != 0) & (np.abs(tp.convert(x, tp.FP32)) < 1e-3),
+    surely=1000,
+)
+erf = _unary(
+    "erf",
+    erf_of,
+    tp.on_torch(torch_function("erf")),
+    Ulps(4),
+    equivalent_faults=BOUNDED,
+    expected_failures=[_ERF_NEAR_ZERO],
+)

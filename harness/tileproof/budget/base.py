@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from tileproof.scalars.dtypes import Array, DType
+from tileproof.scalars.dtypes import Array, DType, dtype
 from tileproof.scalars.rounding import convert, to_fp64, ulp
 
 
@@ -69,14 +69,10 @@ class Exact(Budget):
     """For integers, moves, casts, and arithmetic that IEEE 754 rounds correctly."""
 
     def slack(self, problem: Problem, expected: Array) -> Array | None:
-        output, compute = problem.output, problem.compute
-        if not output.is_float or output.holds(compute):
+        # A finer scalar makes the rounding in the compute type visible, and a kernel may round once or twice.
+        if not problem.output.is_float or not _has_a_finer_scalar(problem):
             return None
-        # A scalar finer than the output makes the rounding in the compute type visible: two roundings are legal.
-        scalars = [operand for operand in problem.operands if operand is not None and operand.ndim == 0]
-        if len(problem.operands) < 2 or all(_holds(output, scalar) for scalar in scalars):
-            return None
-        return ulp(expected, compute) / 2
+        return np.asarray(np.abs(to_fp64(convert(expected, problem.compute)) - expected))
 
 
 @dataclass(frozen=True)
@@ -94,7 +90,7 @@ class Ulps(Budget):
     def slack(self, problem: Problem, expected: Array) -> Array | None:
         if not problem.output.is_float:
             return None
-        slack: Array = self.count * ulp(expected, problem.output)
+        slack: Array = self.count * ulp(expected, problem.compute if _has_a_finer_scalar(problem) else problem.output)
         if self.condition:
             magnified = np.abs(self.condition(*problem.operands, **problem.attributes) * expected)
             slack += problem.compute.unit_roundoff * magnified
@@ -105,7 +101,17 @@ class Ulps(Budget):
 
 def narrow_output_ulp(problem: Problem, expected: Array) -> Array | float:
     """A kernel that accumulates in fp32 may round to a 16-bit output more than once."""
-    return 0.0 if problem.output.holds(problem.compute) else ulp(expected, problem.output)
+    return (
+        0.0 if problem.output.holds(problem.compute) or _has_a_finer_scalar(problem) else ulp(expected, problem.output)
+    )
+
+
+def _has_a_finer_scalar(problem: Problem) -> bool:
+    """Then no 16-bit instruction can do the work, since the scalar must not be narrowed."""
+    if len(problem.operands) < 2 or not problem.compute.is_float or problem.output.holds(problem.compute):
+        return False
+    scalars = [x for x in problem.operands if x is not None and x.ndim == 0 and dtype(x.dtype).is_float]
+    return not all(_holds(problem.output, scalar) for scalar in scalars)
 
 
 def _holds(kind: DType, value: Array) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -27,56 +27,73 @@ class Rounding:
         return self.compute.unit_roundoff
 
     def sum(self, terms: Array, axis: tuple[int, ...]) -> Array:
-        """The error of adding `terms` in any order, with the axes kept; infinite where that may overflow."""
-        count, sizes = math.prod(terms.shape[at] for at in axis), np.abs(terms).sum(axis, keepdims=True)
+        """The error of adding `terms` in any order, with the axes kept."""
+        count = math.prod(terms.shape[at] for at in axis)
         spread = np.sqrt(np.square(terms).sum(axis, keepdims=True)) + np.abs(terms.sum(axis, keepdims=True)) / 2
-        error = SAFETY * self.u * math.sqrt(count) * spread + count * self.compute.smallest_subnormal
+        error: Array = SAFETY * self.u * math.sqrt(count) * spread + count * self.compute.smallest_subnormal
         if self.measured and terms.size:
             rows = np.moveaxis(terms, axis, range(terms.ndim - len(axis), terms.ndim)).reshape(-1, count)
             error = np.fmax(error, SAFETY * summation_error(rows, self.compute).reshape(error.shape))
-        return self.unless_overflow(error, sizes)
+        return error
 
-    def unless_overflow(self, error: Any, size: Array) -> Array:
-        """`error`, or infinity where an intermediate value of this size overflows."""
-        return np.where(size >= self.compute.max, np.inf, error)
+    def overflows(self, terms: Array, axis: tuple[int, ...]) -> Array:
+        """Where the finite ones among `terms` may overflow as they are added, with the axes kept."""
+        return np.asarray(np.where(np.isfinite(terms), np.abs(terms), 0).sum(axis, keepdims=True) >= self.compute.max)
+
+
+@dataclass(frozen=True)
+class Bound:
+    """An error, and masks of where a right kernel may overflow on the way.
+
+    Where `overflows`, infinity and NaN are accepted too. Where `undefined`, an overflow can end as any value.
+    """
+
+    error: Any
+    overflows: Any = False
+    undefined: Any = False
 
 
 @dataclass(frozen=True)
 class Propagated(Budget):
-    """`formula(rounding, *operands, **attributes)` gives the error, or None where the result is exact.
+    """`formula(rounding, *operands, **attributes)` gives the error or a Bound, or None where there is none.
 
-    An infinite error means that a right kernel may overflow on the way, and then any result is accepted but
-    for a number in place of NaN. On a second look, the errors of sums are measured on their own terms.
+    On a second look, the errors of sums are measured on their own terms.
     """
 
     formula: Callable[..., Any]
     terms_of: Callable[..., int] | None = None
 
     def slack(self, problem: Problem, expected: Array) -> Array | None:
-        return self._slack(problem, problem.operands, expected, measured=False)
+        bound = self._bound(problem, problem.operands, expected, measured=False)
+        return None if bound is None else np.asarray(bound.error, np.float64)
 
     def second_look(self, problem: Problem, suspects: Suspects) -> tuple[Array, Array] | None:
-        if "slack" not in problem.memo:
-            operands = [x if x is None or not dtype(x.dtype).is_float else to_fp64(x) for x in problem.operands]
-            expected = problem.reference(*operands)
-            slack = self._slack(problem, operands, expected, measured=True)
-            problem.memo["slack"] = None if slack is None else np.broadcast_to(slack, expected.shape)
-        if problem.memo["slack"] is None or not problem.output.is_float:
+        if not problem.output.is_float:
             return None
-        slack = problem.memo["slack"][suspects.index].reshape(-1)
-        unbounded = np.isinf(slack) & ~np.isnan(suspects.expected)
-        return np.where(unbounded, suspects.actual, suspects.expected), np.where(unbounded, 0, slack)
+        if "bound" not in problem.memo:
+            operands = [x if x is None or not dtype(x.dtype).is_float else to_fp64(x) for x in problem.operands]
+            problem.memo["bound"] = self._bound(problem, operands, problem.reference(*operands), measured=True)
+        if problem.memo["bound"] is None:
+            return None
+        shape, g, a = suspects.output.shape, suspects.expected, suspects.actual
+        parts = vars(problem.memo["bound"]).values()
+        slack, overflows, undefined = (np.broadcast_to(part, shape)[suspects.index].reshape(-1) for part in parts)
+        legal = (undefined | (overflows & ~np.isfinite(a) & (a != -g))) & ~np.isnan(g)
+        return np.where(legal, a, g), slack
 
     def second_look_cost(self, problem: Problem) -> int:
         if self.terms_of:
             return self.terms_of(*problem.operands, **problem.attributes)
         return math.prod(problem.operands[0].shape[axis] for axis in problem.attributes.get("axis", ()))
 
-    def _slack(self, problem: Problem, operands: Any, expected: Array, measured: bool) -> Array | None:
+    def _bound(self, problem: Problem, operands: Any, expected: Array, measured: bool) -> Bound | None:
         if not problem.compute.is_float and not problem.output.is_float:
             return None
-        compute = problem.compute if problem.compute.is_float else problem.output.accumulator
-        error = self.formula(Rounding(expected, compute, problem.output, measured), *operands, **problem.attributes)
-        if error is None or not problem.output.is_float:
-            return None if error is None else np.asarray(error, np.float64)
-        return np.asarray(error + narrow_output_ulp(problem, expected) + 2 * compute.smallest_subnormal)
+        compute = problem.compute.accumulator if problem.compute.is_float else problem.output.accumulator
+        found = self.formula(Rounding(expected, compute, problem.output, measured), *operands, **problem.attributes)
+        if found is None:
+            return None
+        bound = found if isinstance(found, Bound) else Bound(found)
+        if not problem.output.is_float:
+            return bound
+        return replace(bound, error=bound.error + narrow_output_ulp(problem, expected) + 2 * compute.smallest_subnormal)

@@ -1,22 +1,55 @@
 """`tileproof ops`."""
 
 from argparse import Namespace
+from collections.abc import Sequence
 
+from tileproof.kernel.soc import DEFAULT_SOC, find_soc
 from tileproof.report.terminal import print_table
 from tileproof.run.selection import origins_of
 from tileproof.run.settings import Drawing, load_settings
+from tileproof.run.support import supported_types
+from tileproof.scalars.dtypes import FLOATS, INTEGERS, DType
 from tileproof.spec.loading import catalogue
 from tileproof.spec.spec import Spec
 
+_HEADINGS = ("operator", "sim", "pypto, pypto-cpu", "torch on the CPU")
+_GROUPS = {"floats": FLOATS, "integers": INTEGERS, "signed": INTEGERS[:4]}
+_LEGEND = "floats: fp32, fp16, bf16. integers: 8 to 64 bits, of both signs. signed: int8 to int64."
+
 
 def ops(arguments: Namespace) -> int:
-    targets = arguments.targets or [*catalogue(), *load_settings({}).targets]
+    settings = load_settings(vars(arguments))
+    targets = arguments.targets or [*catalogue(), *settings.targets]
     specs = {origin.spec() for target in targets for origin in origins_of(target, Drawing()) if origin.operator}
-    rows = ((_signature(spec), " ".join(map(str, spec.dtypes))) for spec in sorted(specs, key=lambda spec: spec.name))
-    print_table(("operator", "types"), rows, left=2)
+    soc, rows = find_soc(settings.soc) if settings.soc else DEFAULT_SOC, []
+    for spec in sorted(specs, key=lambda spec: spec.name):
+        own, *others = supported_types(spec, soc).values()
+        rows.append([_signature(spec), _spell(own), *(_relative(kinds, own) for kinds in others)])
+    if arguments.markdown:
+        print(f"| {' | '.join(_HEADINGS)} |\n{'|---' * len(_HEADINGS)}|")
+        print("\n".join(f"| `{signature}` | {' | '.join(cells)} |" for signature, *cells in rows))
+    else:
+        print_table(_HEADINGS, rows, left=len(_HEADINGS))
+    print(f"\n{_LEGEND}")
     return 0
 
 
 def _signature(spec: Spec) -> str:
+    operands = ["*" * each.variadic + each.name + "=None" * each.optional for each in spec.operands]
     attributes = [f"{name}={'...' if a.required else repr(a.default)}" for name, a in spec.attributes.items()]
-    return f"{spec.name}({', '.join([operand.name for operand in spec.operands] + attributes)})"
+    return f"{spec.name}({', '.join(operands + attributes)})"
+
+
+def _spell(kinds: Sequence[DType]) -> str:
+    words, left = [], list(kinds)
+    for name, group in _GROUPS.items():
+        if set(group) <= set(left):
+            words, left = [*words, name], [kind for kind in left if kind not in group]
+    return " ".join([*words, *map(str, left)]) or "none"
+
+
+def _relative(kinds: Sequence[DType], every: Sequence[DType]) -> str:
+    missing = [kind for kind in every if kind not in kinds]
+    if not set(kinds) <= set(every) or not kinds:
+        return _spell(kinds)
+    return min(_spell(kinds), f"all but {_spell(missing)}", key=len) if missing else "all"

@@ -93,9 +93,10 @@ def _parser() -> argparse.ArgumentParser:
         commands, "kernel", "kernel:kernel", "print the PyPTO source of a case", (*DRAWING_OPTIONS, "soc")
     )
     kernel.add_argument("--plan", action="store_true", help="print its memory plan instead")
-    _command(commands, "ops", "ops:ops", "list the operators").add_argument(
-        "targets", nargs="*", metavar="TARGET", help=_TARGETS
-    )
+    ops = _command(commands, "ops", "ops:ops", "list the operators, and the types that each back end runs")
+    ops.add_argument("targets", nargs="*", metavar="TARGET", help=_TARGETS)
+    ops.add_argument("--markdown", action="store_true", help="print a Markdown table")
+    add_options(ops.add_argument, ("soc",))
     _command(commands, "doctor", "doctor:doctor", "show what is installed, and launch a kernel on each back end")
     return parser
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tileproof.budget.base import Problem
-from tileproof.errors import BadInput
+from tileproof.errors import BadInput, running_spec_code
 from tileproof.kernel.tracing import TensorType
 from tileproof.scalars.dtypes import FP64, Array, Shape, dtype, format_shape
 from tileproof.scalars.rounding import convert, to_fp64, widen
@@ -33,7 +33,7 @@ def compute_golden(call: Call, inputs: Sequence[Array], budgeted: bool = True) -
     spec, starts = call.spec, [0] * len(call.outputs)
     for part, shapes in _parts(call, call.arrays(inputs)):
         operands = [None if operand is None else _for_reference(operand) for operand in part]
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), running_spec_code(f"{spec.name}'s reference"):
             returned = spec.reference(*operands, **call.attributes)
             results = returned if isinstance(returned, tuple) else (returned,)
             if len(results) != len(shapes):
@@ -129,4 +129,6 @@ def _checked(call: Call, result: object, wanted: TensorType) -> Array:
     kind = dtype(values.dtype)
     if kind.is_float and kind is not FP64:
         raise BadInput(f"{name}'s reference gives {kind}; it must compute in fp64, as its operands are")
+    if kind.is_float and call.dtype.is_integer and wanted.dtype.is_integer and (np.abs(values) >= 2.0**53).any():
+        raise BadInput(f"{name}'s reference sends integers through fp64, which does not hold them past 2^53")
     return values

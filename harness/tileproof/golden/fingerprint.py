@@ -12,6 +12,7 @@ import importlib
 import importlib.util
 import inspect
 import linecache
+import re
 import sys
 from collections.abc import Iterator, Mapping
 from enum import Enum
@@ -124,7 +125,11 @@ def _state(instance: object) -> object:
     if hasattr(instance, "state_dict"):
         return [repr(instance), instance.state_dict()]
     if _from_library(type(instance).__module__):
-        return None
+        try:
+            reduced = instance.__reduce_ex__(2)  # what would be copied; nothing is serialised
+        except TypeError:
+            return re.sub(" at 0x[0-9a-f]+", "", repr(instance))
+        return [list(part) if isinstance(part, Iterator) else part for part in reduced[1:]]
     return getattr(instance, "__dict__", {name: getattr(instance, name) for name in getattr(instance, "__slots__", ())})
 
 

@@ -162,6 +162,8 @@ def _range(bounds: list[str], kind: DType) -> Data:
     one_value = low == high or (math.isnan(low) and math.isnan(high))
     if not one_value and not -math.inf < low < high < math.inf:
         raise BadInput(f"[{', '.join(bounds)}] is neither one value nor a finite, rising range")
+    if not kind.is_float and not (low <= kind.max and high >= kind.min and math.ceil(low) <= high):
+        raise BadInput(f"[{', '.join(bounds)}] holds no value of {kind}")
     # As in PyPTO's own driver, a range of integers leaves out its upper end.
     return between(low, high if one_value or kind.is_float else max(math.ceil(high) - 1, low))
 

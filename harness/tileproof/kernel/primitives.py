@@ -81,6 +81,7 @@ PRIMITIVES = {row[0]: Primitive(*row) for row in (
     ("both",        np.logical_and,   "logical_and",         (BOOL,),     "both",        Trait.NONE),
     ("negation",    np.logical_not,   "logical_not",         (BOOL,),     "negation",    Trait.NONE),
     ("where",       np.where,         "where",               FLOATS,      "chosen",      _NUMBER | Trait.SIGN_BLIND),
+    ("neg",         np.negative,      "neg",                 _ARITHMETIC, "negated",     _NUMBER | Trait.SIGN_BLIND),
     ("abs",         np.abs,           "abs",                 FLOATS,      "magnitude",   Trait.FLOAT),
     ("floor",       np.floor,         "floor",               FLOATS,      "floored",     Trait.FLOAT),
     ("ceil",        np.ceil,          "ceil",                FLOATS,      "ceiling",     Trait.FLOAT),

@@ -83,7 +83,7 @@ class Load(Node):
 
 @dataclass(frozen=True, eq=False)
 class Take(Node):
-    """Reads `window` at the positions that one-dimensional indices give; None keeps an axis."""
+    """Reads `window` at the positions that indices, each one row, give; None keeps an axis."""
 
     window: Window
     indices: tuple[Window | None, ...]

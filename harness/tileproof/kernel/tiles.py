@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NoReturn, TypeAlias
 
 import numpy as np
 
@@ -29,6 +29,7 @@ class Tile:
 
     node: Node
     row_axes: tuple[int, ...] | None = None
+    __array_priority__ = 1  # a numpy scalar on the left leaves the operation to the tile
 
     @property
     def dtype(self) -> DType:
@@ -42,6 +43,9 @@ class Tile:
         if isinstance(node, Scalar):
             return Tile(Scalar(kind, node.shape, convert(node.value, kind, mode)), self.row_axes)
         return Tile(Cast(kind, node.shape, mode, args=(node,)), self.row_axes)
+
+    def __array__(self, *_: object, **__: object) -> NoReturn:
+        raise BadInput("numpy can't compute on a tile; in a kernel use the functions of tileproof.tl")
 
     def __bool__(self) -> bool:
         raise BadInput("a tile has no values while the kernel is traced, so Python can't branch on it")
@@ -60,7 +64,7 @@ class Tile:
         return apply("ne", self, other)
 
     def __neg__(self) -> Tile:
-        return self * -1 if self.dtype.min < 0 else 0 - self
+        return apply("neg", self)
 
     def __and__(self, other: Operand) -> Tile:
         return apply("both" if self.dtype is BOOL else "and", self, other)

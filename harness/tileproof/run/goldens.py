@@ -97,7 +97,10 @@ def orphans(store: Store, targets: list[Origin]) -> list[Path]:
     }
     for origin in {*origins.values(), *targets}:
         if _in_reach(origin) and _still_defined(origin):
-            wanted |= {store.manifest_path(entry.case) for entry in entries_or_none(origin).values() if entry.case}
+            entries = entries_or_none(origin).values()
+            for broken in (entry for entry in entries if entry.status == "error"):
+                raise BadInput(f"{broken.reason}; mend that row first, since its golden would count as an orphan")
+            wanted |= {store.manifest_path(entry.case) for entry in entries if entry.case}
     files = []
     for path, provenance in provenances.items():
         if provenance is None and not targets:

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from tileproof.backends.base import Backend, Kernel, Launch, differing, launch
-from tileproof.errors import GoldenError, TileproofError, Unsupported, first_line
+from tileproof.errors import BadInput, GoldenError, TileproofError, Unsupported, first_line
 from tileproof.golden.compute import Block, compute_golden, rounded
 from tileproof.golden.export import export_case
 from tileproof.golden.store import Store, Unusable
@@ -26,16 +26,19 @@ def run_case(entry: Entry, backend: Backend, settings: Settings, dump: Path | No
         return settled
     assert entry.case is not None
     start = time.perf_counter()
+    may_be_expected = True
     try:
         result = _run(entry, entry.case, backend, settings, dump)
     except Unsupported as error:
-        result = result_of(entry, "unsupported", str(error))
+        result, may_be_expected = result_of(entry, "unsupported", str(error)), False
     except TileproofError as error:
-        result = result_of(entry, "error", str(error))
+        # BadInput is a mistake in the spec or the case, and no outside cause excuses that.
+        result, may_be_expected = result_of(entry, "error", str(error)), not isinstance(error, BadInput)
     except Exception as error:
         result = replace(result_of(entry, "error", first_line(error)), detail=traceback.format_exc())
-    if result.status != "unsupported" and (known := entry.case.expected_failure(backend.name, backend.device)):
-        if result.status == "passed":
+    if may_be_expected and (found := entry.case.expected_failure(backend.name, backend.device)):
+        known, sure = found
+        if result.status == "passed" and sure:
             reason = f"it passes now, so remove its expected failure: {known.reason}"
             result = replace(result, status="failed", reason=reason, detail=reason)
         elif result.status in WENT_WRONG and result.golden != "unusable":

@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from tileproof.errors import BadInput, TileproofError, first_line
+from tileproof.errors import BadInput, running_spec_code
 from tileproof.importers.case_table import read_table
 from tileproof.kernel.tiling import Tiling
 from tileproof.run.parsing import parse_attribute, parse_keyword, parse_operands, parse_shape
@@ -95,6 +95,9 @@ def select(targets: Sequence[str], drawing: Drawing, keyword: str | None = None)
     chosen = [entry for entry in entries.values() if matches(entry.id)]
     if not chosen:
         raise BadInput(f"-k {keyword!r} matches none of {len(entries)} cases" if entries else "no case is selected")
+    if refusals and (drawing.attr or drawing.shape):
+        names = ", ".join(str(refusal.origin.operator) for refusal in refusals)
+        chosen[0] = replace(chosen[0], remark=f"left out, since the options don't suit them: {names}")
     return chosen
 
 
@@ -197,12 +200,8 @@ def _from_spec(origin: Origin, kinds: list[DType]) -> list[Entry]:
 
 
 def _suite(spec: Spec, kind: DType, suite: str) -> list[Sample]:
-    try:
+    with running_spec_code(f"{spec.name}'s samples"):
         samples = list(spec.samples(kind))
-    except TileproofError:
-        raise
-    except Exception as error:
-        raise BadInput(f"{spec.name}: its samples raised {first_line(error)}") from None
     # A spec that marks none for the smoke suite has all of its samples there.
     return [each for each in samples if each.smoke and suite == "smoke"] or samples
 

@@ -25,10 +25,16 @@ def _positive(kind: type[float]) -> Callable[[str], float]:
         base, _, power = text.partition("^")
         value = kind(base) ** min(int(power), 64) if power else kind(base)
         if not 0 < value < 2**65:
-            raise ValueError("it must be above zero")
+            raise ValueError("it must be finite and above zero")
         return value
 
     return parse
+
+
+def _seed(text: str) -> int:
+    if not 0 <= int(text) < 2**63:
+        raise ValueError("it must be from 0 to 2^63 - 1")
+    return int(text)
 
 
 def _suite(text: str) -> str:
@@ -49,7 +55,7 @@ class Drawing:
     attr: tuple[str, ...] = _option((), "NAME=VALUE", "set an attribute, such as axis=-1")
     tile: str | None = _option(None, "SHAPE", "the tile, such as 8x256; MxKxN for a matrix product")
     view: str | None = _option(None, "SHAPE", "the view: one step of the kernel's outer loops")
-    seed: int = _option(0, "N", "the seed of the inputs (default 0)", int)
+    seed: int = _option(0, "N", "the seed of the inputs (default 0)", _seed)
 
 
 @dataclass(frozen=True)
@@ -99,6 +105,9 @@ def load_settings(given: Mapping[str, Any], prefix: str = "") -> Settings:
         value = given.get(prefix.replace("-", "_") + name)
         if value is not None:
             values[name] = _parsed(name, value, f"--{prefix}{name.replace('_', '-')}")
+    for name in ("golden", "report"):
+        if name in values and values[name].is_file():
+            raise BadInput(f"--{prefix}{name} must be a folder, and {values[name]} is a file")
     drawing = Drawing(**{name: values.pop(name) for name in DRAWING_OPTIONS if name in values})
     return Settings(drawing, **values)
 

@@ -9,7 +9,7 @@ from functools import partial
 from itertools import zip_longest
 from typing import Any, TypeAlias
 
-from tileproof.errors import BadInput, Unsupported
+from tileproof.errors import BadInput, Unsupported, running_spec_code
 from tileproof.kernel.program import Program
 from tileproof.kernel.soc import Soc
 from tileproof.kernel.tiling import Tiling
@@ -73,7 +73,8 @@ class Call:
             raise Unsupported(f"the spec of {self.spec.name} has no kernel")
         named = {declared.name: given for declared, given in zip(self.declared, self.operands, strict=True)}
         kernel = partial(self.spec.kernel, **self.attributes)
-        return trace_kernel(self.spec.name, kernel, named, self.outputs, soc, tiling)
+        with running_spec_code(f"{self.spec.name}'s kernel"):
+            return trace_kernel(self.spec.name, kernel, named, self.outputs, soc, tiling)
 
     def __str__(self) -> str:
         operands = [
@@ -96,8 +97,11 @@ def bind(spec: Spec, operands: Sequence[Given], attributes: Mapping[str, Any]) -
         compute = spec.compute(first.dtype)
         checked = tuple(None if o is None else _check_operand(d, o, first.dtype, compute) for d, o in pairs)
         settled = _check_attributes(spec, attributes, first)
-        returned = spec.output(*checked, **settled)
-    outputs = returned if isinstance(returned, tuple) else (returned,)
+        with running_spec_code("its `output`"):
+            returned = spec.output(*checked, **settled)
+        outputs = returned if isinstance(returned, tuple) else (returned,)
+        if not outputs or not all(isinstance(output, TensorType) for output in outputs):
+            raise BadInput(f"its `output` must give a tp.TensorType or a tuple of them, not {returned!r}")
     return Call(spec, first.dtype, compute, declared, checked, settled, outputs)
 
 

@@ -64,14 +64,15 @@ class Case:
             )
         return inputs
 
-    def expected_failure(self, backend: str, device: str) -> ExpectedFailure | None:
+    def expected_failure(self, backend: str, device: str) -> tuple[ExpectedFailure, bool] | None:
+        """The one that covers this case, and whether the case is sure to fail."""
         for known in self.call.spec.expected_failures:
             on_device = known.device in (None, device.partition(":")[0])
-            named = known.backend == backend and on_device and fnmatchcase(self.id, known.pattern)
-            if named and (
-                known.when is None or known.when(*self.call.arrays(self.draw_inputs()), **self.call.attributes)
-            ):
-                return known
+            if known.backend == backend and on_device and fnmatchcase(self.id, known.pattern):
+                with np.errstate(all="ignore"):
+                    meets = not known.when or known.when(*self.call.arrays(self.draw_inputs()), **self.call.attributes)
+                if meets or meets is None:
+                    return known, bool(meets)
         return None
 
     def _is_default(self, name: str) -> bool:

@@ -3,9 +3,7 @@
 import re
 from pathlib import Path
 
-# At the top level of a module: `name = tp.Spec(`, `name = elementwise(`, or a call of the file's own helper.
-_ASSIGNS_A_CALL = re.compile(rb"^\w[\w, :.]*= *\(?\s*[\w.]+\(", re.MULTILINE)
-_MAKES_A_SPEC = re.compile(rb"\b(Spec|elementwise)\(")
+_MAKES_A_SPEC = re.compile(rb"\b(Spec|elementwise)(\(| as )")
 
 
 def is_spec_file(path: Path, named: bool = False) -> bool:
@@ -14,4 +12,4 @@ def is_spec_file(path: Path, named: bool = False) -> bool:
         return False
     text = path.read_bytes()
     imports = re.search(rb"^(import|from) tileproof\b", text, re.MULTILINE)
-    return bool(imports and (named or (_MAKES_A_SPEC.search(text) and _ASSIGNS_A_CALL.search(text))))
+    return bool(imports and (named or _MAKES_A_SPEC.search(text)))

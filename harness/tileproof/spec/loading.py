@@ -93,5 +93,9 @@ def _module_at(path: Path) -> ModuleType:
 
 
 def _specs_in(module: ModuleType) -> list[Spec]:
-    found = [value for value in vars(module).values() if isinstance(value, Spec)]
+    """Those at its top level, alone or in a list, tuple or dict."""
+    values = [
+        list(v.values()) if isinstance(v, dict) else v for name, v in vars(module).items() if name != "__builtins__"
+    ]
+    found = [each for v in values for each in (v if isinstance(v, list | tuple) else [v]) if isinstance(each, Spec)]
     return list(dict.fromkeys(found))

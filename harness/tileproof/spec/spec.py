@@ -39,7 +39,8 @@ class Operand:
 class ExpectedFailure:
     """Cases whose id matches the glob `pattern` fail on `backend` for an outside cause, named in `reason`.
 
-    `when(*operands, **attributes)` narrows them to the inputs that meet the fault, whatever the seed.
+    `when(*operands, **attributes)` narrows them to the inputs that meet the fault, whatever the seed. It
+    gives None where they meet it only by chance; such a case may pass.
     """
 
     pattern: str
@@ -82,6 +83,8 @@ class Spec:
     def __post_init__(self) -> None:
         object.__setattr__(self, "dtypes", tuple(map(dtype, self.dtypes)))
         object.__setattr__(self, "accept", (str(Acceptance.parse(self.accept)),))
+        if not isinstance(self.budget, Budget):
+            raise BadInput(f"{self.name}: budget must be one such as tp.budgets.Exact(), not {self.budget!r}")
         for name in (self.name, *(operand.name for operand in self.operands), *self.attributes):
             if not (name.isascii() and name.isidentifier()) or keyword.iskeyword(name):
                 raise BadInput(f"{name!r} can't be a name in a spec: use an ASCII identifier")

@@ -77,6 +77,8 @@ def scalars(kind: DType) -> list[Element]:
         Element(INT32, 2049),
         Element(FP32, 1e-7),
         Element(FP32, 65521),
+        Element(FP64, 1 + kind.epsilon / 2),  # a tie
+        Element(FP64, 1 + kind.epsilon * 33 / 64),  # which two roundings take for one
     ]
 
 
@@ -93,6 +95,7 @@ def rows(kind: DType, several_axes: bool = True, **attributes: Any) -> Iterator[
             yield sample(RAGGED, axis=axis, data=values, smoke=axis == -1 and kind.is_float, **TILED, **attributes)
     if not kind.is_float:
         yield sample(RAGGED, axis=-1, data=data.SPECIAL, **TILED, **attributes)
+        yield sample(RAGGED, axis=-1, data=data.between(kind.max - 99, kind.max), **TILED, **attributes)
         return
     yield sample(RAGGED, axis=-1, data=data.SUBNORMAL, **attributes)
     yield sample((200, 3), axis=-1, data=data.SPECIAL, **attributes)

@@ -225,7 +225,8 @@ def _offset(e: Evidence) -> bool:
 def _lower_precision(e: Evidence) -> bool:
     terms = 1 if e.leniency is None else e.leniency.call.spec.budget.second_look_cost(e.leniency.problem)
     if not e.kind.is_float:
-        return e.kind.bits >= 32 and bool((np.abs(e.error) <= e.kind.max * 2.0**-23 * terms).all())
+        past_fp32 = max(np.abs(values).max() for values in (e.g, *e.operands)) > 2**24
+        return past_fp32 and bool((np.abs(e.error) <= e.kind.max * 2.0**-23 * terms).all())
     finite = np.abs(e.g[np.isfinite(e.g)])
     typical = np.median(finite) if terms > 1 and finite.size else 0
     size = np.max([np.abs(e.g), np.full(e.g.size, typical), *np.abs(e.operands)], axis=0)

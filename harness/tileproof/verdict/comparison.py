@@ -17,7 +17,8 @@ SecondLook: TypeAlias = Callable[[Suspects], tuple[Array, Array] | None]
 _SECOND_LOOK_VALUES = 1 << 22
 _WORST_KEPT = 5
 _SAMPLE_SIZE = 2048
-_TRUNCATION_WITNESSES = 48
+_TRUNCATION_WITNESSES = 24
+_TRUNCATION_EVERY = 4  # blocks
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,12 @@ class Comparison:
         if wrong is not None and (revised := self._look_again(start, expected, slack, wrong)):
             expected, slack = revised
             totals, wrong = measure(actual, expected, slack, self.rule)
-        if self.watch_truncation and start == 0 and wrong is None and slack is not None:
+        if (
+            self.watch_truncation
+            and start // BLOCK_ELEMENTS % _TRUNCATION_EVERY == 0
+            and wrong is None
+            and slack is not None
+        ):
             wrong = _truncated(actual, expected, self.rule.dtype)
             slack = slack if wrong is None else None
         self.totals.add(totals)
@@ -136,14 +142,17 @@ def _truncated(actual: Array, expected: Array, kind: DType) -> Array | None:
 
     Returns the elements that show it, if nearly all that plainly round away from zero went towards it.
     """
-    gap = ulp(expected[:4096], kind)
-    steps = np.abs(expected[:4096]) / gap
+    some = slice(None, None, actual.size // 4096 | 1)
+    gap = ulp(expected[some], kind)
+    steps = np.abs(expected[some]) / gap
     past = steps - np.floor(steps)
     witnesses = (past > 0.6) & (past < 0.95)
-    cut = np.abs(convert(actual[:4096], FP64)) == np.floor(steps) * gap
+    cut = np.abs(convert(actual[some], FP64)) == np.floor(steps) * gap
     if np.count_nonzero(cut & witnesses) < max(0.97 * np.count_nonzero(witnesses), _TRUNCATION_WITNESSES):
         return None
     # A result that is merely biased would also fall a step short of those that round towards zero.
     if len(np.unique(steps[witnesses])) < _TRUNCATION_WITNESSES or np.mean(cut[past > 0.05]) < 0.97:
         return None
-    return np.pad(cut & witnesses, (0, actual.size - cut.size))
+    mask = np.zeros(actual.size, bool)
+    mask[some] = cut & witnesses
+    return mask

@@ -69,7 +69,9 @@ class Forms:
         may_broadcast = name in _BROADCASTING
         for at, arg in reversed(list(enumerate(args))):
             if isinstance(arg, Scalar):
-                stays = at > 0 and (Trait.TAKES_SCALAR in primitive.traits or name == "where")
+                # The interpreter's where fails on two scalars.
+                one_of_two = name == "where" and (at == 2 or not isinstance(args[2], Scalar))
+                stays = at > 0 and (Trait.TAKES_SCALAR in primitive.traits or one_of_two)
                 safe = Trait.FINITE_SECOND in primitive.traits or not _is_infinite_fp32(arg)
                 args[at] = arg if stays and safe else self._fill(arg, shape)
             elif (missing := self._missing_axes(arg, shape)) and may_broadcast:

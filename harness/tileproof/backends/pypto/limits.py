@@ -108,7 +108,7 @@ def _check_node(program: Program, stage: Stage, node: Node) -> None:
             if node.axis == len(stage.extent) - 1:
                 _check_aligned("a reduction's tile", stage.tile[-1], node.dtype)
         case Scan():
-            _check_type("cumsum", node.dtype, (*FLOATS, INT16, INT32))
+            _check_type("cumsum", node.args[0].dtype, (*FLOATS, INT16, INT32))
         case Sort():
             if stage.tile[node.axis] % 32 or (len(node.shape) == 4 and node.axis == 0):
                 raise Unsupported("pypto.argsort needs a multiple of 32 as its tile, and no first axis of four")

@@ -155,7 +155,8 @@ class LoopNest:
         value = self.view(node.label, node.window, source)
         for axis, lookup in enumerate(node.indices):
             if lookup is not None:
-                index = self.view(f"{lookup.buffer.name}_view", lookup, [cuts[axis]])
+                index = self.view(f"{lookup.buffer.name}_view", lookup, [_whole(1), cuts[axis]])
+                index = self.reshape("positions", index, [cuts[axis]])
                 value = self.call("selected", "index_select", value, axis, index)
         return value
 

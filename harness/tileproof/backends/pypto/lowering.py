@@ -51,8 +51,8 @@ def _lower(forms: Forms, node: Node, args: list[Node]) -> Node:
             return forms.apply(node.primitive.name, *args)
         case Reduce() | Sort() if kind not in (node.reduction.types if isinstance(node, Reduce) else (FP32,)):
             return _through_fp32(forms, node, args[0], kind)
-        case Scan() if kind.is_integer and kind.bits < 16:
-            return narrowed(forms, replace(node, dtype=INT32, args=(forms.cast(args[0], INT32),)), kind)
+        case Scan() if kind.is_integer and kind.bits < 64:  # like torch's, pypto.cumsum gives int64 for integers
+            return narrowed(forms, replace(node, dtype=INT64, args=(forms.cast(args[0], INT32),)), kind)
     return replace(node, dtype=storage(node.dtype), args=tuple(args))
 
 

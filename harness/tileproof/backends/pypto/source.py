@@ -52,18 +52,17 @@ class _Module:
         self.buffers = {buffer: self.names.new(buffer.name) for buffer in program.buffers}
         windows = [window for stage in program.stages for window in stage.windows]
         # A buffer is declared in the shape in which the first stage to touch it sees it.
-        self.shapes = {buffer: buffer.shape for buffer in program.buffers}
+        self.shapes = {buffer: (1, 1, *buffer.shape)[-max(len(buffer.shape), 2) :] for buffer in program.buffers}
         self.shapes |= {window.buffer: window.shape for window in reversed(windows)}
         self.inputs, self.outputs = program.located("input"), program.located("output")
         self.parameters = self.inputs + program.located("constant") + self.outputs
 
     def constants(self) -> list[str]:
-        lines = [
+        return [
             f"{self.buffers[buffer].upper()} = torch.tensor({index_list(buffer.values.reshape(-1))}, dtype=torch.{buffer.dtype.torch})"
             for buffer in self.program.buffers
             if buffer.values is not None
         ]
-        return lines
 
     def kernel_function(self) -> list[str]:
         lines = ["@pypto.frontend.jit", f"def {self.kernel}("]

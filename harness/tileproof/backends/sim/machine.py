@@ -123,7 +123,7 @@ class Batch:
         block = self.region(node.window, read)
         for axis, (span, lookup) in enumerate(zip(spans, node.indices, strict=True)):
             if lookup is not None:
-                positions = self.region(lookup, [span])
+                positions = self.region(lookup, [range(1), span])[0]
                 block = block[_along(axis, _checked(positions, node.window, axis))]
         return block
 

@@ -33,9 +33,10 @@ def _tile_index(stage: Stage, axis: int, positions: Array) -> Array:
 
 def _dropped_tile(call: Call, program: Program) -> Kernel | None:
     def skip(stage: Stage, store: Store, at: list[Array], old: Array, new: Array) -> Array:
-        tile, _, sizes = tiles_along(stage, len(at) - 2)
-        ragged = (sizes < tile) & (store.value.shape[-2] > 1)
-        return np.where(ragged[_tile_index(stage, len(at) - 2, at[-2])], old, new) if len(sizes) else new
+        axis = len(at) - 1 - (store.value.shape[-2] > 1)
+        tile, _, sizes = tiles_along(stage, axis)
+        ragged = (sizes < tile) & (store.value.shape[axis] > 1)
+        return np.where(ragged[_tile_index(stage, axis, at[axis])], old, new) if len(sizes) else new
 
     return in_copy_out(program, skip)
 
@@ -46,12 +47,17 @@ def _last_block(store: Store) -> tuple[int, int]:
     return width, width % block if width > block else 0
 
 
+def _unaligned(program: Program, least_rows: int) -> bool:
+    stores = [store for stage in program.stages for store in stage.stores if store.window.buffer.location == "output"]
+    return any(_last_block(store)[1] and store.value.shape[-2] >= least_rows for store in stores)
+
+
 def _short_rows(call: Call, program: Program) -> Kernel | None:
     def stop_short(stage: Stage, store: Store, at: list[Array], old: Array, new: Array) -> Array:
         width, end = _last_block(store)
         return np.where(at[-1] + store.window.offset[-1] >= width - end, old, new)
 
-    return in_copy_out(program, stop_short)
+    return in_copy_out(program, stop_short) if _unaligned(program, 1) else None
 
 
 def _spilling_rows(call: Call, program: Program) -> Kernel | None:
@@ -60,7 +66,7 @@ def _spilling_rows(call: Call, program: Program) -> Kernel | None:
         spilt = end and BLOCK_BYTES // new.itemsize - end
         return np.where((at[-2] > 0) & (at[-1] + store.window.offset[-1] < spilt), _garbled(new), new)
 
-    return in_copy_out(program, spill)
+    return in_copy_out(program, spill) if _unaligned(program, 2) else None
 
 
 def _garbled(values: Array) -> Array:
@@ -117,21 +123,20 @@ def _out_of_bounds(call: Call, program: Program) -> Kernel | None:
     return in_stages(program, lambda stage: replace(stage, stores=tuple(map(shift, stage.stores))))
 
 
-def _afterwards(change: Callable[[Sequence[Array], list[Array]], None]) -> Plant:
-    def plant(call: Call, program: Program) -> Kernel:
+def _afterwards(change: Callable[[Sequence[Array], list[Array]], None], applies: Callable[[Call], bool]) -> Plant:
+    def plant(call: Call, program: Program) -> Kernel | None:
         def kernel(inputs: Sequence[Array], poison: int) -> list[Array]:
             outputs = simulated(program)(inputs, poison)
             change(inputs, outputs)
             return outputs
 
-        return kernel
+        return kernel if applies(call) else None
 
     return plant
 
 
 def _transpose(inputs: Sequence[Array], outputs: list[Array]) -> None:
-    if outputs[0].ndim > 1:
-        outputs[0] = outputs[0].swapaxes(-1, -2).reshape(outputs[0].shape)
+    outputs[0] = outputs[0].swapaxes(-1, -2).reshape(outputs[0].shape)
 
 
 def _use_input_as_scratch(inputs: Sequence[Array], outputs: list[Array]) -> None:
@@ -158,7 +163,7 @@ MEMORY_FAULTS = (
     Fault(
         "input used as scratch",
         ("input overwritten",),
-        lambda call, program: _afterwards(_use_input_as_scratch)(call, program) if call.inputs else None,
+        _afterwards(_use_input_as_scratch, lambda call: bool(call.inputs)),
     ),
-    Fault("output transposed", ("transposed",), _afterwards(_transpose)),
+    Fault("output transposed", ("transposed",), _afterwards(_transpose, lambda call: call.outputs[0].ndim > 1)),
 )

@@ -17,7 +17,7 @@ from tileproof.scalars.element import Element
 from tileproof.scalars.rounding import convert, to_fp64, ulp, widen
 from tileproof.spec.call import Call
 
-_CAN_OVERFLOW = ("add", "sub", "mul")
+_CAN_OVERFLOW = ("add", "sub", "mul", "neg")
 
 
 def _through(values: Array, narrower: DType) -> Array:
@@ -83,7 +83,9 @@ def _integers_through_fp32(call: Call, program: Program) -> Kernel | None:
 def _saturating(call: Call, program: Program) -> Kernel | None:
     def unbounded(batch: Batch, node: Node, args: list[Array], value: Array) -> Array:
         exact = Batch.compute(batch, replace(node, dtype=dtype("fp64")), list(map(to_fp64, args)))
-        return np.where((exact > node.dtype.max) | (exact < node.dtype.min), convert(exact, node.dtype), value)
+        return np.where(
+            (exact >= float(node.dtype.max + 1)) | (exact < node.dtype.min), convert(exact, node.dtype), value
+        )
 
     def may_wrap(node: Node) -> bool:
         if isinstance(node, Cast):
