@@ -14,24 +14,12 @@ from tileproof.backends.pypto.dumps import Dumps
 from tileproof.backends.pypto.source import generate
 from tileproof.backends.pypto.syntax import index_list
 from tileproof.kernel.soc import DEFAULT_SOC
-from tileproof.run.one_case import run_case
-from tileproof.run.selection import select
-from tileproof.run.settings import Drawing, Settings
-from tileproof.spec.loading import catalogue
 
 TILED = tp.suites.TILED
 
 
 def generated(case):
     return generate(case.call, DEFAULT_SOC, case.tiling)
-
-
-@pytest.mark.parametrize("operator", catalogue())
-def test_the_smoke_suite(backend, operator):
-    results = [run_case(entry, backend, Settings()) for entry in select([operator], Drawing())]
-    allowed = {"passed"} if backend.name == "sim" else {"passed", "unsupported", "xfailed"}
-    assert not [result for result in results if result.status not in allowed]
-    assert {result.dtype for result in results if result.status == "passed"} >= {"fp32", "fp16", "bf16"}
 
 
 def test_a_changed_input_fails():

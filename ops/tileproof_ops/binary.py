@@ -22,7 +22,7 @@ from tileproof_ops.shared import (
 
 
 def _exact(name: str, body: Callable[..., Any], reference: Any, torch: Any, **fields: Any) -> tp.Spec:
-    fields = {"dtypes": tp.NUMBERS, "budget": EXACT, "native": True} | fields
+    fields = {"dtypes": tp.NUMBERS, "budget": EXACT, "native": True, **fields}
     form = torch_function(torch) if isinstance(torch, str) else torch
     return tp.elementwise(name, body=lambda a, b: body(a, b), reference=reference, torch=form, **fields)
 

@@ -81,7 +81,7 @@ def _cast(x: tp.Array, to: tp.DType, mode: str, saturate: bool) -> Any:
     result = np.copysign(
         _pick(exact / step, below, above, below % 2 == 1, mode.replace("default", "rint")) * step, exact
     )
-    stays_finite = {"floor": exact > 0, "ceil": exact < 0, "trunc": True, "odd": True}.get(mode, False)
+    stays_finite: Any = {"floor": exact > 0, "ceil": exact < 0, "trunc": True, "odd": True}.get(mode, False)
     result = np.where(stays_finite, result.clip(to.min, to.max), result)
     return np.where(np.isfinite(exact), result, exact).astype(np.float64)
 

@@ -164,7 +164,7 @@ def _scale(q: Any, scale: float) -> float:
 
 def _weights(q: tp.Array, k: tp.Array, causal: bool, scale: float) -> Any:
     scores = q @ k.swapaxes(-1, -2) * _scale(q, scale)
-    scores = np.where(np.tri(*scores.shape[-2:], dtype=bool), scores, -np.inf) if causal else scores
+    scores = np.where(np.tri(q.shape[-2], k.shape[-2], dtype=np.bool_), scores, -np.inf) if causal else scores
     weights = np.exp(scores - scores.max(-1, keepdims=True))
     return weights / weights.sum(-1, keepdims=True)
 
@@ -252,7 +252,7 @@ def _rope_kernel(x: tl.Tensor, cos: tl.Tensor, sin: tl.Tensor, interleaved: bool
 def _rope_samples(kind: tp.DType) -> Iterator[tp.Sample]:
     for shape, options in one_shape(kind, 1):
         even = (*shape[:-1], shape[-1] + shape[-1] % 2)
-        yield tp.sample(even, even[-2:], even[-2:], **options | {"data": [options.get("data"), None, None]})
+        yield tp.sample(even, even[-2:], even[-2:], **{**options, "data": [options.get("data"), None, None]})
     yield tp.sample(RAGGED, (100,), (100,), interleaved=True, **TILED)
     yield tp.sample(RAGGED, (100,), (100,), data=[tp.data.SUBNORMAL, None, None])
 

@@ -31,7 +31,7 @@ _X, _INDICES = tp.Operand("x"), tp.Operand("indices", dtypes=INDEX_TYPES, data=A
 
 
 def _moving(name: str, **fields: Any) -> tp.Spec:
-    return tp.Spec(name=name, **{"operands": [_X], "dtypes": EVERY_TYPE, "budget": MOVED} | fields)
+    return tp.Spec(name=name, **{"operands": [_X], "dtypes": EVERY_TYPE, "budget": MOVED, **fields})
 
 
 def _check_order(value: Any, x: tp.TensorType) -> Axes:
@@ -103,7 +103,7 @@ def _expanded(x: tp.TensorType, shape: tp.Shape) -> tp.TensorType:
 def _expand_samples(kind: tp.DType) -> Iterator[tp.Sample]:
     for shape, options in one_shape(kind):
         yield tp.sample(shape[-1:], shape=shape, **options)
-        yield tp.sample((*shape[:-1], 1), shape=shape, **options | {"smoke": False})
+        yield tp.sample((*shape[:-1], 1), shape=shape, **{**options, "smoke": False})
     yield tp.sample((), shape=(3, 5, 40))
     yield tp.sample(RAGGED, shape=(2, *RAGGED), data=tp.data.SPECIAL, **TILED)
 
@@ -133,7 +133,7 @@ def _in_range(x: tp.Array, indices: tp.Array, *_: Any, axis: Axes, clamp: bool =
 
 def _gather(x: tp.Array, indices: tp.Array, axis: Axes, clamp: bool) -> Any:
     size = x.shape[axis[0]]
-    return x.take(indices.astype(np.int64).clip(-size, size - 1), *axis)
+    return x.take(indices.astype(np.int64).clip(-size, size - 1), axis[0])
 
 
 def _gather_kernel(x: tl.Tensor, indices: tl.Tensor, axis: Axes, clamp: bool) -> Any:
@@ -143,9 +143,13 @@ def _gather_kernel(x: tl.Tensor, indices: tl.Tensor, axis: Axes, clamp: bool) ->
         inside = tl.maximum(tl.minimum(index, max(size - 1, 0)), max(-size, index.dtype.min)) if clamp else index
         return from_the_end(inside, size)
 
-    rows = x.reshape((math.prod(x.shape[: axis[0]]), size, math.prod(x.shape[axis[0] + 1 :])))
-    rows = rows.reshape(rows.shape[:2]) if rows.shape[2] == 1 else rows
-    return tl.move(rows, [None, tl.map(position, indices.reshape((indices.size,))), None][: rows.ndim])
+    outer, inner = math.prod(x.shape[: axis[0]]), math.prod(x.shape[axis[0] + 1 :])
+    lookup = tl.map(position, indices.reshape((indices.size,)))
+    if outer == 1:
+        return tl.move(x.reshape((size, inner)), [lookup, None])
+    if inner == 1:
+        return tl.move(x.reshape((outer, size)), [None, lookup])
+    return tl.move(x.reshape((outer, size, inner)), [None, lookup, None])
 
 
 def _torch_gather(x: Any, indices: Any, axis: Axes, clamp: bool) -> Any:
@@ -157,7 +161,7 @@ def _torch_gather(x: Any, indices: Any, axis: Axes, clamp: bool) -> Any:
 def _gather_samples(kind: tp.DType) -> Iterator[tp.Sample]:
     for shape, options in one_shape(kind, 1):
         for axis in {0, len(shape) - 1}:
-            yield tp.sample(shape, (shape[axis] * 5 // 4,), axis=axis, **options | {"smoke": "data" in options})
+            yield tp.sample(shape, (shape[axis] * 5 // 4,), axis=axis, **{**options, "smoke": "data" in options})
     for indices in ((), (2, 3), tp.TensorType((41,), tp.INT64), tp.TensorType((41,), tp.UINT32)):
         yield tp.sample((3, 9, 35), indices, axis=1, **TILED)
     yield tp.sample(RAGGED, (50,), data=[None, tp.data.between(-99, 99)], clamp=True, **TILED)
@@ -209,7 +213,7 @@ def flat_positions(x: tl.Tensor, indices: tl.Tensor, axis: int) -> Any:
 
 
 def gather_along(x: tl.Tensor, indices: tl.Tensor, axis: int) -> tl.Tensor:
-    return tl.move(x.reshape((x.size,)), [flat_positions(x, indices, axis)]).reshape(indices.shape)
+    return tl.move(x.reshape((x.size, 1)), [flat_positions(x, indices, axis), None]).reshape(indices.shape)
 
 
 def _picked(x: tp.TensorType, indices: tp.TensorType, axis: Axes) -> tp.TensorType:

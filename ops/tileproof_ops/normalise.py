@@ -71,8 +71,7 @@ def _log_softmax_error(r: Rounding, x: tp.Array, axis: Axes) -> Any:
     most = x.max(axis, keepdims=True, initial=-np.inf)
     weights = np.exp(x - most)
     of_the_sum = r.sum(weights, axis) / weights.sum(axis, keepdims=True)
-    error = of_the_sum + r.u * (8 + 8 * np.log(count(x, axis) + 1) + 3 * np.abs(r.g) + np.abs(most))
-    return error
+    return of_the_sum + r.u * (8 + 8 * np.log(count(x, axis) + 1) + 3 * np.abs(r.g) + np.abs(most))
 
 
 log_softmax = tp.Spec(

@@ -47,7 +47,7 @@ def _reduction(name: str, body: Callable[..., tl.Tile], torch: Callable[..., Any
         return torch(x, axis, keepdims, **more) if axis else torch(x[..., None], (-1,), False, **more)
 
     attributes = {"axis": tp.attributes.axes(None), "keepdims": tp.attributes.flag(), **fields.pop("attributes", {})}
-    fields = {"operands": [tp.Operand("x")], "dtypes": tp.NUMBERS, "samples": _samples} | fields
+    fields = {"operands": [tp.Operand("x")], "dtypes": tp.NUMBERS, "samples": _samples, **fields}
     return tp.Spec(
         name=name,
         attributes=attributes,
@@ -196,7 +196,7 @@ reduce_max, reduce_min = _extreme("reduce_max", tl.max, np.maximum, 1), _extreme
 
 def _along_one_axis(name: str, **fields: Any) -> tp.Spec:
     attributes = {"axis": tp.attributes.axis(-1), **fields.pop("attributes", {})}
-    fields = {"samples": partial(tp.suites.rows, several_axes=False), "budget": tp.budgets.AnyOfEqual()} | fields
+    fields = {"samples": partial(tp.suites.rows, several_axes=False), "budget": tp.budgets.AnyOfEqual(), **fields}
     return tp.Spec(
         name=name,
         operands=[tp.Operand("x")],
@@ -249,10 +249,10 @@ def _cumsum_error(r: Rounding, x: tp.Array, axis: Axes) -> Any:
     """One by one, each partial sum rounds once; as a tree, each term takes part in 2·log2(n) sums."""
     if x.dtype.kind != "f" or not axis:
         return None
-    sizes = np.cumsum(np.where(np.isfinite(x), np.abs(x), 0), *axis)
+    sizes = np.cumsum(np.where(np.isfinite(x), np.abs(x), 0), axis[0])
     if np.array_equal(x, np.rint(x)) and np.isfinite(x).all() and sizes.max(initial=0) <= 1 / r.u:
         return None
-    error = r.u * (np.cumsum(np.abs(r.g), *axis) + 2 * math.log2(count(x, axis) + 1) * sizes)
+    error = r.u * (np.cumsum(np.abs(r.g), axis[0]) + 2 * math.log2(count(x, axis) + 1) * sizes)
     return tp.budgets.Bound(error, sizes >= r.compute.max)
 
 
@@ -270,7 +270,7 @@ def _order(x: tp.Array, axis: Axes, descending: bool) -> Any:
     if not axis:
         return np.zeros((), np.int64)
     rank = np.unique(x, return_inverse=True)[1].reshape(x.shape)
-    return np.argsort(-rank if descending else rank, *axis, kind="stable")
+    return np.argsort(-rank if descending else rank, axis[0], kind="stable")
 
 
 argsort = _along_one_axis(

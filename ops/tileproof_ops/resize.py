@@ -121,8 +121,8 @@ def _samples(kind: tp.DType) -> Iterator[tp.Sample]:
         if len(shape) > 1 and all(shape):
             size = (shape[-2] * 3 // 2 + 1, shape[-1] * 2 // 3 + 1)
             yield tp.sample(shape, size=size, mode=modes[0], half_pixel_centers=True, **options)
-    for mode, size, corners in itertools.product(modes, ((74, 50), (1, 1), (20, 133)), ({}, {"align_corners": True})):
-        yield tp.sample(RAGGED, size=size, mode=mode, **corners, **TILED)
+    for mode, size, corners in itertools.product(modes, ((74, 50), (1, 1), (20, 133)), (False, True)):
+        yield tp.sample(RAGGED, size=size, mode=mode, align_corners=corners, **TILED)
     nearest: dict[str, Any] = {"mode": "nearest", "half_pixel_centers": True, **TILED}
     yield tp.sample(RAGGED, size=(74, 200), data=tp.data.SPECIAL, smoke=True, **nearest)
     yield tp.sample(RAGGED, size=(74, 50), rounding="webnn", **nearest)

@@ -152,7 +152,7 @@ def _nd_samples(variants: list[dict[str, Any]]) -> Iterator[tp.Sample]:
         ((2, 3, 2, 3, 5, 7), (11,), 5),
         ((130, 1030),),
     ):
-        yield tp.sample(*_nd_shapes(*arguments))  # type: ignore[arg-type]
+        yield tp.sample(*_nd_shapes(*arguments))
     for variant in variants:
         yield tp.sample(data, indices, updates, data=tp.data.SPECIAL, **variant, **TILED)
         yield tp.sample(data, indices, updates, data=[None, _REPEATED, None], **variant, **TILED)
@@ -174,8 +174,8 @@ def _nd(name: str, attribute: str, declared: tp.attributes.Attribute, values: li
         validate=lambda data, indices, updates, **_: check_indices(
             indices, data.shape[: indices.shape[-1]], "an axis of data"
         ),
-        kernel=lambda *operands, **attributes: _nd_kernel(*operands, reduction=reduction_of(**attributes)),
-        torch=lambda *operands, **attributes: _torch_nd(*operands, reduction=reduction_of(**attributes)),
+        kernel=lambda data, indices, updates, **how: _nd_kernel(data, indices, updates, reduction_of(**how)),
+        torch=lambda data, indices, updates, **how: _torch_nd(data, indices, updates, reduction_of(**how)),
         shapes_for=_nd_shapes,
         samples=lambda kind: _nd_samples([{attribute: value} for value in values]),
     )
@@ -205,7 +205,7 @@ def _elements_writes(
 ) -> tuple[tp.Array, tp.Array]:
     if not indices.size:
         return np.zeros(0, int), updates.reshape(-1)
-    index = list(np.indices(indices.shape))
+    index: list[Any] = list(np.indices(indices.shape))
     index[axis[0]] = indices
     return np.asarray(np.ravel_multi_index(index, data.shape, mode="wrap")).reshape(-1), updates.reshape(-1)
 

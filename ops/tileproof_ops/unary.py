@@ -153,7 +153,10 @@ def _periodic(name: str, lead: float) -> tp.Spec:
 
     # The multiple of pi that is subtracted has two roundings, each of up to u * |x|.
     budget = Ulps(4, cancels=lambda x: np.minimum(2 * np.abs(x), 2.0**25))
-    return _unary(name, body, getattr(np, name), budget, domain=(-10, 10), equivalent_faults=BOUNDED)
+    equivalent = {**BOUNDED, NO_SUBNORMALS: "only in fp16 is a cosine subnormal, and then by less than its budget"}
+    return _unary(
+        name, body, getattr(np, name), budget, domain=(-10, 10), equivalent_faults=equivalent if lead else BOUNDED
+    )
 
 
 sin, cos = _periodic("sin", 0), _periodic("cos", 0.5)

@@ -50,7 +50,7 @@ class AnyOfEqual(Budget):
             )
 
         def value_at(positions: Array) -> Array:
-            return x[(*index[:axis], positions.clip(0, x.shape[axis] - 1), *index[axis + 1 :])]
+            return np.asarray(x[(*index[:axis], positions.clip(0, x.shape[axis] - 1), *index[axis + 1 :])])
 
         if "repeats" not in problem.memo:
             problem.memo["repeats"] = (np.diff(np.sort(chosen, axis), axis=axis) == 0).any(axis)

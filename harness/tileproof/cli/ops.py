@@ -41,7 +41,8 @@ def _signature(spec: Spec) -> str:
 
 
 def _spell(kinds: Sequence[DType]) -> str:
-    words, left = [], list(kinds)
+    words: list[str] = []
+    left = list(kinds)
     for name, group in _GROUPS.items():
         if set(group) <= set(left):
             words, left = [*words, name], [kind for kind in left if kind not in group]

@@ -9,8 +9,8 @@ from tileproof.kernel.tracing import Tensor
 
 # fmt: off
 __all__ = [
-    "Operand", "Tensor", "Tile", "abs", "argsort", "cbrt", "ceil", "concat", "constant", "contraction", "copysign", "cos",
-    "cumsum", "exp", "expm1", "floor", "fmod", "gcd", "hypot", "log", "log1p", "log2",
+    "Operand", "Tensor", "Tile", "abs", "argsort", "cbrt", "ceil", "concat", "constant", "contraction", "copysign",
+    "cos", "cumsum", "exp", "expm1", "floor", "fmod", "gcd", "hypot", "log", "log1p", "log2",
     "log10", "map", "max", "maximum", "min",
     "minimum", "move", "pow", "prod", "reciprocal", "round", "rows", "rsqrt",
     "scatter", "sin", "sqrt", "sum", "transpose", "trunc", "where",

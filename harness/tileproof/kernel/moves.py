@@ -143,7 +143,7 @@ def _read(source: Tensor, folding: Folding, index: Sequence[Array], late: Sequen
     window = source.window(folding.shape(source.shape), offset)
     if not any(lookups):
         return Load(source.dtype, shape, window)
-    return Take(source.dtype, shape, window, tuple(each and each.window((1, each.size)) for each in lookups))
+    return Take(source.dtype, shape, window, tuple(each.window((1, each.size)) if each else None for each in lookups))
 
 
 def _borders(shape: Shape, inner: Sequence[range]) -> Iterator[list[range]]:

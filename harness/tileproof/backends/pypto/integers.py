@@ -6,8 +6,8 @@ A value here is always in the signed type of its width; `kind` says how its bits
 from tileproof.backends.pypto.forms import Forms, storage
 from tileproof.errors import Unsupported
 from tileproof.kernel.primitives import Primitive, Trait
-from tileproof.kernel.program import Node
-from tileproof.scalars.dtypes import FP32, INT8, INT16, INT32, UINT32, DType
+from tileproof.kernel.program import Cast, Node
+from tileproof.scalars.dtypes import FP16, FP32, INT8, INT16, INT32, UINT32, DType
 
 _GREATEST_FP32_IN_INT32 = 2**31 - 128
 
@@ -34,7 +34,7 @@ def narrowed(forms: Forms, value: Node, to: DType) -> Node:
     if to.bits < 8:
         raise Unsupported(f"PyPTO's operations don't take {to}")
     low_byte = forms.apply("and", forms.apply("add", value, 128), 255)
-    return forms.cast(forms.apply("sub", low_byte, 128), INT8)
+    return forms.cast(Cast(FP16, value.shape, None, args=(forms.apply("sub", low_byte, 128),)), INT8)
 
 
 def integer_operation(forms: Forms, primitive: Primitive, kind: DType, args: list[Node]) -> Node:

@@ -130,7 +130,7 @@ def _check_node(program: Program, stage: Stage, node: Node) -> None:
                 or (node.transposed[0] and stage.tile[-2] % multiple)
             ):
                 raise Unsupported(
-                    f"PyPTO needs a cube tile's k and n (and m, if transposed) to be multiples of {multiple} for {operand}"
+                    f"PyPTO needs a cube tile's k, n and transposed m to be multiples of {multiple} for {operand}"
                 )
 
 

@@ -19,7 +19,10 @@ def lower(program: Program) -> Program:
 
 
 def _lower_stage(stage: Stage) -> Stage:
-    forms, lowered = Forms(stage), {}
+    if any(isinstance(node, Scan) and node.dtype.is_integer for node in stage.nodes):
+        stage = replace(stage, view=stage.extent)  # on integers, 0.2.0's cumsum loses a tail view's valid shape
+    forms = Forms(stage)
+    lowered: dict[Node, Node] = {}
     for node in stage.nodes:
         lowered[node] = _lower(forms, node, [lowered[arg] for arg in node.args])
     stores = (
@@ -52,7 +55,8 @@ def _lower(forms: Forms, node: Node, args: list[Node]) -> Node:
         case Reduce() | Sort() if kind not in (node.reduction.types if isinstance(node, Reduce) else (FP32,)):
             return _through_fp32(forms, node, args[0], kind)
         case Scan() if kind.is_integer and kind.bits < 64:  # like torch's, pypto.cumsum gives int64 for integers
-            return narrowed(forms, replace(node, dtype=INT64, args=(forms.cast(args[0], INT32),)), kind)
+            sums = replace(node, dtype=INT64, args=(forms.cast(args[0], INT32),))
+            return narrowed(forms, forms.cast(sums, INT32), kind)
     return replace(node, dtype=storage(node.dtype), args=tuple(args))
 
 

@@ -59,7 +59,8 @@ class _Module:
 
     def constants(self) -> list[str]:
         return [
-            f"{self.buffers[buffer].upper()} = torch.tensor({index_list(buffer.values.reshape(-1))}, dtype=torch.{buffer.dtype.torch})"
+            f"{self.buffers[buffer].upper()} = "
+            f"torch.tensor({index_list(buffer.values.reshape(-1))}, dtype=torch.{buffer.dtype.torch})"
             for buffer in self.program.buffers
             if buffer.values is not None
         ]

@@ -1,0 +1,66 @@
+"""Every operator on every back end that runs without a card. `pytest ops` runs the smoke suite on the simulator."""
+
+from pathlib import Path
+
+import pytest
+
+import tileproof as tp
+from support import simulated_verdict
+from tileproof.backends.choose import open_backend
+from tileproof.backends.pypto.source import generate
+from tileproof.kernel.soc import DEFAULT_SOC
+from tileproof.run.one_case import run_case
+from tileproof.run.selection import select
+from tileproof.run.settings import Drawing, Settings
+from tileproof.run.support import supported_types
+from tileproof.spec.loading import catalogue
+
+every_operator = pytest.mark.parametrize("operator", catalogue())
+
+
+def on_pypto(operator):
+    return supported_types(catalogue()[operator], DEFAULT_SOC)["pypto"]
+
+
+def tiled_result(backend, operator, kind):
+    """Of the first case that is cut into several views and tiles, and that the back end takes."""
+    entries = select([operator], Drawing(suite="full", dtype=(kind.name,)))
+    results = (run_case(entry, backend, Settings()) for entry in entries if entry.case.tiling.view)
+    return next(result for result in results if result.status not in ("unsupported", "xfailed"))
+
+
+@every_operator
+def test_the_smoke_suite_on_torch(operator):
+    torch = open_backend("torch", "cpu")
+    results = [run_case(entry, torch, Settings()) for entry in select([operator], Drawing())]
+    assert not [result for result in results if result.status not in ("passed", "unsupported", "xfailed")]
+    assert any(result.status == "passed" for result in results)
+
+
+@every_operator
+def test_what_is_generated_for_pypto_is_right_on_the_simulator(operator):
+    for entry in select([operator], Drawing()):
+        try:
+            kernel = generate(entry.case.call, DEFAULT_SOC, entry.case.tiling)
+        except tp.Unsupported:
+            continue
+        compile(kernel.source, entry.id, "exec")
+        verdict = simulated_verdict(entry.case, kernel.program)
+        assert verdict.passed, f"{entry.id}\n{verdict}"
+
+
+@pytest.mark.parametrize("operator", [name for name in catalogue() if name != "requantize"])
+def test_one_case_on_pypto(pypto_cpu, operator):
+    result = tiled_result(pypto_cpu, operator, catalogue()[operator].dtypes[0])
+    assert result.status == "passed", result.detail
+
+
+@pytest.mark.conformance
+@every_operator
+def test_every_claimed_type_on_pypto(pypto_cpu, operator):
+    results = [tiled_result(pypto_cpu, operator, kind) for kind in on_pypto(operator)]
+    assert not [(result.case_id, result.detail) for result in results if result.status != "passed"]
+
+
+def test_the_docs_hold_what_ops_prints(project):
+    assert project.run("ops", "--markdown") in (Path(__file__).parent.parent / "docs" / "catalogue.md").read_text()
