@@ -26,42 +26,65 @@ def softmax(x, axis):
     return weights * (1 / in_order(weights, axis, keepdims=True))
 
 
-def matmul(a, b):
-    a, b = (x if x.dtype.kind == "f" else x.astype(np.int32) for x in (a, b))
+class Sequential(np.ndarray):
+    """Makes a reference add its floats one by one, where numpy would add them pairwise."""
+
+    def sum(self, axis, dtype=None, keepdims=False):
+        axes = tuple(at % self.ndim for at in np.atleast_1d(axis).astype(int))
+        return np.asarray(in_order(np.asarray(self), axes, keepdims)).view(Sequential)
+
+    def __matmul__(self, other):
+        return product_in_order(np.asarray(self), np.asarray(other)).view(Sequential)
+
+
+def product_in_order(a, b):
     if a.size * b.shape[-1] < 1 << 18:
-        return in_order(a[:, :, None] * b, (1,))
-    total = np.zeros((len(a), b.shape[1]), a.dtype)
-    for column, row in zip(a.T, b, strict=True):
-        total += column[:, None] * row
-    return total
+        terms = a[..., None] * b[..., None, :, :]
+        return in_order(terms, (terms.ndim - 2,))
+    return sum(a[..., k, None] * b[..., k, None, :] for k in range(a.shape[-1]))
 
 
-def first_writer_wins(data, indices, updates):
-    result, depth = data.copy(), indices.shape[-1]
+def matrix(x, layout, transposed):
+    if layout == "nz":
+        *batches, across, down, height, width = x.shape
+        x = np.moveaxis(x, -4, -2).reshape(*batches, down * height, across * width)
+    return np.asarray(x.swapaxes(-1, -2) if transposed else x, x.dtype if x.dtype.kind == "f" else np.int32)
+
+
+def matmul(a, b, bias, scale, transpose_a, transpose_b, a_layout, b_layout):
+    total = product_in_order(matrix(a, a_layout, transpose_a), matrix(b, b_layout, transpose_b))
+    total = total if bias is None else total + bias
+    return total if scale is None else total.astype(np.float32) * scale
+
+
+def scatter_nd(data, indices, updates, reduction):
+    """Takes the updates backwards."""
+    result, depth = np.array(data), indices.shape[-1]
     rows = indices.reshape(-1, depth)[::-1]
-    result[tuple(rows.T)] = updates.reshape(len(rows), *data.shape[depth:])[::-1]
+    values = updates.reshape(len(rows), *data.shape[depth:])[::-1]
+    if reduction == "none":
+        result[tuple(rows.T)] = values
+    else:
+        combine = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}[reduction]
+        combine.at(result, tuple(rows.T), values)
     return result
 
 
 # Where an operator has no entry, numpy runs its reference in working precision.
-NUMPY = {
-    "exp": exp_through_exp2,
-    "matmul": matmul,
-    "reduce_sum": in_order,
-    "softmax": softmax,
-    "scatter_nd": first_writer_wins,
-}
+NUMPY = {"exp": exp_through_exp2, "matmul": matmul, "softmax": softmax, "scatter_nd": scatter_nd}
 
 
 def plain_numpy(call):
+    def working(x):
+        kind = call.compute if tp.dtype(x.dtype) is call.dtype else tp.dtype(x.dtype)
+        x = np.array(tp.convert(tp.convert(x, kind), kind.accumulator if kind.is_float else kind))
+        return x.view(Sequential) if x.dtype == np.float32 else x
+
     def kernel(inputs, poison):
-        operands = [
-            tp.convert(x, call.compute if tp.dtype(x.dtype) is call.dtype else tp.dtype(x.dtype))
-            for x in call.arrays(inputs)
-        ]
+        operands = [None if x is None else working(x) for x in call.arrays(inputs)]
         with np.errstate(all="ignore"):
-            returned = NUMPY.get(call.spec.name, call.spec.reference)(*(x.copy() for x in operands), **call.attributes)
-        results = returned if isinstance(returned, tuple) else (returned,)
+            returned = NUMPY.get(call.spec.name, call.spec.reference)(*operands, **call.attributes)
+        results = map(np.asarray, returned if isinstance(returned, tuple) else (returned,))
         return [np.asarray(tp.convert(x, out.dtype), order="C") for x, out in zip(results, call.outputs, strict=True)]
 
     return kernel

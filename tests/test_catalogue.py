@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import tileproof as tp
@@ -64,3 +65,32 @@ def test_every_claimed_type_on_pypto(pypto_cpu, operator):
 
 def test_the_docs_hold_what_ops_prints(project):
     assert project.run("ops", "--markdown") in (Path(__file__).parent.parent / "docs" / "catalogue.md").read_text()
+
+
+X = np.ones((2, 3), np.float32)
+
+
+@pytest.mark.parametrize(
+    ("operator", "operands", "attributes", "cause"),
+    [
+        ("binary_add", (X, X.T), {}, "add: shapes 2x3 and 3x2 don't broadcast"),
+        ("add", (X, X, X), {}, "add: takes 2"),
+        ("bitwise_and", (X, X), {}, "bitwise_and: .*fp32"),
+        ("argmax", (X,), {"axis": 2}, "argmax: .*axis"),
+        ("topk", (X,), {"k": 4}, "topk: k is 4"),
+        ("gather", (X, np.array([0, 2], np.int32)), {}, "gather: .*2"),
+        ("concat", (X, X.T), {}, "concat: "),
+        ("layer_norm", (X, X[0, :2]), {}, "layer_norm: weight must be"),
+        ("matmul", (X, X), {}, "matmul: needs matrices of MxK and KxN"),
+        ("cast", (X * 300,), {"to": "int8"}, "cast: .*saturate"),
+    ],
+)
+def test_a_bad_call_names_the_operator_and_the_cause(operator, operands, attributes, cause):
+    with pytest.raises(tp.BadInput, match=cause):
+        tp.reference(operator, *operands, **attributes)
+
+
+@pytest.mark.parametrize(("indices", "right"), [([1, 2], True), ([3, 1], True), ([1, 1], False), ([1, 0], False)])
+def test_any_of_tied_values_may_be_named_once(indices, right):
+    x = np.array([1, 7, 7, 7], np.float32)
+    assert tp.judge("topk", x, k=2, actual=(x[1:3], np.array(indices))).passed is right
