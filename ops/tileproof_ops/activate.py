@@ -193,7 +193,7 @@ swiglu = tp.elementwise(
 gelu = tp.elementwise(
     "gelu",
     body=lambda x: (erf_of(x * math.sqrt(0.5)) + 1) * (x * 0.5),
-    reference=lambda x: x * tp.on_torch(torch_function("erfc"))(-x / math.sqrt(2)).numpy() / 2,
+    reference=lambda x: x / 2 * tp.on_torch(torch_function("erfc"))(-x / math.sqrt(2)).numpy(),
     torch=torch_function("nn.functional.gelu"),
     budget=Ulps(4, cancels=lambda x: 6 * np.clip(x, -10, 10)),  # 1 + erf cancels below zero
 )

@@ -1,6 +1,7 @@
 """Reductions, scans and sorts."""
 
 import math
+import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -120,10 +121,16 @@ def _variance_error(r: Rounding, x: tp.Array, axis: Axes, keepdims: bool, correc
     return _without_kept_axes(r, error, r.overflows(4 * np.square(x), axis))
 
 
+def _torch_variance(x: Any, axis: Axes, keepdims: bool, correction: int) -> Any:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*degrees of freedom")  # such a case is meant, and gives NaN
+        return x.var(axis, keepdim=keepdims, correction=correction)
+
+
 variance = _reduction(
     "variance",
     _variance_body,
-    lambda x, axis, keepdims, correction: x.var(axis, keepdim=keepdims, correction=correction),
+    _torch_variance,
     dtypes=tp.FLOATS,
     attributes={"correction": tp.attributes.integer(0)},
     reference=_variance,

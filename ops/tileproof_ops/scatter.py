@@ -48,10 +48,30 @@ class _Scattered(tp.budgets.AnyWriter):
         reduction = self.reduction_of(**problem.attributes)
         if reduction == "none":
             return super().second_look(problem, suspects)
-        # Only a replacement defines the sign of zero.
-        return np.where(
-            (suspects.actual == 0) & (suspects.expected == 0), suspects.actual, suspects.expected
-        ), suspects.slack
+        actual, expected = suspects.actual, suspects.expected
+        legal = (actual == 0) & (expected == 0)  # only a replacement defines the sign of zero
+        if reduction in ("add", "mul") and problem.output.is_float:
+            legal |= self._by_overflow(problem, suspects, reduction) & ~np.isnan(expected)
+        return np.where(legal, actual, expected), suspects.slack
+
+    def _by_overflow(self, problem: tp.budgets.Problem, suspects: tp.budgets.Suspects, reduction: str) -> Any:
+        """Where several updates name one element, some order of them may leave the output's range on the way."""
+        places, values = self.writes(*problem.operands, **problem.attributes)
+        data, kind, actual = problem.operands[0], problem.output, suspects.actual
+
+        def combined(part: Callable[[tp.Array], Any]) -> Any:
+            result = np.array(part(tp.convert(data, tp.FP64)))
+            _COMBINE[reduction].at(result.reshape(-1), places, part(tp.convert(values, tp.FP64)))
+            return result[suspects.index]
+
+        several = np.bincount(places, minlength=data.size).reshape(data.shape)[suspects.index] > 1
+        if reduction == "add":
+            up, down = combined(lambda x: x.clip(min=0)) > kind.max, combined(lambda x: x.clip(max=0)) < kind.min
+            reached = np.where(np.isnan(actual), up & down, np.isinf(actual) & np.where(actual > 0, up, down))
+            return several & reached & (actual != -suspects.expected)
+        overflows = combined(lambda x: np.abs(x).clip(min=1)) > kind.max
+        underflows = combined(lambda x: np.abs(x).clip(max=1)) < kind.smallest_normal
+        return several & overflows & (underflows | (np.isinf(actual) & (actual * suspects.expected > 0)))
 
 
 def _scatter(name: str, writes: Any, reduction_of: Callable[..., str], **fields: Any) -> tp.Spec:

@@ -14,6 +14,7 @@ from tileproof.scalars.stream import Stream
 
 _TRIALS = 16
 _OVERFLOW_TRIALS = 96
+_FEW_TERMS = 1.5
 _SAFETY = 4
 # A right kernel's functions may err by 3 ULP where numpy's err by 0.3 on average, and an average of trials is noisy.
 _WORKING_SAFETY = 24
@@ -115,6 +116,8 @@ class _Trials:
             for _ in range(_OVERFLOW_TRIALS):
                 partial = self.reference(*_each_float(self.operands, some_dropped))
                 up, down = up | (partial > self.compute.max), down | (partial < self.compute.min)
+            if self.fan_in() > _FEW_TERMS:  # the trials can miss a term of the other sign behind larger ones
+                return up | down, up | down
         return up, down
 
 

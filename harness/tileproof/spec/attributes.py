@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -58,8 +58,16 @@ def axes(default: int | tuple[int, ...] | None) -> Attribute:
 
 
 def axis(default: int) -> Attribute:
-    """One axis. It is received as `axes` gives it: a tuple of one, or of none for a scalar."""
-    return Attribute(default, lambda value, first: axes(default).check(whole_number(value), first))
+    """Like `axes`, for an operator that takes one. A tensor of no axes gives an empty tuple."""
+    several = axes(default)
+
+    def check(value: Any, x: Any) -> tuple[int, ...]:
+        found: tuple[int, ...] = several.check(value, x)
+        if len(found) != min(x.ndim, 1):
+            raise BadInput(f"takes one axis, not {value!r}")
+        return found
+
+    return replace(several, check=check)
 
 
 def number(default: float) -> Attribute:

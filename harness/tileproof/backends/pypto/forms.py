@@ -90,7 +90,8 @@ class Forms:
         direct = scalar.dtype in _FILL_TYPES and not _is_infinite_fp32(scalar)
         for kind in (scalar.dtype,) if direct else _FILL_TYPES:
             value = convert(scalar.value, kind)
-            if convert(value, scalar.dtype).tobytes() == scalar.value.tobytes() and self.can_cast(kind, scalar.dtype):
+            held = (value.item() == scalar.value.item() or value != value) and kind.is_float >= scalar.dtype.is_float
+            if held and self.can_cast(kind, scalar.dtype):
                 return self.cast(Expand(kind, shape, args=(Scalar(kind, scalar.shape, value),)), scalar.dtype)
         raise Unsupported(f"pypto.full can't make a {scalar.dtype} value that int32 and fp32 don't hold")
 

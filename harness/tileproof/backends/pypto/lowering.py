@@ -20,7 +20,8 @@ def lower(program: Program) -> Program:
 
 def _lower_stage(stage: Stage) -> Stage:
     if any(isinstance(node, Scan) and node.dtype.is_integer for node in stage.nodes):
-        stage = replace(stage, view=stage.extent)  # on integers, 0.2.0's cumsum loses a tail view's valid shape
+        # On integers, 0.2.0's cumsum loses a tail view's valid shape.
+        stage = replace(stage, view=stage.extent, trips=(1,) * len(stage.extent))
     forms = Forms(stage)
     lowered: dict[Node, Node] = {}
     for node in stage.nodes:
