@@ -8,7 +8,7 @@ run: .venv/.installed
 	$(BIN)/tileproof run
 
 test: lint
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 --dist worksteal
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
@@ -18,7 +18,7 @@ lint: .venv/.installed-dev
 
 conformance: .venv/.installed-dev
 	$(BIN)/pytest tests/test_webnn.py -q -s
-	$(BIN)/pytest tests -m conformance -q -s
+	$(BIN)/pytest tests -m conformance -n 2 --dist worksteal -q -rP
 	$(BIN)/python benchmarks/verdicts.py
 
 .venv/.installed: pyproject.toml constraints.txt

@@ -72,7 +72,7 @@ class _Trials:
     def sensitivity(self) -> Array:
         """The lesser change of two opposite moves: at a jump, only one of them crosses it."""
         there = self.moved(self.tame, 2 * self.compute.unit_roundoff)
-        back = [2 * x - y if _is_float(x) else x for x, y in zip(self.tame, there, strict=True)]
+        back = [np.asarray(2 * x - y) if _is_float(x) else x for x, y in zip(self.tame, there, strict=True)]
         return np.asarray(np.minimum(*(np.abs(self.reference(*side) - self.centre) for side in (there, back))))
 
     def either_side(self) -> Iterator[Array]:
@@ -113,11 +113,12 @@ class _Trials:
             return np.where((np.abs(x) > huge) & (self.stream.integers(0, 1, x.size).reshape(x.shape) == 1), 0, x)
 
         if any((np.abs(x) > huge).any() for x in self.operands if _is_float(x)):
+            terms = self.fan_in()
             for _ in range(_OVERFLOW_TRIALS):
                 partial = self.reference(*_each_float(self.operands, some_dropped))
-                up, down = up | (partial > self.compute.max), down | (partial < self.compute.min)
-            if self.fan_in() > _FEW_TERMS:  # the trials can miss a term of the other sign behind larger ones
-                return up | down, up | down
+                # A term that overflows by itself can hide one of the other sign from every trial.
+                hides = (terms > _FEW_TERMS) & np.isfinite(partial) & (np.abs(partial) > terms * self.compute.max)
+                up, down = up | hides | (partial > self.compute.max), down | hides | (partial < self.compute.min)
         return up, down
 
 
