@@ -155,6 +155,15 @@ def _product_error(r: Rounding, x: tp.Array, axis: Axes, keepdims: bool) -> Any:
     return tp.budgets.Bound(error, overflows, undefined=underflows & (growth >= r.compute.max))
 
 
+def _product(x: tp.Array, axis: Axes, keepdims: bool) -> Any:
+    plain = x.prod(axis, x.dtype, keepdims=keepdims)
+    if x.dtype.kind != "f":
+        return plain
+    # A long product can leave even fp64's range on its way.
+    size = np.exp2(np.log2(np.abs(x)).sum(axis, keepdims=keepdims))
+    return np.where(np.isfinite(plain) & (plain != 0), plain, np.copysign(1, x).prod(axis, keepdims=keepdims) * size)
+
+
 def _torch_prod(x: Any, axis: Axes, keepdims: bool) -> Any:
     wide = x.float() if x.is_floating_point() else x  # in 16 bits, torch would round every partial product
     for at in sorted(axis, reverse=True):
@@ -177,7 +186,7 @@ reduce_prod = _reduction(
     lambda x, n: tl.prod(x),
     _torch_prod,
     operands=[tp.Operand("x", data=tp.data.Data("", _factors))],
-    reference=lambda x, axis, keepdims: x.prod(axis, x.dtype, keepdims=keepdims),
+    reference=_product,
     budget=tp.budgets.Propagated(_product_error),
 )
 

@@ -126,9 +126,20 @@ def _samples(kind: tp.DType) -> Iterator[tp.Sample]:
     nearest: dict[str, Any] = {"mode": "nearest", "half_pixel_centers": True, **TILED}
     yield tp.sample(RAGGED, size=(74, 200), data=tp.data.SPECIAL, smoke=True, **nearest)
     yield tp.sample(RAGGED, size=(74, 50), rounding="webnn", **nearest)
+    yield tp.sample((126, 32), size=(11, 22), **nearest)
     yield tp.sample((0, 3, 4), size=(5, 6), mode="nearest")
 
 
+def _reads_an_edge(x: tp.Array, size: tp.Shape, half_pixel_centers: bool, **_: Any) -> bool | None:
+    """A scale that binary can't hold may then round to either side."""
+    for old, new in zip(x.shape[-2:], size, strict=True):
+        reads = (2 * np.arange(1, new) + half_pixel_centers) * old
+        if new and Fraction(old, new) != old / new and (reads % (2 * new) == 0).any():
+            return None
+    return False
+
+
+_ROUNDED_SCALE = "torch rounds the scale: from 126 rows to 11, row 5 reads 62, and 5.5 * 126 / 11 is 63"
 resize = tp.Spec(
     name="resize",
     operands=[tp.Operand("x")],
@@ -146,5 +157,9 @@ resize = tp.Spec(
     kernel=_resize_kernel,
     torch=_torch_resize,
     any_data=False,
+    expected_failures=[
+        tp.ExpectedFailure("resize-uint8-126x32-size=11,22-mode=nearest-half*", "torch", _ROUNDED_SCALE, "cpu"),
+        tp.ExpectedFailure("resize-*-mode=nearest*", "torch", _ROUNDED_SCALE, "cpu", _reads_an_edge),
+    ],
     samples=_samples,
 )

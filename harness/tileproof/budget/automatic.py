@@ -114,8 +114,9 @@ class _Trials:
 
         if any((np.abs(x) > huge).any() for x in self.operands if _is_float(x)):
             terms = self.fan_in()
-            for _ in range(_OVERFLOW_TRIALS):
-                partial = self.reference(*_each_float(self.operands, some_dropped))
+            one_sign = [lambda x: np.where(x > huge, 0, x), lambda x: np.where(x < -huge, 0, x)]
+            for dropping in [*one_sign, *[some_dropped] * _OVERFLOW_TRIALS]:
+                partial = self.reference(*_each_float(self.operands, dropping))
                 # A term that overflows by itself can hide one of the other sign from every trial.
                 hides = (terms > _FEW_TERMS) & np.isfinite(partial) & (np.abs(partial) > terms * self.compute.max)
                 up, down = up | hides | (partial > self.compute.max), down | hides | (partial < self.compute.min)

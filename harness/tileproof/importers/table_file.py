@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -32,7 +33,7 @@ def read_rows(path: Path) -> list[Row]:
     if path.stat().st_size > _MOST_BYTES:
         raise BadInput(f"{path}: a case table may have at most {_MOST_BYTES >> 20} MiB")
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        text = unicodedata.normalize("NFC", path.read_text(encoding="utf-8-sig"))
     except UnicodeDecodeError as error:
         line = error.object[: error.start].count(b"\n") + 1
         raise BadInput(f'{path}, line {line}: is not UTF-8 text; save it as "CSV UTF-8"') from None
