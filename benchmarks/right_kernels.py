@@ -71,7 +71,13 @@ def scatter_nd(data, indices, updates, reduction):
 
 
 # Where an operator has no entry, numpy runs its reference in working precision.
-NUMPY = {"exp": exp_through_exp2, "matmul": matmul, "softmax": softmax, "scatter_nd": scatter_nd}
+NUMPY = {
+    "exp": exp_through_exp2,
+    "matmul": matmul,
+    "reduce_prod": lambda x, axis, keepdims: x.prod(axis, x.dtype, keepdims=keepdims),
+    "scatter_nd": scatter_nd,
+    "softmax": softmax,
+}
 
 
 def plain_numpy(call):
