@@ -130,3 +130,8 @@ def test_pypto_cpu_leaves_no_litter(pypto_cpu, project):
 
 def test_index_constants_are_short():
     assert index_list(np.array([2, 1, *range(50), 49, 49, 49, 49])) == "[2, 1, *range(0, 50), *[49] * 4]"
+
+
+def test_a_store_steps_along_an_axis_that_its_value_lacks(pypto_cpu):
+    case = case_of("expand", tp.FP32, (37, 100), shape=(2, 37, 100), **TILED)
+    assert verdict_on(case, pypto_cpu.prepare(case.call, case.tiling))

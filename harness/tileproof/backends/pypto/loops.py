@@ -144,6 +144,8 @@ class LoopNest:
                 sizes, kind = listed(size for size, _, _ in cuts), pypto_type(node.dtype)
                 if isinstance(node.args[0], Scalar):
                     return self.call("fill", "full", sizes, _element(node.args[0]), kind, *_valid_shape(cuts))
+                if [cut[0] for cut in self.cuts_of(node.args[0].shape)] == [cut[0] for cut in cuts]:
+                    return args[0]
                 return self.call(node.label, "expand_clone", *args, sizes, *_valid_shape(cuts))
         raise Unsupported(f"PyPTO has no spelling for {type(node).__name__}")
 

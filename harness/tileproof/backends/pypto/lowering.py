@@ -26,11 +26,14 @@ def _lower_stage(stage: Stage) -> Stage:
     lowered: dict[Node, Node] = {}
     for node in stage.nodes:
         lowered[node] = _lower(forms, node, [lowered[arg] for arg in node.args])
+
+    def stored(node: Node) -> Node:
+        """An axis whose view is 1 needs no broadcast, but a store must still step along it."""
+        value = forms.expand(lowered[node], node.shape)
+        return value if value.shape == node.shape else Expand(value.dtype, node.shape, args=(value,))
+
     stores = (
-        replace(
-            store, value=forms.expand(lowered[store.value], store.value.shape), rows=store.rows and lowered[store.rows]
-        )
-        for store in stage.stores
+        replace(store, value=stored(store.value), rows=store.rows and lowered[store.rows]) for store in stage.stores
     )
     return replace(stage, stores=tuple(stores))
 
