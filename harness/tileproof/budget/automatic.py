@@ -38,8 +38,9 @@ class Automatic(Budget):
     def second_look(self, problem: Problem, suspects: Suspects) -> tuple[Array, Array] | None:
         if not problem.output.is_float:
             return None
-        trials, actual, expected = _Trials(problem), suspects.actual, suspects.expected
+        actual, expected = suspects.actual, suspects.expected
         if "sides" not in problem.memo:
+            trials = problem.memo["trials"] = _Trials(problem)
             problem.memo["sides"] = [*trials.either_side(), trials.in_working_precision(trials.operands)]
         for side in problem.memo["sides"]:
             value = side[suspects.index].reshape(-1)
@@ -47,7 +48,7 @@ class Automatic(Budget):
             expected = np.where(near | (actual == value) | (np.isnan(actual) & np.isnan(value)), actual, expected)
         if not np.isfinite(actual).all():
             if "overflows" not in problem.memo:
-                problem.memo["overflows"] = trials.overflows()
+                problem.memo["overflows"] = problem.memo["trials"].overflows()
             up, down = (mask[suspects.index].reshape(-1) for mask in problem.memo["overflows"])
             legal = np.where(np.isnan(actual), up & down, np.isinf(actual) & np.where(actual > 0, up, down))
             opposed = np.isnan(expected) | (np.isinf(expected) & (actual == -expected))

@@ -94,5 +94,4 @@ def _cast(forms: Forms, value: Node, kind: DType, to: DType, mode: Mode | None) 
         return narrowed(forms, value, to)
     if kind.kind == "unsigned":
         value = value_of(forms, value, kind, FP32 if to.is_float else INT32)
-        return forms.cast(value, storage(to), mode)
     return forms.cast(value, storage(to), mode)
