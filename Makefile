@@ -27,5 +27,5 @@ conformance: .venv/.installed-dev
 	touch $@
 
 .venv/.installed-dev: .venv/.installed
-	$(INSTALL) --editable '.[dev,pypto]'
+	$(INSTALL) --editable '.[dev,onnx,pypto]'
 	touch $@

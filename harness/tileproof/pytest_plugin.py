@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from tileproof.errors import TileproofError
+from tileproof.importers.targets import is_imported
 from tileproof.run.result import DID_NOT_RUN, WENT_WRONG, Platform, Result, exit_code, new_run_id
 from tileproof.run.settings import OPTIONS, Settings, add_options, load_settings
 
@@ -83,7 +84,7 @@ class CaseRun:
 
     def pytest_collect_file(self, file_path: Path, parent: pytest.Collector) -> CaseFile | None:
         named = parent.session.isinitpath(file_path)
-        if file_path.suffix.lower() in (".csv", ".tsv"):
+        if is_imported(file_path):
             wanted = named
         elif file_path.suffix == ".py" and b"tileproof" in file_path.read_bytes():
             from tileproof.spec.discovery import is_spec_file

@@ -6,10 +6,11 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from tileproof.errors import BadInput, Unsupported
 from tileproof.importers import cells
+from tileproof.importers.imported import Imported
 from tileproof.importers.table_file import Row, column_key, read_rows
 from tileproof.kernel.tracing import TensorType
 from tileproof.scalars.dtypes import FP64, DType, Shape, dtype, format_shape
@@ -41,20 +42,7 @@ FORMS = {
 _COMMENTS = {"caseindex", "index", "comment", "comments", "note", "notes", "remark", "description"}
 
 
-@dataclass(frozen=True)
-class TableRow:
-    """A row's case, or else why it has none. `remark` is something odd in a row that still runs."""
-
-    line: int
-    label: str
-    operator: str
-    case: Case | None = None
-    status: Literal["error", "unsupported", "skipped"] | None = None
-    reason: str = ""
-    remark: str = ""
-
-
-def read_table(path: Path, seed: int = 0) -> Iterator[TableRow]:
+def read_table(path: Path, seed: int = 0) -> Iterator[Imported]:
     labels: Counter[str] = Counter()
     for row in read_rows(path):
         reader = _RowReader(row, f"{path.name}, line {row.line}")
@@ -63,7 +51,9 @@ def read_table(path: Path, seed: int = 0) -> Iterator[TableRow]:
         label += f".{labels[label]}" * (labels[label] > 1)
         operation = reader.get("operation", str, "") or _operation_of(path)
         form = FORMS.get(operation.lower())
-        entry = TableRow(row.line, label, form.operator if form else re.sub(r"\W+", "_", operation.lower()))
+        entry = Imported(
+            f"{path.name}:{row.line}", label, form.operator if form else re.sub(r"\W+", "_", operation.lower())
+        )
         try:
             if reader.get("skip", cells.flag, False) or not reader.get("enable", cells.flag, True):
                 yield replace(entry, status="skipped", reason=f"{reader.where}: the table marks it as skipped")

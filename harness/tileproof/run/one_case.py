@@ -103,6 +103,8 @@ def judge_kernel(
 
 
 def _run(entry: Entry, case: Case, backend: Backend, settings: Settings, dump: Path | None) -> Result:
+    if entry.check:
+        entry.check()
     kernel = backend.prepare(case.call, case.tiling)
     inputs = case.draw_inputs()
     case.call.validate(inputs)

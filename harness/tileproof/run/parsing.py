@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -54,6 +54,16 @@ def parse_attribute(text: str) -> tuple[str, Any]:
         return name, ast.literal_eval(value)
     except (ValueError, SyntaxError):
         return name, value
+
+
+def parse_dims(texts: Iterable[str]) -> dict[str, int]:
+    sizes = {}
+    for text in (part for each in texts for part in each.split(",")):
+        name, _, size = (part.strip() for part in text.rpartition("="))
+        if not name or not re.fullmatch(r"\d{1,18}", size):
+            raise BadInput(f"--dim takes NAME=SIZE, not {text!r}")
+        sizes[name] = int(size)
+    return sizes
 
 
 def parse_keyword(expression: str) -> Callable[[str], bool]:

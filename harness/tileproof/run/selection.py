@@ -2,7 +2,7 @@
 
 import os
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -10,8 +10,9 @@ from typing import Any
 
 from tileproof.errors import BadInput, running_spec_code
 from tileproof.importers.case_table import read_table
+from tileproof.importers.targets import is_imported, is_model
 from tileproof.kernel.tiling import Tiling
-from tileproof.run.parsing import parse_attribute, parse_keyword, parse_operands, parse_shape
+from tileproof.run.parsing import parse_attribute, parse_dims, parse_keyword, parse_operands, parse_shape
 from tileproof.run.settings import DRAWING_OPTIONS, Drawing, command_line
 from tileproof.scalars.dtypes import DType, dtype
 from tileproof.spec.case import Case, make_case
@@ -20,12 +21,10 @@ from tileproof.spec.loading import catalogue, find_spec, specs_in_file
 from tileproof.spec.sample import Sample, SampleOperand, sample
 from tileproof.spec.spec import Spec
 
-TABLE_SUFFIXES = (".csv", ".tsv")
-
 
 @dataclass(frozen=True)
 class Origin:
-    """Enough to draw some cases again in another process: an installed operator, one in a file, or a table."""
+    """Enough to draw some cases again in another process: an installed operator, one in a file, or a whole file."""
 
     operator: str | None
     file: Path | None
@@ -69,6 +68,7 @@ class Entry:
     status: str = ""
     reason: str = ""
     remark: str = ""
+    check: Callable[[], None] | None = None
 
 
 def select(targets: Sequence[str], drawing: Drawing, keyword: str | None = None) -> list[Entry]:
@@ -109,25 +109,23 @@ def origins_of(target: str, drawing: Drawing) -> list[Origin]:
         inside = [
             file for file in sorted(path.rglob("*")) if not any(part[0] == "." for part in file.relative_to(path).parts)
         ]
-        files = [file for file in inside if file.is_file() and is_spec_file(file)] or [f for f in inside if is_table(f)]
+        files = [file for file in inside if file.is_file() and is_spec_file(file)] or list(filter(is_imported, inside))
         found = [origin for file in files for origin in origins_in_file(file, drawing)]
     elif not path.exists():
         raise BadInput(f"{target}: no such file or folder")
-    elif is_table(path) or path.suffix == ".py":
+    elif is_imported(path) or path.suffix == ".py":
         found = origins_in_file(path, drawing)
     else:
-        raise BadInput(f"{target}: a target is an operator, a spec file (.py), a case table (.csv) or a folder")
+        raise BadInput(
+            f"{target}: a target is an operator, a folder, or a .py, .csv, .tsv, .xlsx or .onnx file"
+        )
     if not found:
-        raise BadInput(f"{target}: holds no spec and no case table")
+        raise BadInput(f"{target}: holds no spec, case table or model")
     return found
 
 
-def is_table(path: Path) -> bool:
-    return path.suffix.lower() in TABLE_SUFFIXES and path.is_file()
-
-
 def origins_in_file(path: Path, drawing: Drawing) -> list[Origin]:
-    if is_table(path):
+    if is_imported(path):
         return [Origin(None, path, drawing)]
     return [Origin(spec.name, path, drawing) for spec in specs_in_file(path)]
 
@@ -149,7 +147,7 @@ def entries_or_none(origin: Origin) -> dict[str, Entry]:
 def entries_of(origin: Origin) -> dict[str, Entry]:
     kinds = [dtype(name) for names in origin.drawing.dtype for name in names.split(",")]
     entries: dict[str, Entry] = {}
-    for entry in (_from_spec if origin.operator else _from_table)(origin, kinds):
+    for entry in (_from_spec if origin.operator else _from_file)(origin, kinds):
         entries.setdefault(entry.id, entry)
     return entries
 
@@ -160,18 +158,24 @@ def _retiled(tiling: Tiling, drawing: Drawing) -> Tiling:
     return Tiling(*(parse_shape(text, -1) if text else None for text in (drawing.view, drawing.tile)))
 
 
-def _from_table(origin: Origin, kinds: list[DType]) -> Iterator[Entry]:
-    assert origin.file is not None
-    if origin.drawing.shape or origin.drawing.attr:
-        raise BadInput(f"{origin.file}: a table gives its own shapes and attributes; pick rows with -k")
-    for row in read_table(origin.file, origin.drawing.seed):
-        source = f"{origin.file.name}:{row.line}"
+def _from_file(origin: Origin, kinds: list[DType]) -> Iterator[Entry]:
+    file, drawing = origin.file, origin.drawing
+    assert file is not None
+    if drawing.shape or drawing.attr:
+        raise BadInput(f"{file}: gives its own shapes and attributes; pick cases with -k")
+    if is_model(file):
+        from tileproof.importers.onnx.model import read_model
+
+        rows = read_model(file, parse_dims(drawing.dim), drawing.seed)
+    else:
+        rows = read_table(file, drawing.seed)
+    for row in rows:
         if row.case is None:
             name = f"{row.operator}-{row.label}"
-            yield Entry(name, row.operator, origin, source=source, status=row.status or "error", reason=row.reason)
+            yield Entry(name, row.operator, origin, source=row.source, status=row.status or "error", reason=row.reason)
         elif not kinds or row.case.call.dtype in kinds:
-            case = replace(row.case, tiling=_retiled(row.case.tiling, origin.drawing))
-            yield Entry(case.id, row.operator, origin, case, source=source, remark=row.remark)
+            case = replace(row.case, tiling=_retiled(row.case.tiling, drawing))
+            yield Entry(case.id, row.operator, origin, case, source=row.source, remark=row.remark, check=row.check)
 
 
 def _from_spec(origin: Origin, kinds: list[DType]) -> list[Entry]:

@@ -55,6 +55,7 @@ class Drawing:
     attr: tuple[str, ...] = _option((), "NAME=VALUE", "set an attribute, such as axis=-1")
     tile: str | None = _option(None, "SHAPE", "the tile, such as 8x256; MxKxN for a matrix product")
     view: str | None = _option(None, "SHAPE", "the view: one step of the kernel's outer loops")
+    dim: tuple[str, ...] = _option((), "NAME=SIZE", "a symbolic size of an ONNX model, such as batch_size=2")
     seed: int = _option(0, "N", "the seed of the inputs (default 0)", _seed)
 
 
