@@ -27,7 +27,7 @@ class Project:
     def start(self, *words, program=(TILEPROOF,), double=None, **variables):
         environment = {**os.environ, "PYTHONDONTWRITEBYTECODE": "1", **variables}
         if double:
-            environment["PYTHONPATH"] = str(DOUBLES / double)
+            environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(DOUBLES / double), os.getenv("PYTHONPATH")]))
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         return subprocess.Popen([*program, *map(str, words)], cwd=self.root, env=environment, **pipes)
 
