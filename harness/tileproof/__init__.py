@@ -4,14 +4,18 @@ Each is imported at first use, so that `tileproof --help` and pytest start quick
 """
 
 import importlib
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from tileproof.backends.own import workspace
     from tileproof.budget import public as budgets
     from tileproof.errors import BackendUnavailable, BadInput, KernelError, TileproofError, TilingError, Unsupported
     from tileproof.kernel import language as tl
     from tileproof.kernel.tracing import TensorType
+    from tileproof.report.history import load_results
     from tileproof.run.api import assert_matches, compare, execute, judge, reference
+    from tileproof.run.kernel_check import assert_kernel
     from tileproof.scalars.dtypes import (
         BF16,
         BOOL,
@@ -48,6 +52,9 @@ if TYPE_CHECKING:
     from tileproof.scalars.tensors import import_torch, on_torch, torch_dtype
     from tileproof.spec import attributes, data, suites
     from tileproof.spec.elementwise import broadcast, elementwise
+    from tileproof.spec.loading import with_kernel
+    from tileproof.spec.named_sizes import indices, operator, tensor
+    from tileproof.spec.own_kernel import adapter
     from tileproof.spec.sample import Sample, sample
     from tileproof.spec.spec import ExpectedFailure, Operand, Spec
     from tileproof.verdict.verdict import Verdict
@@ -72,8 +79,14 @@ _HOMES = (
     "spec.sample",
     "spec.spec",
     "spec.elementwise",
+    "spec.own_kernel",
+    "spec.named_sizes",
+    "spec.loading",
+    "backends.own",
     "verdict.verdict",
     "run.api",
+    "run.kernel_check",
+    "report.history",
 )
 
 __all__ = [
@@ -113,6 +126,8 @@ __all__ = [
     "Unsupported",
     "ValueRange",
     "Verdict",
+    "adapter",
+    "assert_kernel",
     "assert_matches",
     "attributes",
     "bit_mask",
@@ -128,15 +143,21 @@ __all__ = [
     "elementwise",
     "execute",
     "import_torch",
+    "indices",
     "judge",
+    "load_results",
     "mul_and_carry_shift",
     "on_torch",
+    "operator",
     "reference",
     "sample",
     "suites",
+    "tensor",
     "tl",
     "torch_dtype",
     "ulp",
+    "with_kernel",
+    "workspace",
 ]
 
 
@@ -145,7 +166,8 @@ def __getattr__(name: str) -> Any:
         globals()[name] = importlib.import_module(f"tileproof.{_MODULES[name]}")
     elif name in __all__:
         homes = (importlib.import_module(f"tileproof.{home}") for home in _HOMES)
-        globals()[name] = next(vars(home)[name] for home in homes if name in vars(home))
+        found = (vars(home)[name] for home in homes if name in vars(home))
+        globals()[name] = next(each for each in found if not isinstance(each, ModuleType))
     else:
         raise AttributeError(f"module 'tileproof' has no attribute {name!r}")
     return globals()[name]

@@ -55,7 +55,12 @@ def running_spec_code(what: str) -> Iterator[None]:
     except (TileproofError, MemoryError):
         raise
     except Exception as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        theirs = [frame for frame in frames if not frame.filename.startswith(_NOT_A_SPEC)]
-        where = f" at {theirs[-1].filename}, line {theirs[-1].lineno}" if theirs else ""
-        raise BadInput(f"{what} raised {first_line(error)}{where}") from error
+        wants_torch = "numpy.ndarray" in str(error)
+        hint = "; a reference gets numpy arrays, unless it is wrapped in tp.on_torch" * wants_torch
+        raise BadInput(f"{what} raised {first_line(error)}{place_in_user_code(error)}{hint}") from error
+
+
+def place_in_user_code(error: BaseException) -> str:
+    frames = traceback.extract_tb(error.__traceback__)
+    theirs = [frame for frame in frames if not frame.filename.startswith(_NOT_A_SPEC)]
+    return f" at {theirs[-1].filename}, line {theirs[-1].lineno}" if theirs else ""

@@ -37,7 +37,11 @@ class Backend(ABC):
 
     def program(self, call: Call, tiling: Tiling) -> Program | None:
         """The tile program that runs, if one does."""
-        return call.program(self.soc, tiling)
+        return None if call.spec.own_kernel else call.program(self.soc, tiling)
+
+    def measure(self, call: Call, tiling: Tiling, kernel: Kernel, inputs: Sequence[Array]) -> dict[str, float]:
+        """`kernel_seconds` or `modelled_cycles`, where the back end can tell."""
+        return {}
 
     def versions(self) -> dict[str, str]:
         """Versions that the installed packages don't tell."""

@@ -1,15 +1,16 @@
 """Opening a back end by name."""
 
+import re
+from collections.abc import Collection
 from functools import cache
 from pathlib import Path
 
 from tileproof.backends.base import Backend
-from tileproof.backends.pypto.card import PyptoCard
-from tileproof.backends.pypto.cpu import PyptoCpu
+from tileproof.backends.devices import device_count
 from tileproof.backends.sim.backend import Simulator
-from tileproof.backends.torch_operator import TorchOperator
 from tileproof.errors import BadInput
 from tileproof.kernel.soc import find_soc
+from tileproof.spec.own_kernel import OwnKernel
 
 BACKENDS = ("sim", "pypto-cpu", "pypto", "torch")
 
@@ -23,6 +24,28 @@ def default_backend() -> str:
     return "pypto" if card_present() else "sim"
 
 
+def backend_for(kernels: Collection[OwnKernel | None]) -> str:
+    """The default for cases with these kernels, where None is a generated one."""
+    own = [kernel.on_pypto for kernel in kernels if kernel]
+    if not own:
+        return default_backend()
+    return "torch" if not any(own) else "pypto" if card_present() else "pypto-cpu"
+
+
+def devices_for(backend: str | None, device: str | None) -> list[str | None]:
+    """The cards that `--device` names, or all that are visible; [None] for the CPU."""
+    on_cards = backend == "pypto" or (backend == "torch" and (device or card_present()))
+    asked = re.fullmatch(r"(npu|cuda)?:?((?:\d{1,3}(?:-\d{1,3})?,?)*)", (device or "").lower().replace(" ", ""))
+    if not on_cards or not asked or (backend == "pypto" and asked[1] == "cuda"):
+        return [None if device == "cpu" and backend != "pypto" else device]
+    kind = asked[1] or "npu"
+    spans = [(int(first), int(last or first)) for first, last in re.findall(r"(\d+)(?:-(\d+))?", asked[2])]
+    if any(last < first for first, last in spans):
+        raise BadInput(f"the range in --device {device} must rise")
+    numbers = [n for first, last in spans for n in range(first, last + 1)] or range(device_count(kind) or 1)
+    return [f"{kind}:{number}" for number in dict.fromkeys(numbers)]
+
+
 @cache
 def open_backend(name: str | None = None, device: str | None = None, soc: str | None = None) -> Backend:
     """The back end, ready to run; BackendUnavailable if it can't be. There is no fallback."""
@@ -31,9 +54,17 @@ def open_backend(name: str | None = None, device: str | None = None, soc: str | 
     if name not in BACKENDS:
         raise BadInput(f"unknown back end {name!r}; the back ends are {', '.join(BACKENDS)}")
     if name == "pypto":
+        from tileproof.backends.pypto.card import PyptoCard
+
         return PyptoCard(device or "npu", chip)
     if name == "torch":
+        from tileproof.backends.torch_operator import TorchOperator
+
         return TorchOperator(device or ("npu" if card_present() else "cpu"), chip)
     if device not in (None, "cpu"):
         raise BadInput(f"{name} runs on the CPU alone, not on {device!r}; for a card use the pypto back end")
-    return Simulator(chip) if name == "sim" else PyptoCpu(chip)
+    if name == "sim":
+        return Simulator(chip)
+    from tileproof.backends.pypto.cpu import PyptoCpu
+
+    return PyptoCpu(chip)

@@ -6,8 +6,9 @@ from typing import Any
 
 from tileproof.backends.base import Backend, Kernel
 from tileproof.backends.devices import Device
-from tileproof.backends.poison import poison_bits
-from tileproof.errors import KernelError, Unsupported, first_line
+from tileproof.backends.own import own_launcher
+from tileproof.backends.poison import FIRST_POISON
+from tileproof.errors import Unsupported, first_line
 from tileproof.kernel.soc import Soc
 from tileproof.kernel.tiling import Tiling
 from tileproof.scalars.dtypes import Array
@@ -24,7 +25,10 @@ class TorchOperator(Backend):
 
     @property
     def description(self) -> str:
-        return f"torch's own operators on {self._device.model}"
+        return f"torch on {self._device.model}"
+
+    def measure(self, call: Call, tiling: Tiling, kernel: Kernel, inputs: Sequence[Array]) -> dict[str, float]:
+        return {"kernel_seconds": self._device.time(lambda: kernel(inputs, FIRST_POISON))}
 
     def versions(self) -> dict[str, str]:
         return self._device.versions
@@ -34,16 +38,18 @@ class TorchOperator(Backend):
 
     def prepare(self, call: Call, tiling: Tiling) -> Kernel:
         form, device = call.spec.torch, self._device
+        if own := call.spec.own_kernel:
+            if own.on_pypto:
+                raise Unsupported(f"{own.name} is a PyPTO kernel; use --backend pypto or pypto-cpu")
+            return own_launcher(own, call, tiling, device)
         if form is None:
             raise Unsupported(f"the spec of {call.spec.name} has no torch form")
         device.check_types(call)
-        for tensor in (*call.inputs, *call.outputs):
-            if tensor.dtype.torch is None:
-                raise Unsupported(f"torch has no type for {tensor.dtype}")
 
         def kernel(inputs: Sequence[Array], poison: int) -> list[Array]:
+            device.check_values(inputs)
             tensors = [device.upload(array) for array in inputs]
-            self._poison_free_memory(call, poison)
+            device.poison_free_memory(call.outputs, poison)
             try:
                 with device.running():
                     returned = form(*torch_arguments(call, tensors, device.name), **call.attributes)
@@ -52,22 +58,10 @@ class TorchOperator(Backend):
                     raise Unsupported(f"torch has no such kernel ({first_line(error)})") from None
                 raise
             results = returned if isinstance(returned, tuple) else (returned,)
-            for result in results:
-                if result.device.type != device.kind:
-                    raise KernelError(f"the result is on {result.device}, so it was not made on {device.name}")
             device.read_back(tensors, inputs)
-            return [to_numpy(result) for result in results]
+            return [to_numpy(device.made_here(result)) for result in results]
 
         return kernel
-
-    def _poison_free_memory(self, call: Call, poison: int) -> None:
-        """torch allocates its own results, from the blocks that were freed last: so free poisoned ones."""
-        torch = self._device.torch
-        blocks: list[Any] = []
-        for output in call.outputs:
-            bits = output.dtype.bits
-            signed = (poison_bits(output.dtype, poison) + (1 << bits - 1)) % (1 << bits) - (1 << bits - 1)
-            blocks.append(torch.full(output.shape, signed, dtype=getattr(torch, f"int{bits}"), device=self.device))
 
 
 def torch_arguments(call: Call, tensors: Sequence[Any], device: str) -> list[Any]:

@@ -52,7 +52,7 @@ def _try(backend: str, device: str | None) -> tuple[str, str]:
     settings = Settings(Drawing(dtype=("fp32",), shape=("37x100",)), backend=backend, device=device, jobs=1)
     with Runner(settings) as runner:
         try:
-            where = runner.platform()
+            where = runner.open()
         except TileproofError as error:
             return "can't run", str(error)
         result = runner.run(select(["add"], settings.drawing)[0])

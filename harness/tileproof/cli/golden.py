@@ -8,12 +8,13 @@ from typing import Any
 
 from rich.filesize import decimal
 
-from tileproof.errors import BadInput
+from tileproof.errors import BadInput, TileproofError
 from tileproof.golden.store import Store
 from tileproof.report.terminal import with_progress
 from tileproof.run import goldens
-from tileproof.run.one_case import regen_command, without_running
-from tileproof.run.selection import Entry, origins_of, select
+from tileproof.run.entries import Entry
+from tileproof.run.one_case import regen_command
+from tileproof.run.selection import origins_of, select
 from tileproof.run.settings import Settings, load_settings
 from tileproof.run.workers import Worker, Workers, default_jobs, describe_error
 
@@ -56,7 +57,8 @@ def check(arguments: Namespace) -> int:
 
 def prune(arguments: Namespace) -> int:
     settings = load_settings(vars(arguments))
-    store, drawing = Store(settings.golden), replace(settings.drawing, suite="full")
+    suite = "nightly" if settings.drawing.suite == "nightly" else "full"
+    store, drawing = Store(settings.golden), replace(settings.drawing, suite=suite)
     if not store.root.is_dir():
         raise BadInput(f"{store.root}: there is no golden store here")
     if arguments.keyword:
@@ -84,8 +86,10 @@ def _selected(arguments: Namespace) -> tuple[Settings, list[Entry], list[Entry]]
     """The settings, the entries that have a golden, and the rows that are in error."""
     settings = load_settings(vars(arguments))
     entries, failures = [], []
-    for entry in select(arguments.targets or settings.targets, settings.drawing, arguments.keyword):
-        if settled := without_running(entry, settings):
+    if settings.drawing.random_count:
+        print(f"note: the random cases are those of --random-seed {settings.drawing.random_seed}")
+    for entry in select(settings.targets, settings.drawing, settings.keyword, settings.project_targets):
+        if settled := entry.without_running(settings):
             print(f"{entry.id}: {settled.status}: {settled.reason}")
             failures += [entry] * (settled.status == "error")
         else:
@@ -101,9 +105,13 @@ def _in_workers(
     """Each entry with its answer. One that raises is reported, and added to `failures`."""
 
     def ask(worker: Worker, entry: Entry) -> tuple[Entry, Any]:
-        future = worker.submit(job, entry.origin, entry.id, settings, timeout=settings.timeout)
-        return entry, future.exception() or future.result()
+        try:
+            return entry, worker.call(job, entry.origin, entry.id, settings, timeout=settings.timeout)
+        except (TileproofError, OSError, MemoryError) as error:
+            return entry, error
 
+    if not entries:
+        return
     with Workers(settings.jobs or default_jobs()) as workers:
         for entry, answer in with_progress(workers.map(ask, entries), len(entries), "goldens"):
             if isinstance(answer, Exception):

@@ -17,7 +17,7 @@ def kernel(arguments: Namespace) -> int:
     if len(arguments.targets) != 1:
         raise BadInput("kernel takes one target, such as: tileproof kernel softmax --dtype fp16 --shape 37x100")
     settings = load_settings(vars(arguments))
-    entry = select(arguments.targets, settings.drawing, arguments.keyword)[0]
+    entry = select(arguments.targets, settings.drawing, settings.keyword, settings.project_targets)[0]
     if entry.case is None:
         raise BadInput(entry.reason)
     soc = find_soc(settings.soc) if settings.soc else DEFAULT_SOC

@@ -7,9 +7,10 @@ from typing import Any
 
 from tileproof.errors import BadInput, TileproofError
 from tileproof.report.terminal import print_table, with_progress
+from tileproof.run.entries import Origin
 from tileproof.run.mutation.campaign import Mutant
-from tileproof.run.one_case import criteria_of, without_running
-from tileproof.run.selection import Origin, select
+from tileproof.run.one_case import criteria_of
+from tileproof.run.selection import select
 from tileproof.run.settings import load_settings
 from tileproof.run.workers import Worker, Workers, default_jobs, describe_error
 from tileproof.verdict.verdict import OUR_STANDARD
@@ -21,16 +22,16 @@ def mutate(arguments: Namespace) -> int:
     settings = replace(settings, standard=None, also=settings.also or ("all",))
     standards = (OUR_STANDARD, *criteria_of(settings).also)
     groups: dict[tuple[Origin, str, str], list[str]] = {}
-    for entry in select(arguments.targets or settings.targets, settings.drawing, arguments.keyword):
-        if entry.case and not without_running(entry, settings):
+    for entry in select(settings.targets, settings.drawing, settings.keyword, settings.project_targets):
+        if entry.case and not entry.case.call.spec.own_kernel and not entry.without_running(settings):
             groups.setdefault((entry.origin, entry.operator, entry.case.call.dtype.name), []).append(entry.id)
     print(f"tileproof: planting faults on the simulator, against {sum(map(len, groups.values()))} cases", flush=True)
 
     def ask(worker: Worker, key: tuple[Origin, str, str]) -> Any:
-        future = worker.submit("mutate", key[0], groups[key], settings)
-        if error := future.exception():
-            raise TileproofError(f"{key[1]} {key[2]}: {describe_error(error)}")
-        return future.result()
+        try:
+            return worker.call("mutate", key[0], groups[key], settings)
+        except (TileproofError, MemoryError) as error:
+            raise TileproofError(f"{key[1]} {key[2]}: {describe_error(error)}") from None
 
     with Workers(settings.jobs or default_jobs()) as workers:
         found = [mutant for some in with_progress(workers.map(ask, groups), len(groups), "kernels") for mutant in some]

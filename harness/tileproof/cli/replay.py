@@ -9,11 +9,13 @@ from pathlib import Path
 from tileproof.errors import BadInput
 from tileproof.kernel.soc import find_soc
 from tileproof.report.history import find_result
+from tileproof.run.entries import Entry, Origin, entries_of
 from tileproof.run.result import WENT_WRONG, Result, exit_code
 from tileproof.run.runner import Runner
-from tileproof.run.selection import Entry, Origin, entries_of, select
+from tileproof.run.selection import select
 from tileproof.run.settings import REPLAYED_OPTIONS, Settings, load_settings
 from tileproof.run.shrinking import Smaller, shrink
+from tileproof.scalars.dtypes import format_shape
 from tileproof.spec.loading import catalogue
 
 
@@ -21,6 +23,8 @@ def replay(arguments: Namespace) -> int:
     given = vars(arguments)
     settings = load_settings(given)
     row = find_result(settings.report, arguments.case_id, arguments.run)
+    if row and not row["recipe"]:
+        raise BadInput(f"{arguments.case_id} is a row that gives no case, so there is nothing to replay")
     if row:
         recorded = json.loads(row["recipe"])
         options = {name: value for name, value in recorded["settings"].items() if name in REPLAYED_OPTIONS}
@@ -33,8 +37,8 @@ def replay(arguments: Namespace) -> int:
         print(f"in run {row['run_id']} on {row['backend']}: {row['status']}")
     else:
         entry = _from_the_suites(arguments.case_id, settings)
-    with Runner(replace(settings, jobs=1, frozen=False)) as runner:
-        print(f"tileproof: {runner.platform()}")
+    with Runner(replace(settings, jobs=1, frozen=False, known_failures=None, time_limit=None)) as runner:
+        print(f"tileproof: {runner.open([entry])}", flush=True)
         result = runner.run(entry, dump=arguments.dump)
         _show(result)
         if arguments.dump and arguments.dump.is_dir():
@@ -62,7 +66,7 @@ def _show(result: Result) -> None:
 
 def _shrink(runner: Runner, entry: Entry, first: Result, script: Path | None) -> None:
     assert entry.case is not None
-    platform, failures = runner.platform(), {}
+    platform, failures = runner.open(), {}
 
     def still_fails(candidate: Smaller) -> bool:
         failures[candidate] = runner.run(entry, candidate)
@@ -71,9 +75,14 @@ def _shrink(runner: Runner, entry: Entry, first: Result, script: Path | None) ->
         return failures[candidate].status == first.status and same_error
 
     print("\nshrinking...", flush=True)
-    smallest = shrink(entry.case, None if platform.backend == "torch" else find_soc(platform.soc), still_fails)
+    own = entry.case.call.spec.own_kernel
+    smallest = shrink(entry.case, None if own or platform.backend == "torch" else find_soc(platform.soc), still_fails)
     result = failures.get(smallest, first)
     _show(result)
+    if own:
+        shapes = ",".join(format_shape(tensor.shape) for tensor in smallest.of(entry.case).call.inputs)
+        print(f"\nafter {len(failures)} attempts, the smallest inputs on which {own.name} fails are {shapes}")
+        return
     script = script or Path(f"repro_{entry.operator}.py")
     text = runner.call("write_bug_report", entry.origin, entry.id, runner.settings, smallest, result.detail)
     # A script may have been edited since it was written, so a new one never replaces it.

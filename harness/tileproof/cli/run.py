@@ -1,35 +1,76 @@
 """`tileproof run`."""
 
+import signal
 import sys
 import time
 from argparse import Namespace
+from dataclasses import replace
 from datetime import UTC, datetime
 
+from tileproof.errors import TileproofError
+from tileproof.report.journal import Journal
+from tileproof.report.recall import recall
+from tileproof.report.record import Run
 from tileproof.run.result import exit_code, new_run_id
 from tileproof.run.runner import Runner
-from tileproof.run.settings import load_settings
+from tileproof.run.settings import recorded
 
 
 def run(arguments: Namespace) -> int:
-    settings, started, start = load_settings(vars(arguments)), datetime.now(UTC), time.perf_counter()
-    run_id = new_run_id()
+    started, start, recalled = datetime.now(UTC), time.perf_counter(), recall(vars(arguments))
+    settings, arrived = recalled.settings, dict(recalled.done)
+    if recalled.only == []:
+        print("tileproof: no case went wrong in the last run")
+        return 0
+    run_id = recalled.resumed.id if recalled.resumed else new_run_id()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # which is how CI cancels a job
     with Runner(settings, run_id) as runner:
         # These load while the first worker starts.
-        from tileproof.report.table import Run, write_report
-        from tileproof.report.terminal import print_summary, tally, with_progress
-        from tileproof.run.selection import select
+        from tileproof.report.history import find_run
+        from tileproof.report.publish import PAGE, conclude
+        from tileproof.report.terminal import print_changes, print_summary, with_progress
+        from tileproof.run.selection import digest, narrowed, select
 
-        entries = select(arguments.targets or settings.targets, settings.drawing, arguments.keyword)
-        platform = runner.platform()
-        settings.report.mkdir(parents=True, exist_ok=True)
+        if settings.baseline:
+            find_run(settings.report, settings.baseline)
+        every = select(settings.targets, settings.drawing, settings.keyword, settings.project_targets)
+        entries = narrowed(every, settings.shard, recalled.only)
+        platform = runner.open(every)
+        options = recorded(settings) | ({"cases_in_all_shards": len(every)} if settings.shard else {})
+        record = Run(run_id, started, platform, options, len(entries), digest(every), recalled.only)
+        recalled.check(record.digest, platform)
+        record = recalled.resumed or record
         print(f"tileproof: {platform}; {len(entries)} case{'s' * (len(entries) != 1)}", flush=True)
-        for remark in filter(None, (entry.remark for entry in entries)):
+        remarks = [f"resuming run {run_id}, which has {len(arrived)} results"] * bool(recalled.resumed)
+        remarks += [f"the random cases are those of --random-seed {settings.drawing.random_seed}"] * bool(
+            settings.drawing.random_count
+        )
+        for remark in dict.fromkeys(filter(None, [*remarks, *(entry.remark for entry in every)])):
             print(f"note: {remark}", flush=True)
-        arrived = {result.case_id: result for result in with_progress(runner.run_all(entries), len(entries), "cases")}
-    results = [arrived[entry.id] for entry in entries]
-    print_summary(results)
-    folder = write_report(Run(run_id, platform, settings, started), results)
-    print(f"\n{tally(results)} on {platform.backend} in {time.perf_counter() - start:.1f} s; report: {folder}")
+        pending = [entry for entry in entries if entry.id not in arrived]
+        stopped: BaseException | None = None
+        with Journal(settings.report, record) as journal:
+            try:
+                for result in with_progress(runner.run_all(pending), len(pending), "cases"):
+                    journal.add([result])
+                    arrived[result.case_id] = result
+            except (KeyboardInterrupt, TileproofError) as error:
+                stopped = error
+            runner.stop()
+            results = [arrived[entry.id] for entry in entries if entry.id in arrived]
+            unfinished = "" if stopped is None else str(stopped) or "it was interrupted"
+            record = replace(record, notes=tuple(runner.notes), unfinished=unfinished)
+            print_summary(results)
+            summary = conclude(record, results, settings.report, settings.baseline)
+    if summary.baseline or summary.notes:
+        print_changes(summary, shown=0)
+    seconds = time.perf_counter() - start
+    print(f"\n{summary.tally} on {platform.backend} in {seconds:.1f} s; report: {journal.folder / PAGE}")
+    if stopped:
+        print("tileproof: finish it with: tileproof run --resume", file=sys.stderr)
+        raise stopped
+    if settings.shard and not entries:
+        return 0
     if exit_code(results) == 2:
         print("tileproof: no case ran", file=sys.stderr)
     return exit_code(results)

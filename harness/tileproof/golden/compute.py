@@ -38,6 +38,8 @@ def compute_golden(call: Call, inputs: Sequence[Array], budgeted: bool = True) -
             results = returned if isinstance(returned, tuple) else (returned,)
             if len(results) != len(shapes):
                 raise BadInput(f"{spec.name}'s reference returns {len(results)} tensors, not {len(shapes)}")
+            if spec.valid:
+                results = tuple(call.only_valid(operands, list(map(_as_array, results))))
             blocks = []
             for at, (result, shape, output) in enumerate(zip(results, shapes, call.outputs, strict=True)):
                 values = _checked(call, result, TensorType(shape, output.dtype))

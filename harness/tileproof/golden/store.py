@@ -4,7 +4,6 @@ The manifest is renamed into place last, so a reader sees the old golden or the 
 """
 
 import re
-import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -12,13 +11,14 @@ from datetime import UTC, datetime
 from functools import cache
 from importlib import metadata
 from pathlib import Path
-from typing import Any, BinaryIO, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import xxhash
 from filelock import FileLock, Timeout
 from pydantic import BaseModel, ValidationError
 
 from tileproof.errors import BadInput, GoldenError
+from tileproof.files import replacing
 from tileproof.golden.compute import Block, compute_golden, joined
 from tileproof.golden.fingerprint import fingerprint
 from tileproof.golden.manifest import map_tensors, read_manifest, write_tensors
@@ -109,10 +109,10 @@ class Store:
         )
         path = self.manifest_path(case)
         path.parent.mkdir(parents=True, exist_ok=True)
-        with _replacing(provenance.data_path(path)) as file:
+        with replacing(provenance.data_path(path)) as file:
             manifest = write_tensors(file, tensors)
         manifest.tileproof = provenance.model_dump()
-        with _replacing(path) as file:
+        with replacing(path) as file:
             file.write(manifest.to_bytes())
         return provenance.data_path(path).stat().st_size
 
@@ -191,7 +191,7 @@ def _checksums(tensors: Mapping[str, Array]) -> dict[str, str]:
 
 @cache
 def _golden_code(spec: Spec) -> str:
-    return fingerprint(spec.reference, spec.budget)
+    return fingerprint(spec.reference, spec.budget, *filter(None, [spec.valid]))
 
 
 @cache
@@ -210,14 +210,3 @@ def _drawing_code() -> str:
 @cache
 def _versions() -> dict[str, str]:
     return {name: metadata.version(name) for name in ("tileproof", "numpy", "torch")}
-
-
-@contextmanager
-def _replacing(path: Path) -> Iterator[BinaryIO]:
-    partial = path.with_name(f"{uuid.uuid4().hex}.partial")
-    try:
-        with partial.open("wb") as file:
-            yield file
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)

@@ -1,39 +1,31 @@
-"""A run's results as a pandas table, and its files."""
+"""A run's results as a pandas table, and as Parquet."""
 
+import json
 from collections.abc import Sequence
-from dataclasses import dataclass
-from datetime import datetime
-from pathlib import Path
-from typing import TYPE_CHECKING
+from dataclasses import replace
+from typing import Any, BinaryIO
 
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from tileproof.report.record import SCHEMA_VERSION, Run
 from tileproof.run.result import Platform, Result
-from tileproof.run.settings import Settings
+from tileproof.verdict.measure import METRICS
 
-if TYPE_CHECKING:
-    import pandas as pd
-
-SCHEMA_VERSION = 1
-_VERSIONED = ("tileproof", "python", "numpy", "torch", "torch_npu", "pypto", "cann")
-
-
-@dataclass(frozen=True)
-class Run:
-    id: str
-    platform: Platform
-    settings: Settings
-    started: datetime
+PARQUET = "results.parquet"
+VERSIONED = ("tileproof", "python", "numpy", "torch", "torch_npu", "pypto", "cann")
+TIMINGS = ("kernel_seconds", "modelled_cycles")
+METADATA_KEY = b"tileproof"
+_COUNTS = ("elements", "wrong_elements")
 
 
-def results_table(run: Run, results: Sequence[Result]) -> "pd.DataFrame":
-    import pandas as pd
+def results_table(run: Run, results: Sequence[Result]) -> pd.DataFrame:
+    def text(name: str) -> Any:
+        return pd.array([getattr(result, name) for result in results], dtype=str)
 
-    from tileproof.verdict.measure import METRICS
-
-    def text(name: str) -> list[str]:
-        return [getattr(result, name) for result in results]
-
-    def figures(name: str, kind: str) -> "pd.Series[float]":
-        return pd.Series([result.metrics.get(name) for result in results], dtype=kind)
+    def figures(name: str, kind: Any) -> Any:
+        return pd.array([result.metrics.get(name) for result in results], dtype=kind)
 
     platform = run.platform
     standards = dict.fromkeys(name for result in results for name in result.standards)
@@ -42,34 +34,61 @@ def results_table(run: Run, results: Sequence[Result]) -> "pd.DataFrame":
             **{name: text(name) for name in ("case_id", "op", "dtype")},
             "backend": platform.backend,
             **{name: text(name) for name in ("status", "reason")},
-            **{name: figures(name, "Int64") for name in ("elements", "wrong_elements")},
+            **{name: figures(name, "Int64") for name in _COUNTS},
             **{name: figures(name, "float64") for name in METRICS},
             **{name: text(name) for name in ("cause", "accepted")},
-            "standard": run.settings.standard or "tileproof",
+            "standard": run.option("standard", "tileproof"),
             **{
-                f"passes_{name}": pd.Series([r.standards.get(name) for r in results], dtype="boolean")
+                f"passes_{name}": pd.array([r.standards.get(name) for r in results], dtype="boolean")
                 for name in standards
             },
-            **{name: text(name) for name in ("seconds", "golden", "source", "detail", "recipe")},
-            "device": platform.device,
+            "seconds": pd.array([result.seconds for result in results], dtype="float64"),
+            **{name: figures(name, "float64") for name in TIMINGS},
+            **{name: text(name) for name in ("golden", "source", "detail", "recipe", "evidence", "device")},
             "soc": platform.soc,
             "run_id": run.id,
             "started": pd.Timestamp(run.started),
-            "seed": run.settings.drawing.seed,
-            **{f"{name}_version": platform.versions.get(name, "") for name in _VERSIONED},
+            "seed": run.option("seed", 0),
+            **{f"{name}_version": platform.versions.get(name, "") for name in VERSIONED},
             "schema_version": SCHEMA_VERSION,
         }
     )
 
 
-def write_report(run: Run, results: Sequence[Result]) -> Path:
-    """Writes `results.csv` and `results.parquet` in a new folder, which appears only when both are whole."""
-    table, folder = results_table(run, results), run.settings.report / run.id
-    unfinished = folder.with_name(f".{run.id}.partial")
-    unfinished.mkdir(parents=True)
-    table.to_parquet(unfinished / "results.parquet", index=False)
-    for name in ("case_id", "op", "reason", "source", "detail"):
-        # A spreadsheet would run such a cell as a formula.
-        table[name] = table[name].str.replace(r"^([=+\-@\t\r])", r"'\1", regex=True)
-    table.to_csv(unfinished / "results.csv", index=False)
-    return unfinished.rename(folder)
+def results_of(table: pd.DataFrame) -> list[Result]:
+    """The inverse of `results_table`."""
+    results = []
+    for row in table.to_dict("records"):
+        known = {str(name): value for name, value in row.items() if not pd.isna(value)}
+        metrics = {name: known[name] for name in (*_COUNTS, *METRICS, *TIMINGS) if name in known}
+        standards = {str(n)[7:]: known.get(str(n)) for n in row if str(n).startswith("passes_")}
+        plain = {name: known[name] for name in Result.__dataclass_fields__ if name in known}
+        results.append(Result(**plain, metrics=metrics, standards=standards))
+    return results
+
+
+def completed(table: pd.DataFrame) -> pd.DataFrame:
+    """With the columns that were added after the table was written."""
+    empty: dict[str, Any] = {"evidence": "", **dict.fromkeys(TIMINGS, float("nan"))}
+    return table.assign(**{name: value for name, value in empty.items() if name not in table})
+
+
+def run_of(table: pd.DataFrame) -> Run:
+    """For a file without metadata, whose rows are all that there is."""
+    row = table.iloc[0]
+    versions = {name: row[f"{name}_version"] for name in VERSIONED if row[f"{name}_version"]}
+    platform = Platform(row["backend"], row["device"], row["soc"], f"on {row['device']}", versions)
+    return Run(row["run_id"], row["started"].to_pydatetime(), platform, planned=len(table))
+
+
+def summary_of(table: pd.DataFrame) -> dict[str, Any]:
+    """All that a trend needs, so that it reads only each file's footer."""
+    used = table["budget_used"][table["status"] == "passed"].dropna()
+    counts = {str(status): int(count) for status, count in table["status"].value_counts().items()}
+    return {"counts": counts, "most_used": float(used.max()), "mean_used": float(used.mean())}
+
+
+def write_parquet(file: BinaryIO, run: Run, table: pd.DataFrame) -> None:
+    arrow = pa.Table.from_pandas(table, preserve_index=False, nthreads=1)
+    ours = json.dumps({"run": replace(run, only=None).to_json(), "summary": summary_of(table)})
+    pq.write_table(arrow.replace_schema_metadata({**arrow.schema.metadata, METADATA_KEY: ours}), file)

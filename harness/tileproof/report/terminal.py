@@ -1,16 +1,19 @@
 """Progress and summaries for a terminal."""
 
 import re
+import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from rich import box
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 from rich.table import Table
 
 from tileproof.run.result import DID_NOT_RUN, STATUSES, WENT_WRONG, Result
+
+if TYPE_CHECKING:
+    from tileproof.report.summary import Summary
 
 Item = TypeVar("Item")
 _FAILURES_SHOWN = 10
@@ -18,9 +21,13 @@ _REASONS_SHOWN = 8
 
 
 def with_progress(items: Iterable[Item], total: int, what: str) -> Iterator[Item]:
-    console = Console(stderr=True)
+    if not sys.stderr.isatty():
+        yield from items
+        return
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+
     columns = (what, BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
+    with Progress(*columns, console=Console(stderr=True), transient=True) as progress:
         task = progress.add_task(what, total=total)
         for item in items:
             yield item
@@ -66,9 +73,16 @@ def print_summary(results: Sequence[Result]) -> None:
         print(f"      and {len(left_out) - _REASONS_SHOWN} other reasons, which are in the report")
 
 
-def tally(results: Sequence[Result]) -> str:
-    counts = Counter(result.status for result in results)
-    return ", ".join(f"{counts[status]} {status}" for status in STATUSES if counts[status] or status in STATUSES[:2])
+def print_changes(summary: "Summary", shown: int) -> None:
+    """The headline, and the first `shown` cases of each change."""
+    print(f"\n{summary.headline}, {summary.against}")
+    for note in summary.notes:
+        print(f"note: {note}")
+    for kind, found in summary.changes.items() if shown else ():
+        print(f"\n{summary.heading(kind)}")
+        for change in found[:shown]:
+            print(f"  {change.case_id}: {change.note}")
+        print(end=f"  ... and {len(found) - shown:,} more\n" * (len(found) > shown))
 
 
 def _row(operator: str, results: Sequence[Result], statuses: Sequence[str]) -> list[object]:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tileproof.backends.base import Launch, launch
-from tileproof.backends.choose import open_backend
+from tileproof.backends.choose import backend_for, open_backend
 from tileproof.errors import BadInput, KernelError
 from tileproof.golden.compute import compute_golden, rounded
 from tileproof.kernel.tiling import Tiling
@@ -41,8 +41,10 @@ def execute(
 ) -> Any:
     """The kernel's output. A kernel that changes an input, or leaves an element unwritten, is a KernelError."""
     call, inputs = _bind(operator, operands, attributes)
-    kernel = open_backend(backend, device, soc).prepare(call, Tiling(view, tile))
-    launched = launch(kernel, [array.copy() for array in inputs])
+    kernel = open_backend(backend or backend_for([call.spec.own_kernel]), device, soc).prepare(call, Tiling(view, tile))
+    launched = launch(
+        lambda *given: call.only_valid(call.arrays(inputs), kernel(*given)), [array.copy() for array in inputs]
+    )
     if launched.out_of_bounds:
         raise KernelError(f"{call.spec.name}: {launched.out_of_bounds}")
     for at in launched.changed_inputs:
@@ -67,6 +69,7 @@ def judge(
     criteria = Criteria.of(standard, also, accept)
     call, inputs = _bind(operator, operands, attributes)
     outputs = [to_numpy(each) for each in (actual if isinstance(actual, tuple) else (actual,))]
+    outputs = call.only_valid(call.arrays(inputs), outputs)
     return judge_launch(call, inputs, Launch(outputs, [None] * len(outputs)), compute_golden(call, inputs), criteria)
 
 

@@ -12,7 +12,8 @@ from tileproof.errors import BadInput
 from tileproof.golden.compute import Block, compute_golden, joined, rounded
 from tileproof.golden.export import Format, export_case
 from tileproof.golden.store import Store, Unusable
-from tileproof.run.selection import Entry, Origin, entries_or_none, origins_in_file
+from tileproof.run.entries import Entry, Origin, entries_or_none
+from tileproof.run.selection import origins_in_file
 from tileproof.run.settings import Settings
 from tileproof.scalars.dtypes import FP64, Array, DType, bits_of
 from tileproof.scalars.element import Element
@@ -116,7 +117,9 @@ def _source(origin: Origin) -> object:
 
 def _recorded(record: dict[str, Any], store: Store) -> Origin:
     origin = Origin.from_json(record, store.root)
-    return replace(origin, drawing=replace(origin.drawing, suite="full"))
+    # Random cases are drawn for one night, so their goldens are kept only while their seed is named.
+    suite = "nightly" if origin.drawing.suite == "nightly" else "full"
+    return replace(origin, drawing=replace(origin.drawing, suite=suite, cases=0, random_seed=None))
 
 
 def _in_reach(origin: Origin) -> bool:
@@ -125,6 +128,9 @@ def _in_reach(origin: Origin) -> bool:
 
 
 def _still_defined(origin: Origin) -> bool:
+    kernel_file = (origin.drawing.kernel or "").rpartition(":")[0]
+    if kernel_file.endswith(".py") and not Path(kernel_file).is_file():
+        return False
     if origin.file is None:
         return origin.operator in catalogue()
     return origin.file.is_file() and origin in origins_in_file(origin.file, origin.drawing)

@@ -1,54 +1,96 @@
 """What a worker process does. A case travels as its origin and id, since a spec's functions can't be sent."""
 
+import os
 import platform
+import sys
+import threading
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
-from tileproof.backends.choose import open_backend
+from tileproof.backends.choose import devices_for, open_backend
 from tileproof.run import goldens
-from tileproof.run.bug_report import bug_report
-from tileproof.run.mutation import campaign
-from tileproof.run.one_case import criteria_of, run_case
+from tileproof.run.entries import Origin, entries_of
+from tileproof.run.one_case import at_once, criteria_of, run_case
 from tileproof.run.result import Platform, Result
-from tileproof.run.selection import Origin, entries_of
 from tileproof.run.settings import Settings
 from tileproof.run.shrinking import Smaller
+from tileproof.scalars.dtypes import FP32
+from tileproof.scalars.stream import Stream
 from tileproof.spec.case import make_case
+from tileproof.spec.loading import catalogue
 from tileproof.verdict.verdict import OUR_STANDARD
 
 _PACKAGES = ("tileproof", "numpy", "torch", "torch-npu", "pypto")
+_loading = threading.Lock()
 
 
-def open_platform(settings: Settings) -> Platform:
+def warm_up() -> None:
+    """What every worker would otherwise do for itself. It starts no thread and no device."""
+    with suppress(Exception):  # the run's own process reports a broken catalogue
+        catalogue()
+    Stream("warm").uniform(0, 1, 1, FP32)
+
+
+def devices(settings: Settings) -> list[str | None]:
+    return devices_for(settings.backend, settings.device)
+
+
+def open_platform(settings: Settings, log: Path | None = None) -> Platform:
+    """From then on, all that the process prints goes to `log`."""
     backend = open_backend(settings.backend, settings.device, settings.soc)
+    criteria = criteria_of(settings)
+    lowered = [f"; decided by {criteria.standard}"] * (criteria.standard != OUR_STANDARD)
+    lowered += [f"; accepting {accepted}" for accepted in criteria.accept]
+    if log:
+        sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+        with log.open("ab") as file:
+            os.dup2(file.fileno(), 1)
+            os.dup2(file.fileno(), 2)
+    versions = _versions() | backend.versions()
+    return Platform(backend.name, backend.device, backend.soc.name, backend.description, versions, "".join(lowered))
+
+
+@cache
+def _versions() -> dict[str, str]:
     versions = {"python": platform.python_version()}
     for package in _PACKAGES:
         with suppress(metadata.PackageNotFoundError):
             versions[package.replace("-", "_")] = metadata.version(package)
-    criteria = criteria_of(settings)
-    lowered = [f"; decided by {criteria.standard}"] * (criteria.standard != OUR_STANDARD)
-    lowered += [f"; accepting {accepted}" for accepted in criteria.accept]
-    versions |= backend.versions()
-    return Platform(backend.name, backend.device, backend.soc.name, backend.description, versions, "".join(lowered))
+    return versions
 
 
-def run(origin: Origin, case_id: str, settings: Settings, smaller: Smaller | None, dump: Path | None) -> Result:
-    entry = entries_of(origin)[case_id]
+def run(
+    origin: Origin,
+    case_id: str,
+    settings: Settings,
+    smaller: Smaller | None,
+    dump: Path | None,
+    in_turn: Callable[[Callable[[], Any]], Any] = at_once,
+) -> Result:
+    with _loading:
+        entry = entries_of(origin)[case_id]
     if smaller and entry.case:
         case = smaller.of(entry.case)
         entry = replace(entry, id=case.id, case=case)
-    return run_case(entry, open_backend(settings.backend, settings.device, settings.soc), settings, dump)
+    return run_case(entry, open_backend(settings.backend, settings.device, settings.soc), settings, dump, in_turn)
 
 
 def write_bug_report(origin: Origin, case_id: str, settings: Settings, smaller: Smaller, failure: str) -> str:
+    from tileproof.run.bug_report import bug_report
+
     case = smaller.of(goldens.case_of(entries_of(origin)[case_id]))
     backend = open_backend(settings.backend, settings.device, settings.soc)
     return bug_report(case, backend, failure, open_platform(settings).versions)
 
 
-def mutate(origin: Origin, case_ids: list[str], settings: Settings) -> list[campaign.Mutant]:
+def mutate(origin: Origin, case_ids: list[str], settings: Settings) -> list[Any]:
+    from tileproof.run.mutation import campaign
+
     suite = [goldens.case_of(entries_of(origin)[case_id]) for case_id in case_ids]
     call = suite[0].call
     every_case = (make_case(call.spec, call.dtype, each) for each in call.spec.samples(call.dtype))

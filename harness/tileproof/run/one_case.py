@@ -1,11 +1,17 @@
 """The one function that takes a case to its result."""
 
+import inspect
+import json
+import re
+import textwrap
 import time
 import traceback
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from tileproof.backends.base import Backend, Kernel, Launch, differing, launch
 from tileproof.errors import BadInput, GoldenError, TileproofError, Unsupported, first_line
@@ -13,52 +19,54 @@ from tileproof.golden.compute import Block, compute_golden, rounded
 from tileproof.golden.export import export_case
 from tileproof.golden.store import Store, Unusable
 from tileproof.kernel.program import Program
+from tileproof.run.entries import Entry, Origin
+from tileproof.run.known_failures import as_expected
 from tileproof.run.result import WENT_WRONG, Result
-from tileproof.run.selection import Entry, Origin
 from tileproof.run.settings import Settings, command_line
 from tileproof.scalars.dtypes import Array
 from tileproof.spec.case import Case
+from tileproof.spec.declared import python_function
 from tileproof.verdict.verdict import Criteria, Verdict, judge_launch
 
+# How torch says it, on the CPU and on a device.
+_OUT_OF_MEMORY = re.compile("can't allocate memory|(NPU|CUDA) out of memory")
 
-def run_case(entry: Entry, backend: Backend, settings: Settings, dump: Path | None = None) -> Result:
-    if settled := without_running(entry, settings):
+
+def at_once(launch: Callable[[], Any]) -> Any:
+    return launch()
+
+
+def run_case(
+    entry: Entry,
+    backend: Backend,
+    settings: Settings,
+    dump: Path | None = None,
+    in_turn: Callable[[Callable[[], Any]], Any] = at_once,
+) -> Result:
+    """All that uses the device goes through `in_turn`. Running out of memory is left to the caller."""
+    if settled := entry.without_running(settings):
         return settled
     assert entry.case is not None
     start = time.perf_counter()
     may_be_expected = True
     try:
-        result = _run(entry, entry.case, backend, settings, dump)
+        result = _run(entry, entry.case, backend, settings, dump, in_turn)
     except Unsupported as error:
-        result, may_be_expected = result_of(entry, "unsupported", str(error)), False
-    except TileproofError as error:
+        result, may_be_expected = entry.result("unsupported", str(error)), False
+    except (Exception, SystemExit) as error:
+        if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)):
+            raise MemoryError(str(error).partition("\n")[0]) from None
         # BadInput is a mistake in the spec or the case, and no outside cause excuses that.
-        result, may_be_expected = result_of(entry, "error", str(error)), not isinstance(error, BadInput)
-    except Exception as error:
-        result = replace(result_of(entry, "error", first_line(error)), detail=traceback.format_exc())
+        may_be_expected = not isinstance(error, BadInput)
+        result = entry.result("error", str(error))
+        if not isinstance(error, TileproofError):
+            result = replace(result, reason=first_line(error), detail=traceback.format_exc())
     if may_be_expected and (found := entry.case.expected_failure(backend.name, backend.device)):
-        known, sure = found
-        if result.status == "passed" and sure:
-            reason = f"it passes now, so remove its expected failure: {known.reason}"
-            result = replace(result, status="failed", reason=reason, detail=reason)
-        elif result.status in WENT_WRONG and result.golden != "unusable":
-            result = replace(result, status="xfailed", reason=known.reason)
+        result = as_expected(result, found[0].reason, sure=found[1])
+    if result.status in WENT_WRONG:
+        evidence = json.loads(result.evidence or "{}") | {"source": _source(entry.case, backend)}
+        result = replace(result, evidence=json.dumps(evidence))
     return replace(result, seconds=time.perf_counter() - start)
-
-
-def without_running(entry: Entry, settings: Settings) -> Result | None:
-    """The result of an entry that is no case, or whose case is too large."""
-    if entry.case is None:
-        return result_of(entry, entry.status, entry.reason)
-    if entry.case.largest_tensor > settings.max_elements:
-        size = f"its largest tensor has {entry.case.largest_tensor:,} elements"
-        return result_of(entry, "skipped", f"over --max-elements ({settings.max_elements:,}): {size}")
-    return None
-
-
-def result_of(entry: Entry, status: str, detail: str = "") -> Result:
-    kind = entry.case.call.dtype.name if entry.case else ""
-    return Result(entry.id, entry.operator, kind, status, detail.partition("\n")[0], detail, entry.source)
 
 
 def regen_command(origin: Origin, settings: Settings) -> str:
@@ -102,26 +110,55 @@ def judge_kernel(
     return verdict
 
 
-def _run(entry: Entry, case: Case, backend: Backend, settings: Settings, dump: Path | None) -> Result:
+def _run(
+    entry: Entry,
+    case: Case,
+    backend: Backend,
+    settings: Settings,
+    dump: Path | None,
+    in_turn: Callable[[Callable[[], Any]], Any],
+) -> Result:
     if entry.check:
         entry.check()
-    kernel = backend.prepare(case.call, case.tiling)
+    call, prepared = case.call, backend.prepare(case.call, case.tiling)
     inputs = case.draw_inputs()
-    case.call.validate(inputs)
+    call.validate(inputs)
     try:
         stored = _stored_golden(entry, case, inputs, settings)
     except GoldenError as error:
-        return replace(result_of(entry, "error", str(error)), golden="unusable")
-    program = partial(backend.program, case.call, case.tiling)
-    verdict = judge_kernel(case, kernel, inputs, stored, criteria_of(settings), program, settings.repeat, dump)
+        return replace(entry.result("error", str(error)), golden="unusable")
+
+    def kernel(arrays: Sequence[Array], poison: int) -> list[Array]:
+        return call.only_valid(call.arrays(inputs), in_turn(partial(prepared, arrays, poison)))
+
+    program = partial(backend.program, call, case.tiling)
+    criteria = replace(criteria_of(settings), wants_picture=True)
+    verdict = judge_kernel(case, kernel, inputs, stored, criteria, program, settings.repeat, dump)
+    timing = {}
+    if settings.measure and verdict.passed:
+        timing = in_turn(partial(backend.measure, call, case.tiling, prepared, inputs))
     return replace(
-        result_of(entry, "passed" if verdict.passed else "failed", verdict.diagnosis),
-        metrics=verdict.metrics,
+        entry.result("passed" if verdict.passed else "failed", verdict.diagnosis),
+        metrics=verdict.metrics | timing,
         golden="stored" if stored else "computed",
         cause=", ".join(verdict.causes),
         accepted=verdict.accepted,
         standards=verdict.standards,
+        evidence=json.dumps(verdict.picture) if verdict.picture else "",
     )
+
+
+def _source(case: Case, backend: Backend) -> str:
+    """The user's kernel, the spec's torch form, or the PyPTO source of the tile program."""
+    spec = case.call.spec
+    with suppress(TileproofError, OSError, TypeError):
+        if spec.own_kernel or backend.name == "torch":
+            function: Any = python_function(spec.own_kernel.function) if spec.own_kernel else spec.torch
+            return textwrap.dedent(inspect.getsource(function))
+        from tileproof.backends.pypto.source import generate
+
+        return generate(case.call, backend.soc, case.tiling).source
+    return ""
 
 
 def _stored_golden(entry: Entry, case: Case, inputs: Sequence[Array], settings: Settings) -> list[Block] | None:

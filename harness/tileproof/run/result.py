@@ -1,6 +1,7 @@
 """What a run records."""
 
-import secrets
+import os
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -8,6 +9,7 @@ from datetime import UTC, datetime
 STATUSES = ("passed", "failed", "error", "crashed", "timeout", "unsupported", "skipped", "xfailed")
 WENT_WRONG = ("failed", "error", "crashed", "timeout")
 DID_NOT_RUN = ("unsupported", "skipped")
+RANDOM = "random"  # the source of a case that only one run draws
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,8 @@ class Result:
     accepted: str = ""
     standards: dict[str, bool | None] = field(default_factory=dict)
     recipe: str = ""  # JSON: what `tileproof replay` needs to run the case again
+    device: str = ""
+    evidence: str = ""  # JSON: a failure's picture and its kernel's source
 
 
 @dataclass(frozen=True)
@@ -46,7 +50,11 @@ class Platform:
 
 
 def new_run_id() -> str:
-    return f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{secrets.token_hex(3)}"
+    return f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{os.urandom(3).hex()}"
+
+
+def tally(counts: Counter[str]) -> str:
+    return ", ".join(f"{counts[status]} {status}" for status in STATUSES if counts[status] or status in STATUSES[:2])
 
 
 def exit_code(results: Iterable[Result]) -> int:

@@ -5,99 +5,166 @@ from __future__ import annotations
 import json
 import os
 import shlex
-from collections.abc import Iterable, Iterator
-from concurrent.futures import Future
-from contextlib import AbstractContextManager
+import threading
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, InvalidStateError
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
+from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any
 
-from pebble import ProcessExpired
-
-from tileproof.errors import BackendUnavailable
+from tileproof.errors import BackendUnavailable, TileproofError
+from tileproof.parallel import core_count
+from tileproof.run.forker import Forker
+from tileproof.run.known_failures import excused, read_known_failures
+from tileproof.run.lane import CASES_IN_HAND, Backlog, Job, Lane
 from tileproof.run.result import WENT_WRONG, Platform, Result
 from tileproof.run.settings import REPLAYED_OPTIONS, Settings, command_line
-from tileproof.run.workers import Worker, Workers, default_jobs, describe_death, describe_error
+from tileproof.run.workers import Worker, default_jobs
 
 if TYPE_CHECKING:
-    from tileproof.run.selection import Entry
+    from tileproof.run.entries import Entry, Origin
     from tileproof.run.shrinking import Smaller
+
+_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 class Runner(AbstractContextManager["Runner"]):
-    """Its first worker starts at once, while the caller is still loading specs."""
+    """The libraries start loading at once, while the caller is still selecting cases.
 
-    def __init__(self, settings: Settings, run_id: str | None = None) -> None:
-        """With `run_id`, each failure ends with the command that replays it."""
-        self.settings, self._run_id = settings, run_id
-        self._workers = Workers(settings.jobs or default_jobs())
-        self._first = self._prepare(self._workers.all[0])
+    With `run_id`, each failure ends with the command that replays it, and with what its worker printed. `place` is
+    this runner's number among those that share the host, and their count.
+    """
 
-    def platform(self) -> Platform:
-        """Raises BackendUnavailable or BadInput if the back end can't run."""
-        return self._opened(self._first)
+    def __init__(self, settings: Settings, run_id: str | None = None, place: tuple[int, int] = (0, 1)) -> None:
+        self.settings, self.notes, self.lanes = settings, list[str](), 0
+        self._run_id, self._place = run_id, place
+        self._known = read_known_failures(settings.known_failures)
+        self._deadline = settings.time_limit and time.monotonic() + settings.time_limit
+        self._jobs = settings.jobs or (default_jobs() if place[1] == 1 else 1)
+        self._forker = Forker(max(core_count() // (self._jobs * place[1]), 1))
+        self._backlog, self._lock = Backlog(), threading.Lock()
+        self._platform: Future[Platform] = Future()
+        self._stopped = False
+        self._recipe = cache(self._recipe_of)
+        self.preload()
+
+    def open(self, entries: Sequence[Entry] = ()) -> Platform:
+        """Starts the workers. Raises BackendUnavailable or BadInput if none can."""
+        if not self.lanes and not self._platform.done():
+            from tileproof.backends.choose import backend_for
+
+            kernels = {entry.case.call.spec.own_kernel for entry in entries if entry.case}
+            self.settings = replace(self.settings, backend=self.settings.backend or backend_for(kernels))
+            self.preload()
+            self._start_lanes(len(entries) or 1)
+        return self._platform.result()
+
+    def submit(self, entry: Entry, smaller: Smaller | None = None, dump: Path | None = None) -> Future[Result]:
+        job = Job(entry, smaller, dump)
+        if settled := entry.without_running(self.settings):
+            job.outcome.set_result(self._finish(entry, replace(settled, device=self.open().device)))
+        else:
+            # The small cases together take at most half of the memory, and one large case runs beside them.
+            in_hand = max(self.lanes, 1) * self._place[1] * (CASES_IN_HAND if self.open().device != "cpu" else 1)
+            job.large = job.alone = entry.working_bytes > host_memory() / 2 / in_hand
+            self._backlog.add(job)
+        return job.outcome
 
     def run(self, entry: Entry, smaller: Smaller | None = None, dump: Path | None = None) -> Result:
-        return self._run_on(self._workers.all[0], entry, smaller, dump)
-
-    def call(self, job: str, *arguments: object) -> Any:
-        return self._workers.all[0].submit(job, *arguments).result()
+        return self.submit(entry, smaller, dump).result()
 
     def run_all(self, entries: Iterable[Entry]) -> Iterator[Result]:
         """Each result as it arrives."""
-        if self.platform().device != "cpu" and not self.settings.jobs:
-            return map(self.run, entries)
-        return self._workers.map(self._run_on, entries)
+        arrived: SimpleQueue[Future[Result]] = SimpleQueue()
+        submitted = list(map(self.submit, entries))
+        for outcome in submitted:
+            outcome.add_done_callback(arrived.put)
+        return (arrived.get().result() for _ in submitted)
+
+    def call(self, job: str, *arguments: object) -> Any:
+        return Worker(self._forker).call(job, *arguments)
+
+    def stop(self) -> None:
+        """Tells every worker to end, and does not wait."""
+        self._stopped = True
+        self._backlog.abandon(BackendUnavailable("the run is over"))
+        self._forker.stop()
 
     def __exit__(self, *_: object) -> None:
-        self._workers.__exit__()
+        self.stop()
+        self._forker.close()
 
-    def _prepare(self, worker: Worker) -> Future[Any]:
-        """Opening a back end may build or load for minutes, which no case's time limit should count."""
-        worker.prepared = worker.prepared or worker.submit("open_platform", self.settings)
-        return worker.prepared
+    def preload(self) -> None:
+        if self.settings.backend in ("torch", "pypto"):
+            self._forker.preload("torch")
 
-    @staticmethod
-    def _opened(future: Future[Platform]) -> Platform:
+    def _start_lanes(self, cases: int) -> None:
+        worker, (number, count) = Worker(self._forker), self._place
+        devices = worker.call("devices", self.settings)
+        if devices == [None]:
+            devices = [self.settings.device] * min(self._jobs, cases)
+        else:
+            # Every card gets a lane, since any of them may fail to start.
+            devices = devices[number::count] or [devices[number % len(devices)]]
+            devices = [devices[at % len(devices)] for at in range(self.settings.jobs or len(devices))]
+        self.lanes = len(devices)
+        for at, device in enumerate(devices):
+            lane = Lane(
+                worker if at == 0 else Worker(self._forker),
+                replace(self.settings, device=device),
+                self._backlog,
+                self._deadline,
+                logged=self._run_id is not None,
+                opened=self._opened,
+                finish=self._finish,
+            )
+            threading.Thread(target=self._work, args=(lane,), daemon=True).start()
+
+    def _work(self, lane: Lane) -> None:
         try:
-            return future.result()
-        except ProcessExpired as death:
-            raise BackendUnavailable(f"the process that opened the back end {describe_death(death.exitcode)}") from None
+            lane.work()
+        except Exception as error:
+            with self._lock:
+                self.lanes -= 1
+                is_last = not self.lanes or not isinstance(error, TileproofError)
+            if lane.settings.device not in (None, "cpu") and not self._stopped:
+                self.notes.append(f"{lane.settings.device} was dropped, since it kept failing to start: {error}")
+            if is_last:
+                self._backlog.abandon(error)
+                with suppress(InvalidStateError):
+                    self._platform.set_exception(error)
 
-    def _run_on(self, worker: Worker, entry: Entry, smaller: Smaller | None = None, dump: Path | None = None) -> Result:
-        result, platform, settings = self._isolated(worker, entry, smaller, dump), self.platform(), self.settings
+    def _opened(self, platform: Platform) -> None:
+        with suppress(InvalidStateError):
+            self._platform.set_result(platform)
+
+    def _finish(self, entry: Entry, result: Result) -> Result:
+        result = excused(result, self._known, self._platform.result())
         if self._run_id is None or entry.case is None:
             return result
-        options = {name: getattr(settings, name) for name in REPLAYED_OPTIONS}
-        options |= {"backend": platform.backend, "device": platform.device}
-        recipe = json.dumps({"origin": entry.origin.to_json(settings.report), "settings": options})
         detail = result.detail
         if result.status in WENT_WRONG and result.golden != "unusable":
-            report = command_line(replace(settings, report=Path(os.path.relpath(settings.report))), ("report",))
-            detail = " ".join(
-                [f"{detail.rstrip()}\nreplay: tileproof replay {shlex.quote(entry.id)} --run {self._run_id}", *report]
+            report = command_line(
+                replace(self.settings, report=Path(os.path.relpath(self.settings.report))), ("report",)
             )
-        return replace(result, recipe=recipe, detail=detail)
+            command = ["tileproof replay", shlex.quote(entry.id), "--run", self._run_id, *report]
+            detail = f"{detail.rstrip()}\nreplay: {' '.join(command)}"
+        return replace(result, recipe=self._recipe(entry.origin, result.device), detail=detail)
 
-    def _isolated(self, worker: Worker, entry: Entry, smaller: Smaller | None, dump: Path | None) -> Result:
-        from tileproof.run.one_case import result_of, without_running
+    def _recipe_of(self, origin: Origin, device: str) -> str:
+        options = {name: getattr(self.settings, name) for name in REPLAYED_OPTIONS} | {"device": device}
+        return json.dumps({"origin": origin.to_json(self.settings.report), "settings": options})
 
-        if settled := without_running(entry, self.settings):
-            return settled
-        try:
-            on_a_device = self._opened(self._prepare(worker)).device != "cpu"
-            job = worker.submit(
-                "run", entry.origin, entry.id, self.settings, smaller, dump, timeout=self.settings.timeout
-            )
-            result: Result = job.result()
-            # After a core fault or time-out, a process can't use its card again.
-            if result.status != "error" or not on_a_device or result.golden == "unusable":
-                return result
-        except BackendUnavailable as error:
-            result = result_of(entry, "error", str(error))
-        except TimeoutError:
-            result = result_of(entry, "timeout", f"no result in {self.settings.timeout:g} s (--timeout)")
-        except ProcessExpired as death:
-            result = result_of(entry, "crashed", describe_error(death))
-        worker.retire()
-        return result
+
+@cache
+def host_memory() -> int:
+    """In bytes; a container's limit where there is one."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for name in _CGROUP_LIMITS:
+        with suppress(OSError, ValueError):
+            limits.append(int(Path(name).read_text()))
+    return min(limits)

@@ -9,6 +9,8 @@ from functools import partial
 from itertools import zip_longest
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from tileproof.errors import BadInput, Unsupported, running_spec_code
 from tileproof.kernel.program import Program
 from tileproof.kernel.soc import Soc
@@ -20,6 +22,8 @@ from tileproof.spec.spec import Operand, Spec
 
 # None stands for an optional operand that is left out.
 Given: TypeAlias = TensorType | Element | None
+# How a user's kernel may get its inputs, besides contiguous and aligned.
+LAYOUTS = ("strided", "offset")
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +37,7 @@ class Call:
     operands: tuple[Given, ...]
     attributes: Mapping[str, Any]
     outputs: tuple[TensorType, ...]
+    layout: str = ""
 
     @property
     def inputs(self) -> list[TensorType]:
@@ -68,6 +73,23 @@ class Call:
             with _blaming(self.spec.name):
                 self.spec.validate(*self.arrays(inputs), **self.attributes)
 
+    def only_valid(self, operands: Sequence[Any], outputs: Sequence[Array]) -> list[Array]:
+        """The outputs, with zeros where the spec leaves them undefined. A mask covers their leading axes."""
+        if self.spec.valid is None:
+            return list(outputs)
+        with running_spec_code(f"{self.spec.name}'s `valid`"):
+            returned = self.spec.valid(*operands, **self.attributes)
+        masks = returned if isinstance(returned, tuple) else (returned,) * len(outputs)
+        kept = [output.copy() for output in outputs]
+        for output, mask in zip(kept, masks, strict=False):
+            if mask is not None and output.shape[: np.ndim(mask)] == np.shape(mask):
+                output[~np.asarray(mask, bool)] = 0
+            elif mask is not None and output.shape in (each.shape for each in self.outputs):
+                raise BadInput(
+                    f"{self.spec.name}'s `valid` gives shape {np.shape(mask)} for an output of {output.shape}"
+                )
+        return kept
+
     def program(self, soc: Soc, tiling: Tiling) -> Program:
         if self.spec.kernel is None:
             raise Unsupported(f"the spec of {self.spec.name} has no kernel")
@@ -102,6 +124,9 @@ def bind(spec: Spec, operands: Sequence[Given], attributes: Mapping[str, Any]) -
         outputs = returned if isinstance(returned, tuple) else (returned,)
         if not outputs or not all(isinstance(output, TensorType) for output in outputs):
             raise BadInput(f"its `output` must give a tp.TensorType or a tuple of them, not {returned!r}")
+        for at, name in spec.in_place.items():
+            if outputs[at : at + 1] != (checked[[each.name for each in declared].index(name)],):
+                raise BadInput(f"output {at} can't be written in place, since it has not the shape and type of {name}")
     return Call(spec, first.dtype, compute, declared, checked, settled, outputs)
 
 

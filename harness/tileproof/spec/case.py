@@ -39,7 +39,7 @@ class Case:
         """All that decides the inputs and the golden, but for the seed."""
         call, names = self.call, [data.name for data in self.data]
         operands = ",".join(_spell_operand(operand, call.dtype) for operand in self.given)
-        changed = [f"{name}={_spell(value)}" for name, value in call.attributes.items() if not self._is_default(name)]
+        changed = [f"{name}={_spell(value)}" for name, value in call.attributes.items() if not self.has_default(name)]
         data = names[0] if len(set(names)) == 1 else "" if not names else ",".join(name or "uniform" for name in names)
         return "-".join(filter(None, [call.spec.name, call.dtype.name, operands, *changed, data]))
 
@@ -47,7 +47,8 @@ class Case:
     def id(self) -> str:
         name, _, rest = self.description.partition("-")
         sizes = [f"{key}{format_shape(value)}" for key, value in vars(self.tiling).items() if value]
-        return "-".join(filter(None, [name, self.label, rest, *sizes]))
+        own = self.call.spec.own_kernel
+        return "-".join(filter(None, [name, own.name if own else "", self.label, rest, *sizes, self.call.layout]))
 
     @property
     def largest_tensor(self) -> int:
@@ -75,7 +76,7 @@ class Case:
                     return known, bool(meets)
         return None
 
-    def _is_default(self, name: str) -> bool:
+    def has_default(self, name: str) -> bool:
         attribute = self.call.spec.attributes[name]
         with suppress(BadInput):
             default = attribute.check(attribute.default, leading_operand(self.call.declared, self.given))

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-_MAKES_A_SPEC = re.compile(rb"\b(Spec|elementwise)(\(| as )")
+_MAKES_A_SPEC = re.compile(rb"\b(Spec|elementwise|operator|with_kernel)(\(| as )")
 
 
 def is_spec_file(path: Path, named: bool = False) -> bool:

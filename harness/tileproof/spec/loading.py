@@ -1,4 +1,4 @@
-"""Finding specs: in installed catalogues, and in files."""
+"""Finding specs and kernels: in installed catalogues, and in files."""
 
 import difflib
 import importlib
@@ -7,15 +7,18 @@ import pkgutil
 import re
 import sys
 import traceback
+from dataclasses import replace
 from functools import cache
 from importlib.metadata import entry_points
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import xxhash
 
-from tileproof.errors import BadInput, first_line
+from tileproof.errors import BadInput, first_line, running_spec_code
 from tileproof.scalars.tensors import without_device_autoload
+from tileproof.spec.own_kernel import OwnKernel, own_kernel
 from tileproof.spec.spec import Spec
 
 ENTRY_POINT = "tileproof.catalogues"
@@ -42,6 +45,32 @@ def find_spec(name: str | Spec) -> Spec:
     raise BadInput(
         f"unknown operator {name!r}; {f'did you mean {close[0]}? ' if close else ''}`tileproof ops` lists them"
     )
+
+
+def with_kernel(operator: str | Spec, kernel: Any) -> Spec:
+    """The operator's spec, to be run on a user's kernel: a function, or `FILE.py:NAME`."""
+    own = load_kernel(kernel) if isinstance(kernel, str) else own_kernel(kernel)
+    spec = find_spec(operator)
+    # Those of another kernel don't excuse this one.
+    return replace(spec, own_kernel=own, expected_failures=())
+
+
+@cache
+def load_kernel(reference: str) -> OwnKernel:
+    """From `FILE.py:NAME` or `MODULE:NAME`."""
+    source, _, name = reference.rpartition(":")
+    if not source or not all(map(str.isidentifier, name.split("."))):
+        raise BadInput(f"a kernel is named as FILE.py:NAME or MODULE:NAME, not {reference!r}")
+    if source.endswith(".py") and not Path(source).is_file():
+        raise BadInput(f"{source}: no such file")
+    with running_spec_code(f"importing {source}"), without_device_autoload():
+        found: Any = _module_at(Path(source).resolve()) if source.endswith(".py") else importlib.import_module(source)
+    for part in name.split("."):
+        if not hasattr(found, part):
+            close = difflib.get_close_matches(part, dir(found), 1)
+            raise BadInput(f"{source} has no {name}" + (f"; did you mean {close[0]}?" if close else ""))
+        found = getattr(found, part)
+    return own_kernel(found, name.rpartition(".")[2])
 
 
 def specs_in_file(path: Path) -> list[Spec]:

@@ -1,6 +1,6 @@
 """The same case at other sizes: cut down to shrink a failure, or drawn at random."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import TypeAlias
@@ -22,6 +22,7 @@ from tileproof.spec.spec import Spec
 Cuts: TypeAlias = tuple[tuple[range, ...], ...]
 
 _MOST_RANDOM_ELEMENTS = 40_000
+_MOST_MISSES = 50
 _FLOAT_DATA = (data.CONSTANT, data.NARROW, data.SORTED, data.ALTERNATING, data.POSITIVE, data.WIDE, data.RARE)
 
 
@@ -36,11 +37,12 @@ def cut_down(case: Case, cuts: Cuts, tiling: Tiling) -> Case:
 
     operands = _with_shapes(case, [tuple(map(len, kept)) for kept in cuts])
     drawn = Sample(operands, case.call.attributes, list(map(part, range(len(cuts)))), tiling, smoke=False)
-    return make_case(case.call.spec, case.call.dtype, drawn, case.seed)
+    smaller = make_case(case.call.spec, case.call.dtype, drawn, case.seed)
+    return replace(smaller, call=replace(smaller.call, layout=case.call.layout))
 
 
 def random_cases(spec: Spec, kind: DType, seed: int) -> Iterator[Case]:
-    """Without end: the spec's samples with other sizes, data and tilings. Sizes that were equal stay equal."""
+    """While any can be drawn: the spec's samples with other sizes and data. Sizes that were equal stay equal."""
     stream = Stream(f"random cases/{spec.name}/{kind}/{seed}")
     samples = list(spec.samples(kind))
 
@@ -50,7 +52,8 @@ def random_cases(spec: Spec, kind: DType, seed: int) -> Iterator[Case]:
     def size() -> int:
         return between(1, 1 << between(1, 13))
 
-    while True:
+    misses = 0
+    while samples and (misses := misses + 1) < _MOST_MISSES:
         drawn = samples[between(0, len(samples) - 1)]
         if kind.is_float and drawn.data is None and between(0, 1) and spec.any_data:
             drawn = replace(drawn, data=_FLOAT_DATA[between(0, len(_FLOAT_DATA) - 1)])
@@ -58,15 +61,15 @@ def random_cases(spec: Spec, kind: DType, seed: int) -> Iterator[Case]:
         for _ in range(20):
             sizes = {old: size() for tensor in case.call.inputs for old in tensor.shape if old > 1 and between(0, 3)}
             with suppress(BadInput):
-                resized = _resized(case, sizes)
+                resized = reshaped(case, [tuple(sizes.get(n, n) for n in x.shape) for x in case.call.inputs])
                 if resized.largest_tensor <= _MOST_RANDOM_ELEMENTS:
                     resized.call.validate(resized.draw_inputs() if spec.validate else [])
                     yield resized
+                    misses = 0
                     break
 
 
-def _resized(case: Case, sizes: Mapping[int, int]) -> Case:
-    shapes = [tuple(sizes.get(size, size) for size in tensor.shape) for tensor in case.call.inputs]
+def reshaped(case: Case, shapes: Sequence[Shape]) -> Case:
     drawn = Sample(_with_shapes(case, shapes), case.call.attributes, case.data, case.tiling, smoke=False)
     return make_case(case.call.spec, case.call.dtype, drawn, case.seed)
 

@@ -14,6 +14,7 @@ from tileproof.errors import BadInput
 from tileproof.scalars.dtypes import FLOATS, Array, DType, Shape, dtype
 from tileproof.spec.attributes import Attribute
 from tileproof.spec.data import UNIFORM, Data
+from tileproof.spec.own_kernel import OwnKernel
 from tileproof.spec.sample import Sample
 
 
@@ -58,7 +59,7 @@ def _like_first(first: Any, *_: Any, **__: Any) -> Any:
 class Spec:
     """An operator. docs/operators.md describes each field.
 
-    `output`, `validate`, `reference`, `kernel` and `torch` take the operands, then the attributes by name.
+    `output`, `validate`, `reference`, `valid`, `kernel` and `torch` take the operands, then the attributes by name.
     """
 
     name: str
@@ -74,6 +75,9 @@ class Spec:
     accept: Sequence[str] = ()
     kernel: Callable[..., Any] | None = None
     torch: Callable[..., Any] | None = None
+    own_kernel: OwnKernel | None = None
+    in_place: Mapping[int, str] = field(default_factory=dict)
+    valid: Callable[..., Any] | None = None
     batch_axes: Callable[..., int] | None = None
     shapes_for: Callable[[Shape], Sequence[Shape]] | None = None
     any_data: bool = True
@@ -90,6 +94,13 @@ class Spec:
                 raise BadInput(f"{name!r} can't be a name in a spec: use an ASCII identifier")
         if len({operand.name for operand in self.operands}) != len(self.operands):
             raise BadInput(f"{self.name}: two operands have one name")
+        for name in set(self.in_place.values()) - {operand.name for operand in self.operands}:
+            raise BadInput(f"{self.name}: in_place names {name!r}, which is not an operand")
+
+    @property
+    def title(self) -> str:
+        """Tells the specs of one operator with different kernels apart."""
+        return f"{self.name}.{self.own_kernel.name}" if self.own_kernel else self.name
 
     def operands_for(self, count: int) -> tuple[Operand, ...]:
         """The operands of a call that gives `count` of them."""

@@ -112,6 +112,12 @@ def where_cause(mask: Array, itemsize: int, grid: Grid | None) -> Iterator[str]:
             if spills:
                 return
     if grid is None:
+        # A kernel's own tiles are unknown, but its tails are the last positions along each axis.
+        axes = range(mask.ndim)
+        lost = [np.asarray(mask.all(tuple(other for other in axes if other != axis))) for axis in axes]
+        body = tuple(slice(len(each) - int(np.argmin(each[::-1]))) for each in lost)
+        if not mask[body].any() and unlikely(1 - mask[body].size / mask.size):
+            yield "tail tiles"
         return
     counts, tails = grid.count(mask), grid.tail_mask()
     lanes = np.concatenate([np.arange(size) for size in grid.sizes(len(grid.shape) - 1)])

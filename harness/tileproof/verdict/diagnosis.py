@@ -49,18 +49,25 @@ def _worst_element(evidence: Evidence, rank: int) -> dict[str, str]:
 
 
 def _tile_map(grid: Grid, wrong: Array) -> list[str]:
-    """The last two axes of the grid, with earlier axes laid on top and neighbours merged where it is large."""
     counts, volumes = grid.count(wrong), grid.volumes()
     if counts.size == 1:
         return []
     title = f"{np.count_nonzero(counts):,} of {counts.size:,} tiles (. right, x partly wrong, # all wrong):"
-    layers = np.stack([counts, volumes]).reshape(2, -1, *counts.shape[-2:]).sum(1)
-    if layers.shape[2] == 1:
-        layers = layers.swapaxes(1, 2)
-    for axis, most in ((1, _MAP_ROWS), (2, _MAP_COLUMNS)):
-        layers = np.add.reduceat(layers, np.arange(0, layers.shape[axis], -(-layers.shape[axis] // most)), axis)
-    marks = np.where(layers[0] == 0, ".", np.where(layers[0] == layers[1], "#", "x"))
-    return [title, *("  " + "".join(row) for row in marks)]
+    hit, every = wrong_by_cell(counts, volumes, _MAP_ROWS, _MAP_COLUMNS)
+    return [title, *("  " + "".join(row) for row in np.where(hit == 0, ".", np.where(hit == every, "#", "x")))]
+
+
+def wrong_by_cell(counts: Array, volumes: Array, rows: int, columns: int) -> list[Array]:
+    """The last two axes of each, with earlier axes laid on top and neighbours merged where they are too many."""
+    merged = []
+    for layer in (counts, volumes):
+        layer = layer.sum(tuple(range(layer.ndim - 2))) if layer.ndim > 2 else np.atleast_2d(layer)
+        layer = layer.T if layer.shape[1] == 1 else layer
+        for axis, most in ((1, columns), (0, rows)):
+            starts = np.arange(0, layer.shape[axis], -(-layer.shape[axis] // most))
+            layer = np.add.reduceat(layer, starts, axis, dtype=np.int64)
+        merged.append(layer)
+    return merged
 
 
 def _extent(mask: Array) -> str:

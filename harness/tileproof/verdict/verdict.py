@@ -1,8 +1,9 @@
 """The verdict on a kernel's outputs."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
+from typing import Any
 
 import numpy as np
 
@@ -24,6 +25,7 @@ from tileproof.verdict.comparison import Comparison
 from tileproof.verdict.diagnosis import describe_causes, describe_misses, describe_unwritten
 from tileproof.verdict.leniency import Leniency
 from tileproof.verdict.measure import Rule, Totals
+from tileproof.verdict.picture import picture
 from tileproof.verdict.standards import Outputs, apply_standard, standard_names
 
 OUR_STANDARD = "tileproof"
@@ -37,6 +39,7 @@ class Criteria:
     also: tuple[str, ...] = ()
     accept: tuple[str, ...] = ()
     may_compute: bool = True
+    wants_picture: bool = False
 
     @classmethod
     def of(
@@ -59,6 +62,7 @@ class Verdict:
     causes: tuple[str, ...] = ()
     standards: dict[str, bool | None] = field(default_factory=dict)
     accepted: str = ""
+    picture: dict[str, Any] = field(default_factory=dict)
 
     def __bool__(self) -> bool:
         return self.passed
@@ -102,6 +106,7 @@ def judge_launch(
     standards = under_standards(names, call, inputs, launch.outputs, golden, criteria) if names else {}
     values_pass = all(each.wrong is None for each in comparisons)
     faults: list[str] = []
+    drawn: dict[str, Any] = {}
     if criteria.standard != OUR_STANDARD:
         standards[OUR_STANDARD] = values_pass
         if standards[criteria.standard] is None:
@@ -119,7 +124,9 @@ def judge_launch(
             text, found = _diagnose(evidence, unwritten)
             faults.append(f"output {at}: " * (len(comparisons) > 1) + text)
             causes += found
-    return _verdict(comparisons, faults, causes, standards, str(accepted))
+            if criteria.wants_picture and not drawn:
+                drawn = picture(evidence, unwritten)
+    return replace(_verdict(comparisons, faults, causes, standards, str(accepted)), picture=drawn)
 
 
 def judge_plainly(actual: Array, expected: Array, rtol: float, atol: float) -> Verdict:

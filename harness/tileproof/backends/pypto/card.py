@@ -9,7 +9,9 @@ from typing import Any
 
 from tileproof.backends.base import Backend, Kernel
 from tileproof.backends.devices import Device
-from tileproof.backends.poison import poisoned
+from tileproof.backends.guarded import Guarded
+from tileproof.backends.own import own_launcher
+from tileproof.backends.poison import FIRST_POISON, poisoned
 from tileproof.backends.pypto.limits import check_values
 from tileproof.backends.pypto.source import Generated, generate
 from tileproof.backends.pypto.workspace import logged_errors, new_workspace, output_variables
@@ -17,8 +19,8 @@ from tileproof.errors import BackendUnavailable, BadInput, KernelError, first_li
 from tileproof.kernel.soc import Soc
 from tileproof.kernel.tiling import Tiling
 from tileproof.scalars.dtypes import Array
-from tileproof.scalars.tensors import to_numpy, to_torch
 from tileproof.spec.call import Call
+from tileproof.spec.fitting import check_pypto_shapes
 
 
 class PyptoCard(Backend):
@@ -37,6 +39,7 @@ class PyptoCard(Backend):
         self._folder = new_workspace()
         for name, value in output_variables(self._folder).items():
             os.environ.setdefault(name, value)
+        os.environ["TILE_FWK_DEVICE_ID"] = str(self._device.index)  # PyPTO's examples choose their card by it
         try:
             importlib.import_module("pypto")
         except Exception as error:
@@ -45,29 +48,38 @@ class PyptoCard(Backend):
 
     @property
     def description(self) -> str:
-        return f"generated PyPTO kernels on {self._device.model}"
+        return f"PyPTO kernels on {self._device.model}"
+
+    def measure(self, call: Call, tiling: Tiling, kernel: Kernel, inputs: Sequence[Array]) -> dict[str, float]:
+        return {"kernel_seconds": self._device.time(lambda: kernel(inputs, FIRST_POISON))}
 
     def versions(self) -> dict[str, str]:
         return self._device.versions
 
     def prepare(self, call: Call, tiling: Tiling) -> Kernel:
         device = self._device
+        if own := call.spec.own_kernel:
+            check_pypto_shapes(call)
+            return own_launcher(own, call, tiling, device)
         device.check_types(call)
         generated = generate(call, self.soc, tiling)
 
         def kernel(inputs: Sequence[Array], poison: int) -> list[Array]:
             check_values(generated.program, inputs)
-            tensors = [device.upload(array) for array in inputs]
-            outputs = [to_torch(poisoned(out.shape, out.dtype, poison)).to(device.name) for out in call.outputs]
+            device.check_values(inputs)
+            arrays = [*inputs, *(poisoned(out.shape, out.dtype, poison) for out in call.outputs)]
+            names = [*call.input_names, *(f"output {at}" for at in range(len(call.outputs)))]
+            tensors = [Guarded(name, array, device.upload) for name, array in zip(names, arrays, strict=True)]
             try:
                 with device.running():
-                    self._launcher(generated)(*tensors, *outputs)
+                    self._launcher(generated)(*(each.tensor for each in tensors))
             except RuntimeError as error:
                 raise KernelError(
                     f"{first_line(error)} {logged_errors(sorted(self._folder.rglob('*.log')))}".strip()
                 ) from None
-            device.read_back(tensors, inputs)
-            return [to_numpy(output) for output in outputs]
+            for array, tensor in zip(arrays, tensors, strict=True):
+                array[...] = tensor.read()
+            return arrays[len(inputs) :]
 
         return kernel
 

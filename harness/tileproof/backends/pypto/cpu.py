@@ -12,10 +12,13 @@ from importlib import metadata
 from pathlib import Path
 
 from tileproof.backends.base import Backend, Kernel
+from tileproof.backends.devices import Device
+from tileproof.backends.own import own_launcher
 from tileproof.backends.poison import poisoned
 from tileproof.backends.pypto.calculator import calculator
 from tileproof.backends.pypto.dumps import Dumps, dump_bytes
 from tileproof.backends.pypto.limits import check_values
+from tileproof.backends.pypto.own_on_cpu import interpreted
 from tileproof.backends.pypto.source import Generated, generate
 from tileproof.backends.pypto.workspace import logged_errors, new_workspace, output_variables
 from tileproof.errors import BackendUnavailable, KernelError, Unsupported
@@ -24,6 +27,7 @@ from tileproof.kernel.tiling import Tiling
 from tileproof.scalars.dtypes import Array, dtype
 from tileproof.scalars.tensors import AUTOLOAD
 from tileproof.spec.call import Call
+from tileproof.spec.fitting import check_pypto_shapes
 
 PYPTO_VERSION = "0.2.0"
 MOST_DUMP_BYTES = 2**30
@@ -51,9 +55,12 @@ class PyptoCpu(Backend):
 
     @property
     def description(self) -> str:
-        return f"generated kernels through PyPTO {PYPTO_VERSION}'s passes and interpreter, on the CPU"
+        return f"kernels through PyPTO {PYPTO_VERSION}'s passes and interpreter, on the CPU"
 
     def prepare(self, call: Call, tiling: Tiling) -> Kernel:
+        if own := call.spec.own_kernel:
+            check_pypto_shapes(call)
+            return interpreted(own_launcher(own, call, tiling, Device("cpu", self.soc)), self._folder)
         generated = generate(call, self.soc, tiling)
         size = dump_bytes(generated.program)
         if size > MOST_DUMP_BYTES:

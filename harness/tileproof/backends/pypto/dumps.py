@@ -40,6 +40,9 @@ class Dumps:
         with tables[0].open(newline="") as table:
             self.rows = list(csv.DictReader(table))
 
+    def changes(self, argument: int, before: Array) -> bool:
+        return not np.array_equal(self._untiled(argument, before), bits_of(before).reshape(-1))
+
     def read_input(self, argument: int, into: Array) -> None:
         bits_of(into).reshape(-1)[...] = self._untiled(argument, into)
 

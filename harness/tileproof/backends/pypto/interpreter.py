@@ -1,8 +1,8 @@
 """A server that runs jit kernels through PyPTO 0.2.0's passes and interpreter.
 
-This is the only module that uses PyPTO's private names. It runs as a script, and reads the folder of one job
-from each line of its input. A failed pass leaves a process unusable, so each job gets a fork; the server
-itself never computes, since a fork hangs once torch has started its threads.
+This is the only module that runs kernels through PyPTO's private names. It runs as a script, and reads the folder
+of one job from each line of its input. A failed pass leaves a process unusable, so each job gets a fork; the
+server itself never computes, since a fork hangs once torch has started its threads.
 """
 
 import ctypes
@@ -11,6 +11,7 @@ import os
 import runpy
 import signal
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +40,19 @@ def interpret_once(pypto: "Any", torch: "Any", kernel: "Any", launcher: "Any", i
     last = sorted((path for path in dumps if "~golden~" not in path.name), key=lambda path: path.stem[-16:])
     pairs = zip(last[-len(outputs) :], outputs, strict=True)
     return [torch.frombuffer(bytearray(path.read_bytes()), dtype=output.dtype) for path, output in pairs]
+
+
+def after_each_launch(pypto: Any, then: Callable[[list[Any]], None]) -> None:
+    """Makes every jit kernel of this process run on the interpreter, and then calls `then` with its tensors."""
+    wrapper = pypto.frontend.parser.entry.JitCallableWrapper
+    launch = wrapper.__call__
+
+    def interpreting(kernel: Any, *arguments: Any, **keywords: Any) -> None:
+        use_interpreter(pypto, kernel)
+        launch(kernel, *arguments, **keywords)
+        then(list(arguments[: len(kernel._cached_signature[0])]))
+
+    wrapper.__call__ = interpreting
 
 
 def interpret(folder: Path, pypto: Any, torch: Any) -> None:

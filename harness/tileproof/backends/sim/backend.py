@@ -3,6 +3,7 @@ from collections.abc import Sequence
 from tileproof.backends.base import Backend, Kernel
 from tileproof.backends.poison import poisoned
 from tileproof.backends.sim.machine import Batch, simulate
+from tileproof.errors import Unsupported
 from tileproof.kernel.program import Program
 from tileproof.kernel.soc import DEFAULT_SOC, Soc
 from tileproof.kernel.tiling import Tiling
@@ -21,6 +22,9 @@ class Simulator(Backend):
         return f"the tile program for {self.soc.name}, simulated on the CPU"
 
     def prepare(self, call: Call, tiling: Tiling) -> Kernel:
+        if own := call.spec.own_kernel:
+            backends = "pypto or pypto-cpu" if own.on_pypto else "torch"
+            raise Unsupported(f"the simulator runs only generated kernels; for {own.name} use --backend {backends}")
         return simulated(call.program(self.soc, tiling))
 
 

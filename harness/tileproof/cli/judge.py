@@ -1,0 +1,76 @@
+"""`tileproof judge`."""
+
+from argparse import Namespace
+from typing import Any
+
+from tileproof.errors import BadInput
+from tileproof.importers.tensor_files import is_tensor_file, read_tensor
+from tileproof.kernel.tracing import TensorType
+from tileproof.run import api
+from tileproof.run.parsing import parse_attribute, parse_operands
+from tileproof.run.selection import origins_of
+from tileproof.run.settings import load_settings
+from tileproof.scalars.dtypes import Array, DType, dtype
+from tileproof.scalars.element import Element
+from tileproof.spec.call import bind
+from tileproof.spec.spec import Spec
+
+
+def judge(arguments: Namespace) -> int:
+    settings, (target, *files) = (
+        load_settings({k: v for k, v in vars(arguments).items() if k not in ("targets", "shape", "dtype")}),
+        arguments.targets,
+    )
+    spec = _spec(target, settings.project_targets)
+    operands = _operands(spec, files, arguments.shape, arguments.dtype and dtype(arguments.dtype))
+    attributes = dict(map(parse_attribute, settings.drawing.attr))
+    types = [TensorType(x.shape, dtype(x.dtype)) if hasattr(x, "shape") else x for x in operands]
+    call = bind(spec, types, attributes)
+    if len(arguments.actual) != len(call.outputs):
+        raise BadInput(f"{spec.name} has {len(call.outputs)} outputs, and --actual names {len(arguments.actual)}")
+    pairs = zip(arguments.actual, call.outputs, strict=True)
+    actual = tuple(read_tensor(text, output.shape, output.dtype) for text, output in pairs)
+    criteria = {name: getattr(settings, name) for name in ("standard", "also", "accept")}
+    verdict = api.judge(spec, *operands, actual=actual, **criteria, **attributes)
+    print(f"{call}\n{verdict}")
+    return int(not verdict.passed)
+
+
+def _spec(target: str, project: tuple[str, ...]) -> Spec:
+    """An operator, a spec file, or `FILE.py:NAME`."""
+    file, _, name = target.rpartition(":") if ".py:" in target else (target, "", "")
+    specs = [origin.spec() for origin in origins_of(file, project=project) if origin.operator]
+    chosen = {spec.name: spec for spec in specs if name in ("", spec.name)}
+    if len(chosen) != 1:
+        raise BadInput(f"{target}: name one operator, as {file}:NAME, of: {', '.join(spec.name for spec in specs)}")
+    return chosen.popitem()[1]
+
+
+def _operands(spec: Spec, texts: list[str], shapes: str | None, kind: DType | None) -> list[Any]:
+    """`--shape` gives one shape for each file, or one from which the spec tells them all."""
+    listed: list[Any] = parse_operands(shapes) if shapes else []
+    count = sum(map(is_tensor_file, texts))
+    if len(listed) == 1 and isinstance(listed[0], tuple):
+        listed = list(spec.shapes_for(listed[0])) if spec.shapes_for else listed * count
+    listed = [each for each in listed if isinstance(each, tuple | TensorType)]
+    if listed and len(listed) < count:
+        raise BadInput(f"--shape gives {len(listed)} shapes for {count} files")
+    operands: list[Array | Element | None] = []
+    for text, declared in zip(texts, [*spec.operands_for(len(texts)), *[None] * len(texts)], strict=False):
+        if not is_tensor_file(text):
+            head, colon, value = text.partition(":")
+            operands.append(
+                None
+                if text == "none"
+                else Element.parse(head, value)
+                if colon
+                else Element.of(parse_attribute(f"_={text}")[1])
+            )
+            continue
+        given = listed.pop(0) if listed else None
+        if isinstance(given, TensorType):
+            operands.append(read_tensor(text, given.shape, given.dtype, strict=True))
+        else:
+            own = declared and declared.dtypes
+            operands.append(read_tensor(text, given, (own[0] if len(own) == 1 else None) if own else kind, strict=True))
+    return operands

@@ -1,0 +1,56 @@
+"""`tileproof report`."""
+
+from argparse import Namespace
+from pathlib import Path
+
+from tileproof.errors import BadInput
+from tileproof.report.history import Stored, find_run, is_run, open_run, stored_runs
+from tileproof.report.journal import Journal
+from tileproof.report.merge import merged
+from tileproof.report.publish import PAGE, conclude, publish
+from tileproof.report.summary import summarise
+from tileproof.report.terminal import print_changes
+from tileproof.run.settings import load_settings
+
+# A night's run is younger than this when its report is made, and the night before's is older.
+_FRESH_HOURS = 20
+_RECENT_RUNS = 50
+
+
+def report(arguments: Namespace) -> int:
+    settings = load_settings(vars(arguments))
+    named, *shards = arguments.run or [None]
+    if (named == "merge") != bool(shards):
+        raise BadInput("report takes one run, or `merge` and the folders of the shards")
+    if shards:
+        run, results = merged(list(map(Path, shards)))
+        with Journal(settings.report, run) as journal:
+            journal.add(results if run.unfinished else [])
+            summary, folder = conclude(run, results, settings.report, settings.baseline), journal.folder
+    else:
+        stored = find_run(settings.report, named) if named else _newest(settings.report)
+        summary, folder = summarise(stored.run, stored.table(), settings.report, settings.baseline), stored.folder
+    folder, run = arguments.out or folder, summary.run
+    publish(summary, folder, arguments.xlsx)
+    print(f"run {run.id}, started {run.started:%Y-%m-%d %H:%M} UTC, {run.hours_old:.0f} hours ago; {run.platform}")
+    print(summary.tally)
+    print_changes(summary, shown=10)
+    print(f"\nreport: {folder / PAGE}")
+    limit = arguments.max_age or (_FRESH_HOURS if arguments.gate and not named else None)
+    if limit and run.hours_old > limit:
+        print(f"the run is STALE: it started over {limit:g} hours ago (--max-age)")
+        return 1
+    return int(
+        bool(arguments.gate and summary.regressions) or (not summary.is_whole and bool(arguments.gate or shards))
+    )
+
+
+def _newest(root: Path) -> Stored:
+    """A damaged newest run is an error, since the one before it would pass for it."""
+    runs = stored_runs(root, _RECENT_RUNS, unreadable=[])
+    for folder in sorted(filter(is_run, root.glob("*")))[-1:]:
+        open_run(folder)
+    if not runs:
+        raise BadInput(f"there is no run in {root}")
+    # A merged run is dated by its first shard, and stands for them all.
+    return max(runs, key=lambda each: (each.run.id[:15], not each.run.option("shard"), each.run.started))

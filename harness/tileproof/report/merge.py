@@ -1,0 +1,63 @@
+"""Joining the shards of one run."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from tileproof.errors import BadInput
+from tileproof.report.history import Stored, is_run, open_run
+from tileproof.report.record import Run
+from tileproof.report.table import results_of
+from tileproof.run.result import Result, new_run_id
+from tileproof.run.settings import shard_of
+
+_SHARED = ("seed", "standard", "accept", "max_elements")
+# Shards of one night start within this; an older one is left over from another.
+_MOST_HOURS_APART = 12
+
+
+def merged(folders: Sequence[Path]) -> tuple[Run, list[Result]]:
+    """A folder is a shard, or holds some. Of each shard the newest counts. With one missing, the run is unfinished."""
+    found = sorted((each for folder in folders for each in _shards_in(folder)), key=lambda each: each.run.started)
+    newest = found[-1].run
+    count = shard_of(newest.option("shard"))[1]
+    recent = [each for each in found if each.run.hours_old - newest.hours_old < _MOST_HOURS_APART]
+    shards = {shard_of(each.run.option("shard")): each for each in recent}
+    for shard in shards.values():
+        _check_alike(shard, found[-1])
+    faults = [f"shard {n}/{count} is missing" for n in range(1, count + 1) if (n, count) not in shards]
+    faults += [f"shard {each.run.option('shard')} is unfinished" for each in shards.values() if each.run.unfinished]
+    results = [result for _, each in sorted(shards.items()) for result in results_of(each.table())]
+    run = replace(
+        newest,
+        id=new_run_id(),
+        started=min(each.run.started for each in shards.values()),
+        options={name: value for name, value in (newest.options or {}).items() if name != "shard"},
+        planned=newest.option("cases_in_all_shards"),
+        digest="",  # which keeps --resume off it
+        notes=tuple(dict.fromkeys(note for each in shards.values() for note in each.run.notes)),
+        unfinished="; ".join(faults),
+    )
+    return run, results
+
+
+def _shards_in(folder: Path) -> list[Stored]:
+    runs = [open_run(each) for each in (folder, *sorted(folder.rglob("*/"))) if is_run(each.absolute())]
+    shards = [each for each in runs if each.run.option("shard")]
+    if not shards:
+        raise BadInput(f"{folder}: holds no run that was made with --shard")
+    return shards
+
+
+def _check_alike(one: Stored, other: Stored) -> None:
+    a, b = one.run, other.run
+    facts = {
+        "cases or their files": (a.digest, b.digest),
+        "numbers of shards": tuple(shard_of(run.option("shard"))[1] for run in (a, b)),
+        "back ends or SoCs": (a.where, b.where),
+        "toolchains": (a.platform.versions, b.platform.versions),
+        **{f"--{name.replace('_', '-')}": (a.option(name), b.option(name)) for name in _SHARED},
+    }
+    for what, (mine, theirs) in facts.items():
+        if mine != theirs:
+            raise BadInput(f"{one.folder} and {other.folder} are not shards of one run: they have different {what}")

@@ -1,0 +1,74 @@
+"""A file of failures that are known, for operators whose specs the user does not own."""
+
+import tomllib
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from tileproof.errors import BadInput
+from tileproof.run.result import WENT_WRONG, Platform, Result
+
+_BACKENDS = ("sim", "pypto-cpu", "pypto", "torch")
+
+
+@dataclass(frozen=True)
+class KnownFailure:
+    """One that is `flaky` may pass."""
+
+    case: str
+    reason: str
+    backend: str = "*"
+    soc: str = "*"
+    flaky: bool = False
+
+    def covers(self, case_id: str, platform: Platform) -> bool:
+        pairs = ((case_id, self.case), (platform.backend, self.backend), (platform.soc, self.soc))
+        return all(fnmatchcase(text.lower(), pattern.lower()) for text, pattern in pairs)
+
+
+def read_known_failures(path: Path | None) -> list[KnownFailure]:
+    if path is None:
+        return []
+    try:
+        tables = {key.lower(): value for key, value in tomllib.loads(path.read_text(encoding="utf-8-sig")).items()}
+    except UnicodeDecodeError:
+        raise BadInput(f"{path}: is not UTF-8 text") from None
+    except (OSError, ValueError) as error:
+        raise BadInput(f"{path}: {getattr(error, 'strerror', error)}") from None
+    entries = tables.pop("failure", [])
+    if tables or not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
+        raise BadInput(f"{path}: may hold only [[failure]] tables")
+    return [_checked(entry, f"{path}, failure {number}") for number, entry in enumerate(entries, 1)]
+
+
+def _checked(entry: dict[str, object], where: str) -> KnownFailure:
+    names = [each.name for each in fields(KnownFailure)]
+    given = {key.lower(): value.strip() if isinstance(value, str) else value for key, value in entry.items()}
+    for key, value in given.items():
+        if key not in names:
+            raise BadInput(f"{where}: has no key {key!r}; the keys are {', '.join(names)}")
+        if not isinstance(value, bool if key == "flaky" else str):
+            raise BadInput(f"{where}: {key} must be {'true or false' if key == 'flaky' else 'text in quotes'}")
+    for key in ("case", "reason"):
+        if not given.get(key):
+            raise BadInput(f"{where}: needs a {key}")
+    known = KnownFailure(**given)  # type: ignore[arg-type]
+    if not any(fnmatchcase(name, known.backend.lower()) for name in _BACKENDS):
+        raise BadInput(f"{where}: {known.backend!r} is none of the back ends {', '.join(_BACKENDS)}")
+    return known
+
+
+def excused(result: Result, known_failures: Sequence[KnownFailure], platform: Platform) -> Result:
+    known = next((each for each in known_failures if each.covers(result.case_id, platform)), None)
+    return as_expected(result, known.reason, not known.flaky) if known else result
+
+
+def as_expected(result: Result, reason: str, sure: bool) -> Result:
+    """The result of a case that fails for an outside cause; unless that is `sure`, it may pass."""
+    if result.status == "passed" and sure:
+        mended = f"it passes now, so remove its expected failure: {reason}"
+        return replace(result, status="failed", reason=mended, detail=mended)
+    if result.status in WENT_WRONG and result.golden != "unusable":
+        return replace(result, status="xfailed", reason=reason)
+    return result

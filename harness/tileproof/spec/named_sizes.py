@@ -1,0 +1,203 @@
+"""The short way to write a fused operator: a reference, and its operands' shapes with named sizes."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from tileproof.errors import BadInput
+from tileproof.kernel.tracing import TensorType
+from tileproof.scalars.dtypes import FLOATS, FP32, INT32, Array, DType, Shape, dtype, format_shape
+from tileproof.scalars.element import Element
+from tileproof.scalars.tensors import to_numpy
+from tileproof.spec import data
+from tileproof.spec.own_kernel import own_kernel
+from tileproof.spec.sample import Sample, SampleOperand, sample
+from tileproof.spec.spec import Operand, Spec
+
+# For each case: the size of the last name, of the one before it, and of any others; and whether it is a smoke case.
+_SIZES = (
+    (100, 37, 3, True),
+    (128, 32, 2, True),
+    (33, 1, 1, True),
+    (1, 9, 2, False),
+    (31, 7, 5, False),
+    (1030, 66, 1, False),
+    (64, 130, 4, False),
+)
+
+
+@dataclass(frozen=True)
+class Shaped:
+    """A tensor operand. With `below`, its values are whole numbers from 0 up to that size, less one."""
+
+    axes: str
+    dtype: DType | None = None
+    domain: tuple[float, float] = (-4, 4)
+    below: str | None = None
+    unique: bool = False
+
+
+def tensor(axes: str, dtype: Any = None, domain: tuple[float, float] = (-4, 4)) -> Shaped:
+    """An operand with a type or a range of values of its own."""
+    return Shaped(axes, dtype and _dtype(dtype), domain)
+
+
+def indices(axes: str, *, below: str | int, dtype: Any = INT32, unique: bool = False) -> Shaped:
+    """An operand of positions along the axis named `below`. `below="S+1"` gives lengths from 0 to S."""
+    return Shaped(axes, _dtype(dtype), below=str(below), unique=unique)
+
+
+_dtype = dtype
+
+
+def operator(
+    name: str,
+    reference: Callable[..., Any],
+    operands: Mapping[str, str | Shaped | Element | float],
+    *,
+    kernel: Callable[..., Any] | None = None,
+    sizes: Mapping[str, int | Sequence[int]] | None = None,
+    dtypes: Sequence[Any] = FLOATS,
+    output_dtypes: Sequence[Any] = (),
+    **fields: Any,
+) -> Spec:
+    """A spec whose outputs' shapes are those of the reference's results. docs/operators.md describes it."""
+    given = {key: _operand(name, key, each) for key, each in operands.items()}
+    shaped = {key: each for key, each in given.items() if isinstance(each, Shaped)}
+    names = list(dict.fromkeys(_parse(axis)[1] for each in shaped.values() for axis in each.axes.split()))
+    names = list(filter(None, names))
+    choices = {key: np.atleast_1d(each).tolist() for key, each in (sizes or {}).items()}
+    bounds = [_parse(each.below)[1] for each in shaped.values() if each.below]
+    for unknown in {*choices, *bounds} - {*names, ""}:
+        raise BadInput(f"{name}: no operand has an axis named {unknown}")
+
+    def sizes_of(tensors: Sequence[Any]) -> dict[str, int]:
+        found = {"": 0}
+        for (key, each), actual in zip(given.items(), tensors, strict=True):
+            if isinstance(each, Shaped):
+                for axis, size in zip(each.axes.split(), actual.shape, strict=False):
+                    factor, axis_name, offset = _parse(axis)
+                    found.setdefault(axis_name, (size - offset) // factor)
+                if len(each.axes.split()) != actual.ndim or _shape(each.axes, found) != actual.shape:
+                    raise BadInput(f"{key} must have the shape [{each.axes}], and has {format_shape(actual.shape)}")
+            elif not isinstance(actual, Element) and actual.ndim:
+                raise BadInput(f"{key} must be a scalar")
+        return found
+
+    def declare(key: str, each: Shaped | Element) -> Operand:
+        if isinstance(each, Element):
+            return Operand(key, scalar=True)
+
+        def positions(request: data.Request) -> Array:
+            (limit,) = _shape(each.below or "", sizes_of(request.operands))
+            count = request.tensor.size
+            return request.stream.permutation(limit)[:count] if each.unique else request.uniform(0, limit - 1)
+
+        drawn = data.Data("", positions) if each.below else data.UNIFORM
+        return Operand(key, dtypes=(each.dtype,) if each.dtype else None, domain=each.domain, data=drawn)
+
+    @cache
+    def results(*shapes: Shape) -> list[tuple[Shape, DType]]:
+        trial = [_trial_value(each, shape) for each, shape in zip(given.values(), shapes, strict=True)]
+        with np.errstate(all="ignore"):
+            returned = reference(*trial)
+        arrays = [to_numpy(each) for each in (returned if isinstance(returned, tuple) else (returned,))]
+        return [(each.shape, _dtype(each.dtype)) for each in arrays]
+
+    def output(*tensors: Any) -> tuple[TensorType, ...]:
+        found = sizes_of(tensors)
+        for (key, each), actual in zip(given.items(), tensors, strict=True):
+            if isinstance(each, Shaped) and each.below:
+                (limit,) = _shape(each.below, found)
+                if limit < (actual.size if each.unique else min(actual.size, 1)):
+                    raise BadInput(f"{key} needs {actual.size} positions below {limit}")
+        pairs = zip(given.values(), tensors, strict=True)
+        kind = next(actual.dtype for each, actual in pairs if isinstance(each, Shaped) and each.dtype is None)
+        made = results(*(getattr(each, "shape", ()) for each in tensors))
+        chosen = [each and _dtype(each) for each in (*output_dtypes, *[None] * len(made))]
+        return tuple(
+            TensorType(shape, wanted or (kind if own.is_float else own))
+            for (shape, own), wanted in zip(made, chosen, strict=False)
+        )
+
+    def operands_at(found: Mapping[str, int]) -> list[SampleOperand]:
+        return [each if isinstance(each, Element) else _shape(each.axes, found) for each in given.values()]
+
+    def sizes_at(row: int) -> dict[str, int]:
+        last, second, other, _ = _SIZES[row % len(_SIZES)]
+        axes = [_parse(axis)[1] for axis in next(iter(shaped.values())).axes.split()]
+        found = {each: other if each in axes else second + 3 + 8 * at for at, each in enumerate(names)}
+        found |= dict(zip(axes[::-1], (last, second), strict=False))
+        return found | {key: each[row % len(each)] for key, each in choices.items()} | {"": 0}
+
+    def samples(kind: DType) -> Iterator[Sample]:
+        longest = max(map(len, choices.values()), default=0)
+        drawn = [
+            sample(*operands_at(sizes_at(row)), smoke=row < longest or _SIZES[row][-1])
+            for row in range(max(len(_SIZES), longest))
+        ]
+        for values in (data.NEGATIVE, data.POSITIVE, data.WHOLE, data.CONSTANT) if kind.is_float else ():
+            takes_any = [each.dtype is None and each.domain == Shaped.domain for each in shaped.values()]
+            chosen = [values if at == 0 and fine else None for at, fine in enumerate(takes_any)]
+            drawn.append(sample(*operands_at(sizes_at(0)), data=chosen))
+        return iter([each for each in drawn if has_enough_positions(each)] or drawn)
+
+    def has_enough_positions(each: Sample) -> bool:
+        found = sizes_of([TensorType(o, FP32) if isinstance(o, tuple) else o for o in each.operands])
+        unique = [one for one in shaped.values() if one.unique and one.below]
+        return all(np.prod(_shape(one.axes, found)) <= _shape(one.below or "", found)[0] for one in unique)
+
+    def shapes_for(shape: Shape) -> list[Any]:
+        """A size for each name in the order of their first use, or else the first operand's shape."""
+        axes = names if len(shape) == len(names) else next(iter(shaped.values())).axes.split()
+        if len(shape) != len(axes):
+            raise BadInput(f"{name}: --shape gives the sizes of {', '.join(names)}, or the first operand's")
+        parsed = zip(map(_parse, axes), shape, strict=True)
+        return operands_at(sizes_at(0) | {key: (size - add) // factor for (factor, key, add), size in parsed if key})
+
+    defaults: dict[str, Any] = {"samples": samples, "shapes_for": shapes_for, "any_data": False}
+    return Spec(
+        name=name,
+        operands=[declare(key, each) for key, each in given.items()],
+        reference=reference,
+        dtypes=dtypes,
+        output=output,
+        own_kernel=kernel and own_kernel(kernel),
+        **defaults | fields,
+    )
+
+
+def _operand(name: str, key: str, given: object) -> Shaped | Element:
+    if isinstance(given, str):
+        return Shaped(given)
+    if isinstance(given, int | float):
+        return Element(FP32 if isinstance(given, float) else INT32, given)
+    if not isinstance(given, Shaped | Element):
+        raise BadInput(f'{name}: {key} must be a shape such as "rows 128", or a scalar, not {given!r}')
+    return given
+
+
+def _trial_value(operand: Shaped | Element, shape: Shape) -> Array:
+    if isinstance(operand, Element):
+        return np.array(float(operand.value))
+    if operand.dtype is None or operand.dtype.is_float:
+        return np.ones(shape)
+    return np.zeros(shape, operand.dtype.numpy)
+
+
+def _parse(axis: str) -> tuple[int, str, int]:
+    """`2*H+1` as (2, "H", 1), and `128` as (1, "", 128)."""
+    if axis.isdecimal():
+        return 1, "", int(axis)
+    parts = re.fullmatch(r"(?:([1-9]\d*)\*)?([^\W\d]\w*)([+-]\d+)?", axis)
+    if not parts:
+        raise BadInput(f"{axis!r} is not a size such as H, 128, 2*H or S+1; sizes have spaces between them")
+    return int(parts[1] or 1), parts[2], int(parts[3] or 0)
+
+
+def _shape(axes: str, sizes: Mapping[str, int]) -> Shape:
+    return tuple(factor * sizes.get(name, 0) + offset for factor, name, offset in map(_parse, axes.split()))

@@ -1,0 +1,191 @@
+"""A user's own kernel: what it takes, and how a call's tensors and attributes become its arguments."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from inspect import Parameter
+from typing import TYPE_CHECKING, Any
+
+from tileproof.errors import BadInput, Unsupported
+from tileproof.kernel.tiling import Tiling
+from tileproof.scalars.dtypes import DType, dtype
+from tileproof.scalars.element import Element
+from tileproof.spec.declared import Declared, declared_tensors, python_function, uses_pypto
+
+if TYPE_CHECKING:
+    from tileproof.spec.call import Call
+
+_TORCH_NAMES = {"dim": "axis", "keepdim": "keepdims", "epsilon": "eps"}
+_NUMBERS = (int, float, "int", "float")
+
+
+@dataclass(frozen=True, eq=False)
+class OwnKernel:
+    """`attributes` are values that it computes with, and does not take."""
+
+    function: Callable[..., Any]
+    name: str
+    dtypes: tuple[DType, ...] = ()
+    shapes: tuple[Declared, ...] = ()
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+    broadcasts: bool = False
+    strided: bool = True
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        return self.function(*arguments, **keywords)
+
+    @cached_property
+    def on_pypto(self) -> bool:
+        return uses_pypto(self.function)
+
+    @cached_property
+    def declared(self) -> tuple[Declared, ...]:
+        """One for each of its first tensor parameters."""
+        return self.shapes or declared_tensors(self.function)
+
+    @cached_property
+    def parameters(self) -> list[Parameter] | None:
+        """None where they are unknown, as a compiled extension's are."""
+        try:
+            listed = list(inspect.signature(python_function(self.function)).parameters.values())
+        except (TypeError, ValueError):
+            return None
+        if any(each.kind is Parameter.VAR_POSITIONAL for each in listed):
+            return None
+        return [each for each in listed if each.kind is not Parameter.VAR_KEYWORD]
+
+    def takes(self, name: str) -> bool:
+        """Whether an attribute, `tile` or `view` reaches it, as a parameter or a field of a configuration."""
+        names = [n for p in self.parameters or () for n in (p.name, *(f.name for f in _configuration_fields(p)))]
+        return name in names or name in map(_TORCH_NAMES.get, names)
+
+    def takes_by_name(self, parameter: Parameter, call: Call) -> bool:
+        known = (*call.attributes, *_TORCH_NAMES, "tile", "view")
+        return parameter.name in known or bool(_configuration_fields(parameter))
+
+    def is_scalar(self, parameter: Parameter) -> bool:
+        """jit takes a parameter as a tensor only if it is annotated as one."""
+        is_jit = python_function(self.function) is not self.function
+        return not hasattr(parameter.annotation, "to_tensor") if is_jit else parameter.annotation in _NUMBERS
+
+    def plan(self, call: Call, tiling: Tiling) -> Plan:
+        """Raises Unsupported where the call does not suit it."""
+        if self.dtypes and call.dtype not in self.dtypes:
+            raise Unsupported(f"{self.name} takes {', '.join(map(str, self.dtypes))}")
+        plan = self._plan(call, tiling)
+        outputs = [out for at, out in enumerate(call.outputs) if plan.takes_outputs and at not in call.spec.in_place]
+        for declared, tensor in zip(self.declared, [*call.inputs, *outputs], strict=False):
+            if refusal := declared.refusal(tensor):
+                raise Unsupported(f"{self.name} takes {refusal}")
+        return plan
+
+    def _plan(self, call: Call, tiling: Tiling) -> Plan:
+        if self.parameters is None:
+            operands = call.arguments(list(map(_Tensor, range(len(call.inputs)))), lambda scalar: scalar.value)
+            return Plan([each for each in operands if each is not None], {}, takes_outputs=False)
+        named = {name: _plain(name, value) for name, value in call.attributes.items()}
+        named |= {name: sizes for name, sizes in vars(tiling).items() if sizes}
+        named |= {theirs: named[ours] for theirs, ours in _TORCH_NAMES.items() if ours in named}
+        scalars = {d.name: o.value for d, o in zip(call.declared, call.operands, strict=True) if isinstance(o, Element)}
+        values: dict[str, Any] = {}
+        for parameter in self.parameters:
+            if parameter.name in named:
+                values[parameter.name] = named[parameter.name]
+            elif parameter.name in scalars:
+                values[parameter.name] = scalars.pop(parameter.name)
+            elif (fields := _configuration_fields(parameter)) and parameter.default is Parameter.empty:
+                values[parameter.name] = parameter.annotation(
+                    **{f.name: named[f.name] for f in fields if f.name in named}
+                )
+        free = [each for each in self.parameters if each.name not in (*values, "tile", "view")]
+        for parameter in filter(self.is_scalar, free):
+            if scalars:
+                values[parameter.name] = scalars.pop(next(iter(scalars)))
+        slots = [each for each in free if not self.is_scalar(each) and each.kind is not Parameter.KEYWORD_ONLY]
+        tensors = iter(map(_Tensor, range(len(call.inputs) + len(call.outputs))))
+        given: list[Any] = [
+            scalars.pop(declared.name) if declared.name in scalars else next(tensors)
+            for declared, operand in zip(call.declared, call.operands, strict=True)
+            if operand is not None and (declared.name in scalars or not isinstance(operand, Element))
+        ]
+        outputs = len(call.outputs) - len(call.spec.in_place)
+        required = sum(each.default is Parameter.empty for each in slots)
+        takes_outputs = required > len(given)
+        given += [next(tensors) for _ in range(outputs * takes_outputs)]
+        values |= {slot.name: value for slot, value in zip(slots, given, strict=False)}
+        missing = [each.name for each in self.parameters if each.name not in values and each.default is Parameter.empty]
+        if missing or len(given) > len(slots):
+            operands = [d.name for d, o in zip(call.declared, call.operands, strict=True) if o is not None]
+            raise Unsupported(
+                f"{self.name}({', '.join(each.name for each in self.parameters)}) takes neither "
+                f"({', '.join(operands)}) nor those and then the output{'s' * (outputs > 1)}; write an adapter"
+            )
+        leading = [each.name for each in self.parameters]
+        leading = leading[: next((at for at, name in enumerate(leading) if name not in values), len(leading))]
+        by_place = [p.name for p in self.parameters if p.name in leading and p.kind is not Parameter.KEYWORD_ONLY]
+        return Plan([values.pop(name) for name in by_place], values, takes_outputs)
+
+
+@dataclass(frozen=True)
+class _Tensor:
+    """Stands for one of the inputs, or past them, the outputs."""
+
+    at: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    arguments: list[Any]
+    keywords: dict[str, Any]
+    takes_outputs: bool
+
+    def call(self, function: Callable[..., Any], tensors: Sequence[Any]) -> Any:
+        def filled(value: Any) -> Any:
+            return tensors[value.at] if isinstance(value, _Tensor) else value
+
+        return function(*map(filled, self.arguments), **{name: filled(each) for name, each in self.keywords.items()})
+
+
+def adapter(
+    *,
+    dtypes: Sequence[Any] = (),
+    shapes: Sequence[Sequence[Any]] = (),
+    attributes: Mapping[str, Any] | None = None,
+    broadcasts: bool = False,
+    strided: bool = True,
+) -> Callable[[Callable[..., Any]], OwnKernel]:
+    """A decorator that says which cases suit a kernel. docs/kernels.md describes its arguments."""
+
+    def decorate(function: Callable[..., Any]) -> OwnKernel:
+        declared = tuple(Declared.of(f"tensor {at}", sizes) for at, sizes in enumerate(shapes))
+        kinds = tuple(map(dtype, [dtypes] if isinstance(dtypes, str) else dtypes))
+        return OwnKernel(function, own_kernel(function).name, kinds, declared, attributes or {}, broadcasts, strided)
+
+    return decorate
+
+
+def own_kernel(function: Any, name: str | None = None) -> OwnKernel:
+    if isinstance(function, OwnKernel):
+        return dataclasses.replace(function, name=name) if name else function
+    if not callable(function):
+        raise BadInput(f"{name or 'a kernel'} must be a function, not {type(function).__name__}")
+    own_name = "".join(each for each in getattr(function, "__name__", "kernel") if each.isalnum() or each == "_")
+    return OwnKernel(function, name or own_name)
+
+
+def _configuration_fields(parameter: Parameter) -> tuple[dataclasses.Field[Any], ...]:
+    """Those of a dataclass that can be made with no arguments."""
+    if not dataclasses.is_dataclass(parameter.annotation):
+        return ()
+    fields = dataclasses.fields(parameter.annotation)
+    return () if any(each.default is each.default_factory is dataclasses.MISSING for each in fields) else fields
+
+
+def _plain(name: str, value: Any) -> Any:
+    if name == "axis" and isinstance(value, tuple) and len(value) <= 1:
+        return value[0] if value else -1
+    return value.value if isinstance(value, Element) else value
