@@ -83,6 +83,9 @@ def summarise(run: Run, table: pd.DataFrame, root: Path, baseline: str | None = 
         if not each.run.unfinished and each.run.where == run.where and each.run.started < run.started
     ]
     chosen = find_run(root, baseline) if baseline else choose_baseline(run, earlier)
+    if chosen and not baseline and not chosen.run.selects_as(run):
+        shares_a_case = set(table["case_id"].tolist()).intersection(chosen.table(["case_id"])["case_id"].tolist())
+        chosen = chosen if shares_a_case else None
     if chosen and chosen.run.where != run.where:
         notes.append(f"The baseline ran elsewhere: {chosen.run.platform}.")
     if chosen and chosen.run.unfinished:

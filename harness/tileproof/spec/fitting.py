@@ -1,9 +1,10 @@
 """Fitting an operator's cases to what a user's own kernel takes."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 from tileproof.errors import BadInput, Unsupported
 from tileproof.kernel.folding import HIGHEST_RANK
@@ -27,18 +28,18 @@ def check_pypto_shapes(call: Call) -> None:
 def fit_suite(
     suite: Sequence[tuple[Case, bool]],
     own: OwnKernel,
-    chosen: Collection[str],
+    chosen: Mapping[str, Any],
     as_tensors: Collection[str],
     left_out: Counter[str],
 ) -> list[tuple[Case, bool]]:
     """The cases that suit the kernel, each with whether it is a smoke case. `left_out` counts the others by reason.
 
-    `chosen` names the attributes that the user has set, and `as_tensors` the operands that are ever tensors.
+    `chosen` holds the attributes that the user has set, and `as_tensors` the operands that are ever tensors.
     """
     kept = []
     for case, smoke in suite:
         try:
-            kept.append((_suited(_resized(case, own), own, chosen, as_tensors), smoke))
+            kept.append((_suited(_resized(case, own, chosen), own, chosen, as_tensors), smoke))
         except Unsupported as refusal:
             left_out[str(refusal)] += 1
         except BadInput:
@@ -88,7 +89,7 @@ def _requires(own: OwnKernel, call: Call, count: int) -> bool:
     return sum(each.default is each.empty for each in tensors) >= count
 
 
-def _resized(case: Case, own: OwnKernel) -> Case:
+def _resized(case: Case, own: OwnKernel, chosen: Mapping[str, Any]) -> Case:
     """Sizes that were equal stay equal, as K does in a matrix product."""
     old = [tensor.shape for tensor in case.call.inputs]
     fitted = [declared.fitted(shape) for declared, shape in zip(own.declared, old, strict=False)]
@@ -102,7 +103,9 @@ def _resized(case: Case, own: OwnKernel) -> Case:
 
     shapes = list(map(follow, old))
     shapes[: len(fitted)] = [declared.fitted(shape) for declared, shape in zip(own.declared, shapes, strict=False)]
-    return _checked(reshaped(case, shapes))
+    # An axis is settled as counted from the front, so at another rank it is settled again from how it was given.
+    attributes = {name: value for name, value in case.call.attributes.items() if not case.has_default(name)}
+    return _checked(reshaped(case, shapes, {**attributes, **chosen}))
 
 
 def _aligned(cases: Sequence[Case]) -> Iterator[Case]:
@@ -113,7 +116,7 @@ def _aligned(cases: Sequence[Case]) -> Iterator[Case]:
         own = case.call.spec.own_kernel
         assert own is not None
         with suppress(BadInput, Unsupported):
-            aligned = _checked(_resized(reshaped(case, list(map(rounded_up, case.call.inputs))), own))
+            aligned = _checked(_resized(reshaped(case, list(map(rounded_up, case.call.inputs))), own, {}))
             own.plan(aligned.call, aligned.tiling)
             yield aligned
 

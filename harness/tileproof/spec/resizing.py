@@ -1,9 +1,9 @@
 """The same case at other sizes: cut down to shrink a failure, or drawn at random."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -69,8 +69,9 @@ def random_cases(spec: Spec, kind: DType, seed: int) -> Iterator[Case]:
                     break
 
 
-def reshaped(case: Case, shapes: Sequence[Shape]) -> Case:
-    drawn = Sample(_with_shapes(case, shapes), case.call.attributes, case.data, case.tiling, smoke=False)
+def reshaped(case: Case, shapes: Sequence[Shape], attributes: Mapping[str, Any] | None = None) -> Case:
+    attributes = case.call.attributes if attributes is None else attributes
+    drawn = Sample(_with_shapes(case, shapes), attributes, case.data, case.tiling, smoke=False)
     return make_case(case.call.spec, case.call.dtype, drawn, case.seed)
 
 

@@ -7,14 +7,14 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib import metadata
 from pathlib import Path
 
 from tileproof.backends.base import Backend, Kernel
 from tileproof.backends.devices import Device
 from tileproof.backends.own import own_launcher
-from tileproof.backends.poison import poisoned
+from tileproof.backends.poison import FIRST_POISON, poisoned
 from tileproof.backends.pypto.calculator import calculator
 from tileproof.backends.pypto.dumps import Dumps, dump_bytes
 from tileproof.backends.pypto.limits import check_values
@@ -83,8 +83,19 @@ class PyptoCpu(Backend):
 
         return kernel
 
+    def measure(self, call: Call, tiling: Tiling, kernel: Kernel, inputs: Sequence[Array]) -> dict[str, float]:
+        """The cycles of a generated kernel, from PyPTO's cost model, where it writes a report."""
+        if call.spec.own_kernel:
+            return {}
+        arrays = [*inputs, *(poisoned(output.shape, output.dtype, FIRST_POISON) for output in call.outputs)]
+        with suppress(KernelError), self.interpreted(generate(call, self.soc, tiling), arrays, cost_model=True) as folder:
+            for report in folder.rglob("*simulate.stat.report.txt"):
+                if found := re.search(r"^Total Cycles\.*:\s*(\d+)", report.read_text(), re.MULTILINE):
+                    return {"modelled_cycles": int(found[1])}
+        return {}
+
     @contextmanager
-    def interpreted(self, generated: Generated, arrays: Sequence[Array]) -> Iterator[Path]:
+    def interpreted(self, generated: Generated, arrays: Sequence[Array], cost_model: bool = False) -> Iterator[Path]:
         """Runs the kernel, and gives the folder of PyPTO's output, which is removed afterwards."""
         with tempfile.TemporaryDirectory(dir=self._folder) as name:
             folder = Path(name)
@@ -92,7 +103,7 @@ class PyptoCpu(Backend):
             for at, array in enumerate(arrays):
                 array.tofile(folder / f"{at}.bin")
             tensors = [(dtype(array.dtype).torch, array.shape) for array in arrays]
-            job = {"kernel": generated.kernel, "launcher": generated.launcher, "tensors": tensors}
+            job = {"kernel": generated.kernel, "launcher": generated.launcher, "tensors": tensors, "cost_model": cost_model}
             (folder / "job.json").write_text(json.dumps(job))
             (folder / "environment.json").write_text(json.dumps(output_variables(folder)))
             status = self._ask(folder)

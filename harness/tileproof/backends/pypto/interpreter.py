@@ -62,7 +62,8 @@ def interpret(folder: Path, pypto: Any, torch: Any) -> None:
         torch.frombuffer(bytearray((folder / f"{at}.bin").read_bytes()), dtype=getattr(torch, kind)).view(shape)
         for at, (kind, shape) in enumerate(job["tensors"])
     ]
-    use_interpreter(pypto, module[job["kernel"]])
+    if not job["cost_model"]:  # which is what jit runs by itself where there is no CANN
+        use_interpreter(pypto, module[job["kernel"]])
     module[job["launcher"]](*tensors)
 
 
