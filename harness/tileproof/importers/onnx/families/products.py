@@ -1,0 +1,67 @@
+"""Matrix products, attention, and rotary embeddings."""
+
+from tileproof.errors import Unsupported
+from tileproof.importers.onnx.families.moves import repeated
+from tileproof.importers.onnx.node import AsDefined, Handler, Node
+from tileproof.importers.onnx.values import Value
+
+
+def _matmul(node: Node, a: Value, b: Value) -> Value:
+    """As in numpy, a vector is a row on the left and a column on the right."""
+    left, right = a.reshape(1, a.size) if a.ndim == 1 else a, b.reshape(b.size, 1) if b.ndim == 1 else b
+    return node.call("matmul", left, right).reshape(*node.output_shape)
+
+
+def _matmul_integer(node: Node, a: Value, b: Value, *zero_points: Value | None) -> Value:
+    if any(each and not (each.known and not each.array().any()) for each in zero_points):
+        raise Unsupported("matmul takes no zero points")
+    return _matmul(node, a, b)
+
+
+def _gemm(node: Node, a: Value, b: Value, c: Value | None = None) -> Value:
+    alpha, beta = node.attribute("alpha"), node.attribute("beta")
+    how = {"transpose_a": bool(node.attribute("transA")), "transpose_b": bool(node.attribute("transB"))}
+    node.attribute("broadcast")  # before opset 7 it had to be asked for, and it worked the same
+    bias = c if c is None or beta == 1 else node.call("mul", c, beta) if beta else None
+    if alpha == 1:
+        return node.call("matmul", a, b, *filter(None, [bias]), **how)
+    product = node.call("mul", node.call("matmul", a, b, **how), alpha)
+    return node.call("add", product, bias) if bias else product
+
+
+def _attention(node: Node, q: Value, k: Value, v: Value, *masks_and_caches: Value | None) -> Value:
+    causal, scale = node.attribute("is_causal"), node.attribute("scale")
+    is_plain = q.ndim == 4 and q.onnx_type == v.onnx_type and scale != 0 and not any(masks_and_caches)
+    if not is_plain or any(node.proto.output[1:]) or node.unread_attributes():
+        raise AsDefined
+    batch, heads, groups = *q.shape[:2], k.shape[1]
+    if heads != groups:
+        q = q.reshape(batch, groups, heads // groups, *q.shape[2:])
+        k, v = (each.reshape(batch, groups, 1, *each.shape[2:]) for each in (k, v))
+    result = node.call("attention", q, k, v, causal=causal, scale=scale or 0)
+    return result.reshape(batch, heads, *result.shape[-2:])
+
+
+def _rotary_embedding(node: Node, x: Value, cos: Value, sin: Value, positions: Value | None = None) -> Value:
+    """ONNX's tables have an entry for each pair of elements, and rope's for each element."""
+    interleaved, count = node.attribute("interleaved"), node.attribute("num_heads")
+    heads = x if x.ndim == 4 else x.reshape(*x.shape[:2], count, x.shape[2] // count)
+    if node.attribute("rotary_embedding_dim") not in (0, heads.shape[-1]):
+        raise AsDefined
+
+    def table(halves: Value) -> Value:
+        halves = node.call("gather", halves, positions) if positions else halves
+        batch, length, half = halves.shape
+        lined_up = (batch, 1, length) if x.ndim == 4 else (batch, length, 1)
+        return repeated(node, halves, 3 if interleaved else 2, 2).reshape(*lined_up, 2 * half)
+
+    return node.call("rope", heads, table(cos), table(sin), interleaved=interleaved).reshape(*x.shape)
+
+
+HANDLERS: dict[str, Handler] = {
+    "Attention": _attention,
+    "Gemm": _gemm,
+    "MatMul": _matmul,
+    "MatMulInteger": _matmul_integer,
+    "RotaryEmbedding": _rotary_embedding,
+}
