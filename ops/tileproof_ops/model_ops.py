@@ -27,7 +27,7 @@ def _sliced(x: tp.TensorType, sizes: tp.Shape, starts: tp.Shape, steps: tp.Shape
     return tp.TensorType(sizes, x.dtype)
 
 
-def _slice(x: tp.Array, sizes: tp.Shape, starts: tp.Shape, steps: tp.Shape) -> Any:
+def _slice(x: Any, sizes: tp.Shape, starts: tp.Shape, steps: tp.Shape) -> Any:
     onwards = x[(..., *(slice(start, None, step) for start, step in zip(starts, steps, strict=True)))]
     return onwards[(..., *map(slice, sizes))]
 
@@ -52,6 +52,7 @@ def _slice_samples(kind: tp.DType) -> Iterator[tp.Sample]:
     yield tp.sample(RAGGED, sizes=(18, 33), starts=(1, 2), steps=(2, 3), **TILED)
     yield tp.sample(RAGGED, sizes=(37, 50), starts=(36, 99), steps=(-1, -2), **TILED)
     yield tp.sample((3, 9, 35), sizes=(3, 1, 35), starts=(0, 8, 0), **TILED)
+    yield tp.sample((3, 1030), sizes=(2, 1027), starts=(1, 2), smoke=True)
     yield tp.sample(RAGGED, sizes=(0, 100))
 
 

@@ -20,8 +20,8 @@ _BF16_RTOL = 2**-6  # as in ONNX's own runner
 class _Tolerance(BaseModel):
     """ONNX's, unless the folder's data.json gives another."""
 
-    rtol: float = Field(1e-3, ge=0, allow_inf_nan=False)
-    atol: float = Field(1e-7, ge=0, allow_inf_nan=False)
+    rtol: float = Field(default=1e-3, ge=0, allow_inf_nan=False)
+    atol: float = Field(default=1e-7, ge=0, allow_inf_nan=False)
 
 
 @dataclass(frozen=True)
@@ -52,8 +52,12 @@ class DataSet:
             if (value.shape, value.onnx_type) != (theirs.shape, theirs.onnx_type):
                 raise BadInput(f"{where} is {theirs}, and the reference gives {value}")
             mine, wanted = value.array(), theirs.array()
-            wrong = np.argwhere(~_agree(mine, wanted, value.onnx_type, tolerance))
-            if len(wrong):
+            agree = _agree(mine, wanted, value.onnx_type, tolerance)
+            if not agree.all() and value.slack:
+                # What a right kernel may give is right here too, such as either step next to a tie in quantising.
+                slack = np.nan_to_num(value.slack(*(source.array() for source in value.sources)), posinf=0)
+                agree |= _within(mine, wanted, 0, slack) & (slack > 0)
+            if len(wrong := np.argwhere(~agree)):
                 at = tuple(wrong[0].tolist())
                 raise BadInput(
                     f"{where} contradicts the reference in {len(wrong):,} of {value.size:,} elements: "
@@ -72,6 +76,11 @@ def data_sets(model: Path) -> list[DataSet]:
 def _agree(ours: Array, expected: Array, onnx_type: int, tolerance: _Tolerance) -> Array:
     if "float" not in ours.dtype.name:
         return np.asarray(ours == expected)
-    rtol = max(tolerance.rtol, _BF16_RTOL * (onnx_type == TensorProto.BFLOAT16))
-    wide = ours.astype(np.float64), expected.astype(np.float64)
-    return np.asarray(np.isclose(*wide, rtol, tolerance.atol, equal_nan=True))
+    return _within(
+        ours, expected, max(tolerance.rtol, _BF16_RTOL * (onnx_type == TensorProto.BFLOAT16)), tolerance.atol
+    )
+
+
+def _within(ours: Array, expected: Array, rtol: float, atol: Array | float) -> Array:
+    with np.errstate(all="ignore"):
+        return np.asarray(np.isclose(ours.astype(np.float64), expected.astype(np.float64), rtol, atol, equal_nan=True))

@@ -1,21 +1,22 @@
 """Walking a graph: each node is folded, or becomes cases, or has a reason why not."""
 
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import zip_longest
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
-from onnx import FunctionProto, ModelProto, NodeProto, TypeProto
+from onnx import FunctionProto, NodeProto, TypeProto, helper
 
 from tileproof.errors import BadInput, Unsupported, first_line
 from tileproof.importers.onnx import inference
+from tileproof.importers.onnx.inputs import weights_of
 from tileproof.importers.onnx.model_file import default_opset
 from tileproof.importers.onnx.node import AsDefined, Node, Refused
 from tileproof.importers.onnx.registry import HANDLERS, SHAPE_ONLY
-from tileproof.importers.onnx.values import SMALL, Unknown, Value, of_type
+from tileproof.importers.onnx.values import SMALL, Unknown, Value
 from tileproof.spec.case import Case
 
 Scope: TypeAlias = dict[str, Value | Unknown]
@@ -32,19 +33,20 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Walk:
+    """`declared` holds the tensors whose shapes the model's file gives."""
+
     file: Path
     seed: int
     opset: int
+    declared: Mapping[str, Value | None] = field(default_factory=dict)
 
-    def model(self, model: ModelProto, scope: Scope, dims: Mapping[str, int]) -> Iterator[Outcome]:
+    def through(self, nodes: Iterable[NodeProto], scope: Scope) -> Iterator[Outcome]:
         """One outcome for each node. `scope` holds the inputs and weights, and gains every other tensor."""
-        declared = {each.name: each.type for each in (*model.graph.value_info, *model.graph.output)}
-        for proto in model.graph.node:
+        for proto in nodes:
             outcome = self._outcome(proto, scope)
             # What follows a node that can't run still does, if ONNX or the model knows the shape between them.
             for name, value in zip_longest(proto.output, outcome.outputs[: len(proto.output)]):
-                value = value or of_type(declared.get(name, TypeProto()), lambda _, size: dims.get(size))
-                scope[name] = value or _unknown_after(proto, scope)
+                scope[name] = value or self.declared.get(name) or _unknown_after(proto, scope)
             yield outcome
 
     def _outcome(self, proto: NodeProto, scope: Scope) -> Outcome:
@@ -55,7 +57,7 @@ class Walk:
             outcome.problem = Unsupported(f"{operator}({error}) is not supported")
         except (BadInput, Unsupported) as error:
             kind = BadInput if isinstance(error, BadInput) else Unsupported
-            outcome.problem = kind(f"{operator}{':' * (not str(error).startswith('expects'))} {error}")
+            outcome.problem = kind(f"{operator}: {error}")
         except Exception as error:  # ONNX's checks let some malformed nodes through
             outcome.problem = BadInput(f"{operator}: can't be read: {first_line(error)}")
         return outcome
@@ -63,9 +65,16 @@ class Walk:
     def _fill(self, outcome: Outcome, proto: NodeProto, scope: Scope) -> None:
         """Leaves the best outputs that it has reached, even where it raises."""
         schema = inference.schema_of(proto, self.opset)
-        if inner := inference.subgraph_nodes(proto):
-            raise Unsupported(f"subgraphs are not run; it holds {inner} node{'s' * (inner != 1)}")
         inputs = {name: _input(name, scope) for name in proto.input if name}
+        if inner := inference.subgraph_nodes(proto):
+            if proto.op_type != "If" or not inputs[proto.input[0]].known:
+                raise Unsupported(f"its subgraphs, of {inner} node{'s' * (inner != 1)}, are not run")
+            taken = "then_branch" if inputs[proto.input[0]].array().item() else "else_branch"
+            branch = helper.get_node_attr_value(proto, taken)
+            inside = {**scope, **weights_of(branch, self.file)}
+            outcome.cases = self._body(branch.node, inside, f"its {taken}")
+            outcome.outputs = _values(inside, [each.name for each in branch.output])
+            return
         outcome.outputs = inferred = inference.infer(proto, schema, self.opset, inputs)
         evaluable = proto.op_type not in SHAPE_ONLY and inference.can_evaluate(proto, inputs)
         if evaluable and _is_arithmetic_on_shapes(inputs, inferred):
@@ -95,7 +104,6 @@ class Walk:
         try:
             returned = handler(node, *inputs)
         except AsDefined:
-            node.cases.clear()
             return self._as_defined(node, inputs)
         if unread := node.unread_attributes():
             raise node.refuse(*unread)
@@ -108,17 +116,24 @@ class Walk:
         function = _definition(node, inputs, self.opset)
         scope: Scope = {name: value for name, value in zip(function.input, inputs, strict=False) if value}
         left_out = set(function.input) - set(scope)
-        walk = Walk(self.file, self.seed, default_opset(function))
         for proto in function.node:
             proto.input[:] = ["" if name in left_out else name for name in proto.input]
             _bind_attributes(proto, node)
-            outcome = walk._outcome(proto, scope)
+        node.cases = Walk(self.file, self.seed, default_opset(function))._body(function.node, scope, "its definition")
+        return _values(scope, function.output)
+
+    def _body(self, nodes: Iterable[NodeProto], scope: Scope, what: str) -> list[Case]:
+        """The nodes that stand for one node. Its cases are all of theirs, or none."""
+        cases = []
+        for outcome in self.through(nodes, scope):
             if outcome.problem:
-                raise type(outcome.problem)(f"in its definition, {outcome.problem}")
-            node.cases += outcome.cases
-            for name, value in zip(proto.output, outcome.outputs, strict=False):
-                scope[name] = value or _unknown_after(proto, scope)
-        return [value if isinstance(value := scope.get(name), Value) else None for name in function.output]
+                raise type(outcome.problem)(f"in {what}, {outcome.problem}")
+            cases += outcome.cases
+        return cases
+
+
+def _values(scope: Scope, names: Iterable[str]) -> list[Value | None]:
+    return [value if isinstance(value := scope.get(name), Value) else None for name in names]
 
 
 def _input(name: str, scope: Scope) -> Value:
@@ -141,7 +156,7 @@ def _is_arithmetic_on_shapes(inputs: Mapping[str, Value], outputs: Sequence[Valu
 
 
 def _definition(node: Node, inputs: Sequence[Value | None], opset: int) -> FunctionProto:
-    schema = node.schema
+    schema: Any = node.schema  # whose stubs lack these
     plain, by_context = schema.function_opset_versions, schema.context_dependent_function_opset_versions
     if not plain and not by_context:
         raise Unsupported("no operator of the catalogue does this")
@@ -153,7 +168,8 @@ def _definition(node: Node, inputs: Sequence[Value | None], opset: int) -> Funct
         body = schema.get_context_dependent_function_with_opset_version(version, node.proto.SerializeToString(), types)
     if not body:
         raise Unsupported("onnx has no definition of this form of it")
-    return FunctionProto.FromString(body)
+    function: FunctionProto = FunctionProto.FromString(body)
+    return function
 
 
 def _bind_attributes(inner: NodeProto, outer: Node) -> None:

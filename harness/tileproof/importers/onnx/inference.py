@@ -11,7 +11,7 @@ from onnx.reference import ReferenceEvaluator
 from tileproof.errors import BadInput, Unsupported, first_line
 from tileproof.importers.onnx.model_file import is_standard
 from tileproof.importers.onnx.values import SMALL, Value, constant, derived, of_type
-from tileproof.scalars.dtypes import Array
+from tileproof.scalars.dtypes import INT64, Array
 
 _RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
 _MOST_SIZES = 4096  # in the list that Split takes
@@ -38,12 +38,15 @@ def _check_count(role: str, given: Sequence[str], declared: Sequence[Any], least
 
 def infer(node: NodeProto, schema: defs.OpSchema, opset: int, inputs: Mapping[str, Value]) -> list[Value | None]:
     """Each output whose shape follows from the inputs. Only values that decide a shape are computed."""
+    inputs = _as_inference_wants(node, inputs)
     types = {name: value.type_proto for name, value in inputs.items()}
 
     def given(names: list[str]) -> list[Value | None]:
         data = {name: numpy_helper.from_array(inputs[name].array()) for name in names}
         try:
-            found = shape_inference.infer_node_outputs(schema, node, types, data, None, [helper.make_opsetid("", opset)])
+            found = shape_inference.infer_node_outputs(
+                schema, node, types, data, None, [helper.make_opsetid("", opset)]
+            )
         except Exception as error:
             raise BadInput(f"onnx finds it invalid: {first_line(error).partition(': ')[2]}") from None
         return [of_type(found[name]) if name in found else None for name in node.output]
@@ -54,17 +57,25 @@ def infer(node: NodeProto, schema: defs.OpSchema, opset: int, inputs: Mapping[st
     return given([name for name, value in inputs.items() if value.known and value.size <= _MOST_SIZES])
 
 
+def _as_inference_wants(node: NodeProto, inputs: Mapping[str, Value]) -> Mapping[str, Value]:
+    """It refuses two things that ONNX's own test cases do: Pad's axes as int32, and Range's bounds as vectors."""
+    if node.op_type == "Range":
+        return {name: value.reshape() for name, value in inputs.items()}
+    axes = [name for name in node.input[3:] if node.op_type == "Pad" and name and inputs[name].known]
+    return {**inputs, **{name: constant(inputs[name].array(), INT64) for name in axes}}
+
+
 def subgraph_nodes(node: NodeProto) -> int:
     graphs = [each.g for each in node.attribute if each.type == AttributeProto.GRAPH]
     return sum(1 + subgraph_nodes(inner) for graph in graphs for inner in graph.node)
 
 
 def can_evaluate(node: NodeProto, inputs: Mapping[str, Value]) -> bool:
-    """A random node has no one value, a loop may never end, and the evaluator would follow any path to its data."""
+    """A random node has no one value, and the evaluator would follow any path to its data."""
     return (
         all(value.known for value in inputs.values())
         and not node.op_type.startswith(_RANDOM)
-        and not any(each.HasField("g") or each.t.data_location == TensorProto.EXTERNAL for each in node.attribute)
+        and not any(each.t.data_location == TensorProto.EXTERNAL for each in node.attribute)
     )
 
 

@@ -47,6 +47,13 @@ def inputs_of(
     return {each.name: given.get(each.name) or typed[each.name] or _unknown(each) for each in declared}, sizes
 
 
+def declared_in(graph: GraphProto, sizes: Mapping[str, int]) -> dict[str, Value | None]:
+    """The shapes that the file gives for the tensors between its nodes, and for its outputs."""
+    return {
+        each.name: of_type(each.type, lambda _, name: sizes.get(name)) for each in (*graph.value_info, *graph.output)
+    }
+
+
 def _unknown(declared: ValueInfoProto) -> Unknown:
     fault = "has no declared shape" if holds_numbers(declared.type.tensor_type.elem_type) else "is no tensor of numbers"
     return Unknown(f"{fault}, from the model's input {declared.name!r} on")

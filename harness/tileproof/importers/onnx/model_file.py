@@ -31,11 +31,13 @@ def load_model(path: Path) -> ModelProto:
         content = path.read_bytes()
         if content.startswith(b"version https://git-lfs"):
             raise BadInput(f"{path} is a Git LFS pointer; fetch the model with `git lfs pull`")
-        model = ModelProto.FromString(content)
+        model: ModelProto = ModelProto.FromString(content)
         if model.functions:
             model = inliner.inline_local_functions(model)
     if not model.graph.node or not model.opset_import:
-        raise BadInput(f"{path} is no ONNX model, or is cut short: it has no {'opset' if model.graph.node else 'nodes'}")
+        raise BadInput(
+            f"{path} is no ONNX model, or is cut short: it has no {'opset' if model.graph.node else 'nodes'}"
+        )
     if (opset := default_opset(model)) > onnx.defs.onnx_opset_version():
         raise BadInput(f"{path} is of opset {opset}, which needs a newer onnx than {onnx.__version__}")
     return model

@@ -4,26 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
+import numpy as np
 from onnx import NodeProto, defs, helper
 
 from tileproof.errors import BadInput, Unsupported
-from tileproof.golden.compute import compute_golden, rounded
+from tileproof.golden.compute import compute_golden, joined, rounded
 from tileproof.importers.onnx.values import Value, derived
 from tileproof.kernel.tracing import TensorType
 from tileproof.scalars.dtypes import Array, Shape
 from tileproof.scalars.element import Element
-from tileproof.spec.call import Call, Given, leading_operand
+from tileproof.spec.call import Given, leading_operand
 from tileproof.spec.case import Case, make_case
 from tileproof.spec.loading import find_spec
 from tileproof.spec.sample import sample
 from tileproof.spec.spec import Operand, Spec
 
-# Takes the node, then its inputs with None for one that is left out, and gives its outputs.
-Handler: TypeAlias = Callable[..., Value | Sequence[Value | None]]
+# Takes the node, then its inputs with None for one that is left out, and gives its output or a list of them.
+Handler: TypeAlias = Callable[..., Any]
 Argument: TypeAlias = Value | Element | float | None
 
 
@@ -102,12 +102,7 @@ class Node:
         real = [isinstance(each, Value) and each.known for each in operands]
         untamed = (replace(each, tame=None) if any(real[at : at + 1]) else each for at, each in enumerate(declared))
         self.cases.append(replace(case, call=replace(case.call, declared=tuple(untamed))))
-        return [
-            derived(
-                out.shape, out.dtype.onnx_code or 0, tensors, partial(_reference, case.call, at), (case.description, at)
-            )
-            for at, out in enumerate(case.call.outputs)
-        ]
+        return [_output(case, at, tensors) for at in range(len(case.call.outputs))]
 
     def _default(self, name: str) -> Any:
         declared = self.schema.attributes.get(name)
@@ -148,6 +143,16 @@ def _check_types(spec: Spec, declared: Sequence[Operand], given: Sequence[Given]
             raise Unsupported(f"{spec.name} of {kind} does not take {each.dtype} for {operand.name}")
 
 
-def _reference(call: Call, output: int, *inputs: Array) -> Array:
-    call.validate(inputs)
-    return rounded(compute_golden(call, inputs, budgeted=False), call.outputs)[output]
+def _output(case: Case, at: int, tensors: Sequence[Value]) -> Value:
+    call, output = case.call, case.call.outputs[at]
+
+    def reference(*inputs: Array) -> Array:
+        call.validate(inputs)
+        return rounded(compute_golden(call, inputs, budgeted=False), call.outputs)[at]
+
+    def slack(*inputs: Array) -> Array:
+        found = joined(compute_golden(call, inputs), call.outputs)[at].slack
+        return np.zeros(output.shape) if found is None else found.reshape(output.shape)
+
+    value = derived(output.shape, output.dtype.onnx_code or 0, tensors, reference, (case.description, at))
+    return replace(value, slack=slack)

@@ -13,7 +13,7 @@ from tileproof.errors import BadInput
 from tileproof.importers.imported import Imported
 from tileproof.importers.onnx.data_sets import DataSet, data_sets
 from tileproof.importers.onnx.graph import Outcome, Scope, Walk
-from tileproof.importers.onnx.inputs import inputs_of, weights_of
+from tileproof.importers.onnx.inputs import declared_in, inputs_of, weights_of
 from tileproof.importers.onnx.model_file import default_opset, load_model
 from tileproof.importers.onnx.values import Value, digest_of
 
@@ -22,21 +22,30 @@ _LONGEST_NAME = 48
 
 def rows_of(path: Path, dims: Mapping[str, int], seed: int) -> Iterator[Imported]:
     model = load_model(path)
-    weights, sets = weights_of(model.graph, path), data_sets(path)
-    for data_set in sets or [None]:
-        inputs, sizes = inputs_of(model.graph, path, dims, data_set)
-        scope = weights | inputs
-        outcomes = list(Walk(path, seed, default_opset(model)).model(model, scope, sizes))
-        name, label = _names(path, data_set if len(sets) > 1 else None)
-        rows, counts = _rows(model, outcomes, name, label)
+    graph, weights, sets = model.graph, weights_of(model.graph, path), data_sets(path)
+    for data_set in sets or (None,):
+        inputs, sizes = inputs_of(graph, path, dims, data_set)
+        scope, (name, label) = weights | inputs, _names(path, data_set if len(sets) > 1 else None)
+        walk = Walk(path, seed, default_opset(model), declared_in(graph, sizes))
+        rows, counts = _rows(model, list(walk.through(graph.node, scope)), name, label)
         check, unchecked = _check(model, scope, data_set) if data_set else (None, [])
-        summary = f"{name}: {len(outcomes)} node{'s' * (len(outcomes) != 1)}: "
+        rows = rows or [_all_folded(name, label, check)]
+        summary = f"{name}: {counts.total()} node{'s' * (counts.total() != 1)}: "
         summary += ", ".join(f"{count} {fate}" for fate, count in counts.items() if count or fate != "in error")
         summary += "".join(f"; its expected output {each!r} can't be checked" for each in unchecked)
-        if not rows:
-            yield Imported(name, label, "model", status="skipped", reason=f"{name}: its nodes are all folded")
-        told = next((row for row in rows if row.case), rows[0]) if len(outcomes) > 1 and rows else None
+        # The rows of a single node say it all, and a folder may hold thousands of such models.
+        told = next((row for row in rows if row.case), rows[0]) if counts.total() > 1 or unchecked else None
         yield from (replace(row, check=check, remark=summary * (row is told)) for row in rows)
+
+
+def _all_folded(name: str, label: str, check: Callable[[], None] | None) -> Imported:
+    """No case is left to carry the check, so it runs here."""
+    try:
+        if check:
+            check()
+    except BadInput as error:
+        return Imported(name, label, "model", status="error", reason=str(error))
+    return Imported(name, label, "model", status="skipped", reason=f"{name}: its nodes are all folded")
 
 
 def _rows(model: ModelProto, outcomes: list[Outcome], name: str, label: str) -> tuple[list[Imported], Counter[str]]:
@@ -52,7 +61,9 @@ def _rows(model: ModelProto, outcomes: list[Outcome], name: str, label: str) -> 
         rows += [replace(row, operator=case.call.spec.name, case=replace(case, label=own)) for case in new.values()]
         if outcome.problem:
             invalid = isinstance(outcome.problem, BadInput)
-            rows.append(replace(row, status="error" if invalid else "unsupported", reason=f"{source}: {outcome.problem}"))
+            rows.append(
+                replace(row, status="error" if invalid else "unsupported", reason=f"{source}: {outcome.problem}")
+            )
             counts["in error" if invalid else "unsupported"] += 1
         else:
             counts["covered" if new else "merged" if outcome.cases else "folded"] += 1

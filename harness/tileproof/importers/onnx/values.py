@@ -25,6 +25,7 @@ class Value:
     """`compute` gives its elements from those of `sources`, and `digest` names them; without those it is drawn.
 
     A `static` value does not depend on the values of the model's inputs. `data` suits one that is drawn to its node.
+    `slack` takes what `compute` does, and gives the error that the budget allows a right kernel.
     """
 
     shape: Shape
@@ -34,6 +35,7 @@ class Value:
     sources: tuple[Value, ...] = ()
     static: bool = False
     data: Data | None = None
+    slack: Callable[..., Array] | None = None
     _kept: list[Array] = field(default_factory=list, init=False)
 
     @property
@@ -64,7 +66,7 @@ class Value:
             raise BadInput(f"{self} can't take the shape {format_shape(shape)}")
         if not self.known:
             return replace(self, shape=shape)
-        return replace(self, shape=shape, compute=lambda array: array, sources=(self,))
+        return replace(self, shape=shape, compute=lambda array: array, sources=(self,), slack=None)
 
     def drawn_from(self, data: Data) -> Value:
         return self if self.known else replace(self, data=data)
@@ -116,7 +118,7 @@ def digest_of(*parts: object) -> str:
 
 
 def constant(values: Any, kind: DType | None = None) -> Value:
-    array = np.array(values, kind and kind.numpy, order="C")
+    array = np.array(values, kind.numpy if kind else None, order="C")
     onnx_type = helper.np_dtype_to_tensor_dtype(array.dtype)
     return Value(array.shape, onnx_type, digest_of(onnx_type, checksum(array)), lambda: array, static=True)
 

@@ -12,7 +12,9 @@ from tileproof.importers.onnx.values import Value, constant
 from tileproof.scalars.dtypes import FP32
 from tileproof.spec.data import between
 
-_SAME_NAME = "Abs Ceil Cos Erf Exp Expm1 Floor IsNaN Log Log1p Neg Reciprocal Relu Round Sigmoid Sign Sin Sqrt Tanh Where"
+_SAME_NAME = (
+    "Abs Ceil Cos Erf Exp Expm1 Floor IsNaN Log Log1p Neg Reciprocal Relu Round Sigmoid Sign Sin Sqrt Tanh Where"
+)
 _BINARY = {
     "Add": "add",
     "And": "logical_and",

@@ -3,11 +3,13 @@
 import math
 from itertools import accumulate
 
+import numpy as np
+
 from tileproof.errors import BadInput, Unsupported
 from tileproof.importers.onnx.families.shapes import tensor_attribute
 from tileproof.importers.onnx.node import Handler, Node
 from tileproof.importers.onnx.values import Value, constant
-from tileproof.scalars.dtypes import FP32
+from tileproof.scalars.dtypes import FP32, INT32
 from tileproof.scalars.element import Element
 
 
@@ -51,6 +53,14 @@ def _split(node: Node, x: Value, split: Value | None = None) -> list[Value]:
     return [sliced(node, x, {axis: range(end - size, end)}) for size, end in zip(sizes, accumulate(sizes), strict=True)]
 
 
+def _transpose(node: Node, x: Value) -> Value:
+    return node.call("transpose", x, order=node.attribute("perm"))
+
+
+def _expand(node: Node, x: Value, shape: Value) -> Value:
+    return node.call("expand", x, shape=node.setting("shape", shape))
+
+
 def _tile(node: Node, x: Value, repeats: Value) -> Value:
     for axis, times in enumerate(node.setting("repeats", repeats)):
         if times != 1:
@@ -58,14 +68,33 @@ def _tile(node: Node, x: Value, repeats: Value) -> Value:
     return x
 
 
-def _pad(node: Node, x: Value, pads: Value | None = None, fill: Value | None = None, axes: Value | None = None) -> Value:
+def _pad(
+    node: Node, x: Value, pads: Value | None = None, fill: Value | None = None, axes: Value | None = None
+) -> Value:
     mode, amounts = node.attribute("mode"), node.setting("paddings" if node.version < 2 else "pads", pads)
-    if mode not in ("constant", "reflect", "edge"):
+    if mode not in ("constant", "reflect", "edge", "wrap"):
         raise node.refuse("mode")
     named = [node.axis(axis, x.ndim) for axis in node.setting("axes", axes) or range(x.ndim)]
     pairs = dict(zip(named, zip(amounts[: len(named)], amounts[len(named) :], strict=True), strict=True))
+    if mode == "wrap":
+        for axis, pair in pairs.items():
+            x = node.call("gather", x, _wrapped(x.shape[axis], *pair), axis=axis) if any(pair) else x
+        return x
     value = _element("constant_value", fill) if fill and fill.size else node.attribute("value", 0)
-    return node.call("pad", x, pads=[pairs.get(axis, (0, 0)) for axis in range(x.ndim)], mode=mode, value=value)
+    each_axis = [_cropping_no_more_than(size, *pairs.get(axis, (0, 0))) for axis, size in enumerate(x.shape)]
+    return node.call("pad", x, pads=each_axis, mode=mode, value=value)
+
+
+def _wrapped(size: int, before: int, after: int) -> Value:
+    kept = np.arange(-min(before, 0), size + min(after, 0))
+    return constant(np.pad(kept, (max(before, 0), max(after, 0)), "wrap"), INT32)
+
+
+def _cropping_no_more_than(size: int, before: int, after: int) -> tuple[int, int]:
+    """In ONNX a crop may go on into the padding at the other end."""
+    if before < -size:
+        return -size, after + before + size
+    return (before + after + size, -size) if after < -size else (before, after)
 
 
 def _element(name: str, value: Value) -> Element:
@@ -91,12 +120,12 @@ def _triangle(node: Node, x: Value, k: Value | None = None) -> Value:
 HANDLERS: dict[str, Handler] = {
     "Concat": lambda node, *parts: node.call("concat", *parts, axis=node.attribute("axis", 1)),
     "ConstantOfShape": _full,
-    "Expand": lambda node, x, shape: node.call("expand", x, shape=node.setting("shape", shape)),
+    "Expand": _expand,
     "Pad": _pad,
     "Range": _range,
     "Slice": _slice,
     "Split": _split,
     "Tile": _tile,
-    "Transpose": lambda node, x: node.call("transpose", x, order=node.attribute("perm")),
+    "Transpose": _transpose,
     "Trilu": _triangle,
 }

@@ -2,16 +2,19 @@
 
 from functools import partial
 
+from tileproof.importers.onnx.families.conversions import cast
 from tileproof.importers.onnx.families.moves import sliced
 from tileproof.importers.onnx.node import Handler, Node
 from tileproof.importers.onnx.values import Value
+from tileproof.scalars.dtypes import BOOL, UINT8
 
 
 def _reduce(operator: str, node: Node, x: Value, axes: Value | None = None) -> Value:
     named, keepdims = node.setting("axes", axes), node.attribute("keepdims")
     if node.attribute("noop_with_empty_axes") and not named:
         return x
-    return node.call(operator, x, axis=named or None, keepdims=keepdims)
+    numbers = cast(node, x, UINT8) if x.dtype is BOOL else x
+    return cast(node, node.call(operator, numbers, axis=named or None, keepdims=keepdims), x.dtype)
 
 
 def _global_pool(operator: str, node: Node, x: Value) -> Value:

@@ -42,10 +42,10 @@ def _view(*attributes: str) -> Handler:
 def _dropout(node: Node, x: Value, ratio: Value | None = None, training: Value | None = None) -> list[Value]:
     """Outside training it keeps every element, whatever its ratio and seed."""
     node.attribute("seed")
-    if not node.attribute("is_test", 1) or any(node.setting("training_mode", training) or []):
-        if np.any(node.setting("ratio", ratio) or 0.5):
-            raise Refused("training_mode=1")
-    node.attribute("ratio")
+    trains = not node.attribute("is_test", 1) or np.any(node.setting("training_mode", training))
+    drops = np.any(ratio.array()) if ratio and ratio.known else node.attribute("ratio", 0.5)
+    if trains and drops:
+        raise Refused("training_mode=1")
     mask_type = TensorProto.BOOL if node.version >= 10 else x.onnx_type
     kind = helper.tensor_dtype_to_np_dtype(mask_type)
     return [x, derived(x.shape, mask_type, [], lambda: np.ones(x.shape, kind), ("ones", x.shape, mask_type))]
