@@ -97,7 +97,7 @@ def test_weights_keep_their_values_and_decide_what_is_merged(rows_of):
     graph = "(float[3, 5] x) => (float[3, 7] a) { a = MatMul(x, u) b = MatMul(x, same) c = MatMul(x, other) }"
     rows = rows_of(graph, u=floats(5, 7), same=floats(5, 7), other=floats(5, 7, seed=1))
     assert [row.case.draw_inputs()[1].tolist() for row in rows] == [floats(5, 7, seed=n).tolist() for n in (0, 1)]
-    assert [row.remark for row in rows] == ["net.onnx: 3 nodes: 2 covered, 1 merged, 0 folded, 0 unsupported", ""]
+    assert {row.remark for row in rows} == {"net.onnx: 3 nodes: 2 covered, 1 merged, 0 folded, 0 unsupported"}
 
 
 def test_a_value_computed_from_weights_is_real_too(rows_of):

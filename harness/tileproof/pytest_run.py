@@ -51,7 +51,7 @@ class CaseRun:
     def selection(self) -> dict[str, Any]:
         option = self.config.option
         picking = " ".join(filter(None, [option.keyword, option.markexpr, *(option.deselect or ())]))
-        return {"targets": list(self.config.args), "pytest": picking or None}
+        return {"targets": [os.path.relpath(each) for each in self.config.args], "pytest": picking or None}
 
     @cached_property
     def recalled(self) -> Recalled:

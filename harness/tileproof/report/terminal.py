@@ -65,7 +65,11 @@ def print_summary(results: Sequence[Result]) -> None:
         print(f"{name}: {sum(map(bool, answers))} of {len(answers)} pass")
     for accepted, count in Counter(result.accepted for result in results if result.accepted).items():
         print(f"{count} cases were judged accepting {accepted}")
-    left_out = Counter(f"{r.status}: {_without_place(r.reason)}" for r in results if r.status in DID_NOT_RUN)
+    left_out = Counter(
+        f"{r.status}: {_without_place(r.reason.removeprefix(r.source + ': '))}"
+        for r in results
+        if r.status in DID_NOT_RUN
+    )
     print(end="\n" * bool(left_out))
     for reason, count in left_out.most_common(_REASONS_SHOWN):
         print(f"{count:5} {reason}")
@@ -92,4 +96,4 @@ def _row(operator: str, results: Sequence[Result], statuses: Sequence[str]) -> l
 
 
 def _without_place(reason: str) -> str:
-    return re.sub(r"^.*, line \d+: |: its largest tensor has.*", "", reason)
+    return re.sub(r"^.*, line \d+: |^.*?, node \d+( '.*?')?: |: its largest tensor has.*", "", reason)

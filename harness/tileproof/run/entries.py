@@ -140,7 +140,8 @@ def _from_file(origin: Origin, kinds: list[DType]) -> Iterator[Entry]:
     for row in rows:
         if (case := row.case) is None:
             name = f"{row.operator}-{row.label}"
-            yield Entry(name, row.operator, origin, source=row.source, status=row.status or "error", reason=row.reason)
+            status = row.status or "error"
+            yield Entry(name, row.operator, origin, None, False, row.source, status, row.reason, row.remark)
         elif not kinds or case.call.dtype in kinds:
             if drawing.kernel:
                 case = replace(case, call=replace(case.call, spec=on_their_kernel(case.call.spec, drawing.kernel)))

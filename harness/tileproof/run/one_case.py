@@ -52,7 +52,8 @@ def run_case(
     try:
         result = _run(entry, entry.case, backend, settings, dump, in_turn)
     except Unsupported as error:
-        result, may_be_expected = entry.result("unsupported", str(error)), False
+        place = f"{entry.source}: " * bool(entry.source and entry.origin.operator is None)
+        result, may_be_expected = entry.result("unsupported", f"{place}{error}"), False
     except (Exception, SystemExit) as error:
         if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)):
             raise MemoryError(str(error).partition("\n")[0]) from None

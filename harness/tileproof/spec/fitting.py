@@ -39,6 +39,8 @@ def fit_suite(
     kept = []
     for case, smoke in suite:
         try:
+            if not any(tensor.ndim for tensor in (*case.call.inputs, *case.call.outputs)):
+                raise Unsupported("few kernels take tensors of no axes; try one with --shape scalar")
             kept.append((_suited(_resized(case, own, chosen), own, chosen, as_tensors), smoke))
         except Unsupported as refusal:
             left_out[str(refusal)] += 1

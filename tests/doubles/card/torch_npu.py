@@ -50,6 +50,12 @@ class _Card(TorchFunctionMode):
         return function(*args, **kwargs)
 
 
+def _set_device(index):
+    if f"dead{index}" in FAULTS:
+        raise RuntimeError("error code is 507033: failed to start the device")
+    state.device = index
+
+
 def _synchronize():
     pending, state.pending = state.pending, []
     if state.dead:
@@ -61,8 +67,8 @@ def _synchronize():
 npu = ModuleType("torch_npu.npu")
 vars(npu).update(
     is_available=lambda: True,
-    device_count=lambda: 2,
-    set_device=lambda index: setattr(state, "device", index),
+    device_count=lambda: len(os.environ.get("ASCEND_RT_VISIBLE_DEVICES", "0,1").split(",")),
+    set_device=_set_device,
     get_device_name=lambda index: os.environ.get("CARD_NAME", "Ascend910B3"),
     synchronize=_synchronize,
     matmul=SimpleNamespace(allow_hf32=True),

@@ -88,7 +88,10 @@ class PyptoCpu(Backend):
         if call.spec.own_kernel:
             return {}
         arrays = [*inputs, *(poisoned(output.shape, output.dtype, FIRST_POISON) for output in call.outputs)]
-        with suppress(KernelError), self.interpreted(generate(call, self.soc, tiling), arrays, cost_model=True) as folder:
+        with (
+            suppress(KernelError),
+            self.interpreted(generate(call, self.soc, tiling), arrays, cost_model=True) as folder,
+        ):
             for report in folder.rglob("*simulate.stat.report.txt"):
                 if found := re.search(r"^Total Cycles\.*:\s*(\d+)", report.read_text(), re.MULTILINE):
                     return {"modelled_cycles": int(found[1])}
@@ -103,7 +106,12 @@ class PyptoCpu(Backend):
             for at, array in enumerate(arrays):
                 array.tofile(folder / f"{at}.bin")
             tensors = [(dtype(array.dtype).torch, array.shape) for array in arrays]
-            job = {"kernel": generated.kernel, "launcher": generated.launcher, "tensors": tensors, "cost_model": cost_model}
+            job = {
+                "kernel": generated.kernel,
+                "launcher": generated.launcher,
+                "tensors": tensors,
+                "cost_model": cost_model,
+            }
             (folder / "job.json").write_text(json.dumps(job))
             (folder / "environment.json").write_text(json.dumps(output_variables(folder)))
             status = self._ask(folder)

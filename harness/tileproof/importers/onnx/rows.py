@@ -34,8 +34,8 @@ def rows_of(path: Path, dims: Mapping[str, int], seed: int) -> Iterator[Imported
         summary += ", ".join(f"{count} {fate}" for fate, count in counts.items() if count or fate != "in error")
         summary += "".join(f"; its expected output {each!r} can't be checked" for each in unchecked)
         # The rows of a single node say it all, and a folder may hold thousands of such models.
-        told = next((row for row in rows if row.case), rows[0]) if counts.total() > 1 or unchecked else None
-        yield from (replace(row, check=check, remark=summary * (row is told)) for row in rows)
+        remark = summary if counts.total() > 1 or unchecked else ""
+        yield from (replace(row, check=check, remark=remark) for row in rows)
 
 
 def _all_folded(name: str, label: str, check: Callable[[], None] | None) -> Imported:

@@ -1,0 +1,187 @@
+"""A user's kernel and a user's operator."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import tileproof as tp
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+JIT = EXAMPLES / "kernel/jit_softmax.py"
+SMALL = {"dtype": "fp32", "shape": (5, 12)}
+
+
+def statuses(results):
+    return {result.case_id.rpartition("-")[2]: result.status for result in results}
+
+
+def test_the_examples(project):
+    assert "43 passed" in project.pytest(EXAMPLES / "operator", EXAMPLES / "kernel/test_rms_norm.py")
+    assert set(project.results().backend) == {"torch"}
+
+
+def test_a_project_finds_its_own_operator_by_name(project):
+    project.write("pyproject.toml", f'[tool.tileproof]\ntargets = ["{EXAMPLES / "operator"}"]')
+    project.run("run", "add_rms_norm", "--shape", "3x40", "--dtype", "bf16")
+    assert project.results().case_id[0] == "add_rms_norm-add_rms_norm_kernel-bf16-3x40,3x40,40,fp32:1e-06"
+
+
+def test_a_jit_kernel_is_narrowed_by_its_annotations(project, pypto_cpu):
+    printed = project.run("run", "softmax", "--kernel", f"{JIT}:softmax_kernel", "-k", "*x128 and not *x128-")
+    assert "back end pypto-cpu" in printed and "takes x in fp32" in printed
+    assert [name.rpartition("-")[2] for name in project.results().case_id] == ["37x128", "64x128", "130x128"]
+
+
+def test_a_dropped_tail_is_diagnosed_and_shrunk(project, pypto_cpu):
+    printed = project.run("run", "softmax", "--kernel", f"{JIT}:drops_the_tail", "--shape", "19x128", code=1)
+    assert "never written, within [16:19, 0:128]" in printed and "likely cause: tail tiles" in printed
+    assert "def drops_the_tail" in project.results().evidence[0]
+    assert "fails are 1x128" in project.run("replay", project.results().case_id[0], "--shrink", code=1)
+
+
+def test_a_callable_gets_strided_and_offset_inputs():
+    def ignores_strides(x):
+        return x.as_strided(x.shape, (x.shape[1], 1)).exp()
+
+    def declines(x):
+        assert x.is_contiguous()
+        return x.exp()
+
+    with pytest.raises(AssertionError, match=r"1 of 3 cases went wrong\s+FAILED \S+-strided"):
+        tp.assert_kernel("exp", ignores_strides, **SMALL)
+    with pytest.raises(AssertionError, match=r"FAILED \S+-offset"):
+        tp.assert_kernel("exp", lambda x: x.as_strided(x.shape, x.stride(), x.storage_offset() // 8 * 8).exp(), **SMALL)
+    found = statuses(tp.assert_kernel("exp", declines, **SMALL))
+    assert found == {"5x12": "passed", "strided": "unsupported", "offset": "passed"}
+
+
+@pytest.mark.parametrize(("shift", "place"), [(1, "past the end of output 0"), (-1, "before the start of output 0")])
+def test_a_store_out_of_bounds(shift, place):
+    def spills(x, out):
+        out.copy_(x.exp())
+        out.as_strided(out.shape, out.stride(), out.storage_offset() + shift).copy_(x.exp())
+
+    with pytest.raises(AssertionError, match=f"wrote 1 elements {place}"):
+        tp.assert_kernel("exp", spills, **SMALL)
+
+
+def test_a_workspace_has_guard_bands():
+    def spills(x):
+        tp.workspace(4, "fp32").as_strided((5,), (1,)).zero_()
+        return x.exp()
+
+    with pytest.raises(AssertionError, match="past the end of its workspace"):
+        tp.assert_kernel("exp", spills, **SMALL)
+
+
+def test_state_kept_from_another_shape_shows_in_one_case():
+    compiled = {}
+
+    @tp.adapter(shapes=[(None, 12)], strided=False)
+    def stale(x, out):
+        out.copy_(x.sum(0) / compiled.setdefault("rows", len(x)))
+
+    with pytest.raises(AssertionError, match="constant factor"):
+        tp.assert_kernel("reduce_mean", stale, attr={"axis": 0}, **SMALL)
+
+
+@pytest.mark.parametrize(
+    ("operator", "kernel", "takes"),
+    [
+        ("softmax", lambda x, dim: x.softmax(dim), "axis=0"),
+        ("exp", torch.exp, "special"),
+        ("layer_norm", lambda x, w, b, out, eps: out.copy_(torch.layer_norm(x, w.shape, w, b, eps)), "negative"),
+        ("add", tp.adapter(broadcasts=True)(lambda a, b: a + b), "37x1,1x100"),
+    ],
+)
+def test_signatures(operator, kernel, takes):
+    results = tp.assert_kernel(operator, kernel, dtype="fp32")
+    assert any(takes in result.case_id for result in results)
+
+
+def test_a_scalar_parameter_gets_the_cases_with_an_element():
+    def adds(x, alpha: float):
+        return x + alpha
+
+    assert all("fp32:0.1" in result.case_id for result in tp.assert_kernel("add", adds, dtype="fp32")[:1])
+
+
+def test_an_unpacked_shape_gives_the_rank():
+    def rows(x):
+        _batch, _rows, _columns = x.shape
+        return x.softmax(-1)
+
+    assert any("3x37x100" in result.case_id for result in tp.assert_kernel("softmax", rows, dtype="fp32"))
+
+
+@pytest.mark.parametrize(
+    ("kernel", "error", "message"),
+    [
+        (lambda a, b, c, d: a, tp.BadInput, "write an adapter"),
+        (lambda x: None, AssertionError, "must return 1 tensor"),
+        (lambda x: x.exp_(), AssertionError, "changed its input x"),
+        (lambda x: 1 / 0, AssertionError, r"ZeroDivisionError.*test_own_kernels.py, line"),
+        ("nowhere.py:kernel", tp.BadInput, "no such file"),
+        ("torch:expp", tp.BadInput, "did you mean exp"),
+    ],
+)
+def test_a_kernel_that_cannot_pass(kernel, error, message):
+    with pytest.raises(error, match=message):
+        tp.assert_kernel("exp", kernel, **SMALL)
+
+
+def test_only_valid_rows_are_compared():
+    spec = tp.operator(
+        "first_rows",
+        lambda x, count: 2 * x,
+        {"x": "rows columns", "count": tp.indices("1", below="rows+1")},
+        valid=lambda x, count: np.arange(len(x)) < count[0],
+    )
+    x, count = np.ones((4, 3), np.float32), np.array([2], np.int32)
+    actual = np.full((4, 3), np.nan, np.float32)
+    actual[:2] = 2
+    assert tp.judge(spec, x, count, actual=actual) and not tp.judge(spec, x, count + 1, actual=actual)
+
+
+def test_an_in_place_output_is_judged_and_other_inputs_are_kept():
+    spec = tp.operator("axpy", lambda x, y, a: a * x + y, {"x": "n", "y": "n", "a": 0.3}, in_place={0: "y"})
+    assert tp.assert_kernel(spec, lambda x, y, a: y.add_(x, alpha=a), dtype="fp32")
+    with pytest.raises(AssertionError, match="changed its input x"):
+        tp.assert_kernel(spec, lambda x, y, a: y.add_(x.mul_(a)), dtype="fp32")
+    with pytest.raises(AssertionError, match="elements are wrong"):
+        tp.assert_kernel(spec, lambda x, y, a: y + a * x, dtype="fp32")
+
+
+@pytest.mark.parametrize(
+    ("operands", "message"),
+    [({"x": "rows,columns"}, "is not a size"), ({"x": "n", "i": tp.indices("k", below="m")}, "no operand has an axis")],
+)
+def test_a_bad_operator(operands, message):
+    with pytest.raises(tp.BadInput, match=message):
+        tp.operator("bad", lambda *_: 0, operands)
+
+
+@pytest.mark.conformance
+@pytest.mark.parametrize(
+    ("operator", "kernel", "failing"),
+    [
+        ("softmax", "operators/softmax/softmax.py:softmax_kernel", set()),
+        ("silu", "operators/activation/activation.py:silu_activation_kernel", set()),
+        # These three round each step to fp16.
+        ("layer_norm", "basic_nn/layer_normalization/layer_norm.py:layer_norm_kernel", {"fp16"}),
+        ("rms_norm", "basic_nn/layer_normalization/layer_norm.py:rms_norm_kernel", {"fp16"}),
+        ("swiglu", "operators/activation/activation.py:swiglu_activation_kernel", {"fp16"}),
+        # It computes x * sigmoid(1.702 x), which is another function.
+        ("gelu", "operators/activation/activation.py:gelu_activation_kernel", {"fp32", "fp16", "bf16"}),
+    ],
+)
+def test_pyptos_own_examples(project, pypto_cpu, operator, kernel, failing):
+    if not (source := os.environ.get("PYPTO_SOURCE")):
+        pytest.skip("PYPTO_SOURCE does not name a checkout of PyPTO r0.2.0")
+    path = f"{source}/examples/02_intermediate/{kernel}"
+    print(project.run("run", operator, "--kernel", path, "--jobs", "1", code=int(bool(failing))).splitlines()[-1])
+    results = project.results()
+    assert set(results.status) <= {"passed", "failed"} and set(results[results.status == "failed"].dtype) == failing

@@ -1,0 +1,166 @@
+"""History, changes, and the files that show them."""
+
+import csv
+import shutil
+from pathlib import Path
+from xml.etree import ElementTree
+
+import openpyxl
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+import tileproof as tp
+from history import add_run, result
+from support import DOUBLE_SPEC
+from tileproof.cli import main
+
+RELEASED = Path(__file__).parent / "released"
+NAMES = ["<script>alert(1)</script>", "=1+1", "../x", '"><img src=x onerror=alert(1)>', "a|`b`\x01"]
+
+
+@pytest.fixture
+def root(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return tmp_path / "reports"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
+        pytest.skip("chromium is not on the PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium)
+
+
+@pytest.fixture
+def visit(browser):
+    """Opens a file. Any console error, dialog or request fails the test."""
+    page, trouble = browser.new_page(), []
+    page.on("console", lambda message: message.type == "error" and trouble.append(message.text))
+    page.on("pageerror", lambda error: trouble.append(error))
+    page.on("dialog", lambda dialog: trouble.append(dialog.message))
+    page.on("request", lambda request: request.is_navigation_request() or trouble.append(request.url))
+    yield lambda path: page.goto(path.as_uri()) and page
+    assert not trouble
+
+
+def changes(summary):
+    return {kind: [each.case_id for each in found] for kind, found in summary.changes.items()}
+
+
+def test_each_kind_of_change(root):
+    before = {"breaks": "passed", "mends": "failed", "stops": "passed", "goes": "passed", "stays": "error"}
+    after = {"breaks": "crashed", "mends": "passed", "stops": "unsupported", "stays": "error", "comes": "passed"}
+    add_run(root, 2, [*map(result, before, before.values()), result("drifts"), result("r1", source="random")])
+    add_run(root, 1, [result("breaks", "failed")], backend="torch")
+    summary = add_run(root, 0, [*map(result, after, after.values()), result("drifts", used=0.4)])
+    assert list(changes(summary).items()) == [
+        ("new failure", ["breaks"]),
+        ("no longer run", ["stops"]),
+        ("vanished", ["goes"]),
+        ("drift", ["drifts"]),
+        ("fixed", ["mends"]),
+        ("still failing", ["stays"]),
+        ("added", ["comes"]),
+    ]
+    assert main(["report", "--gate"]) == 1 and main(["report"]) == 0
+
+
+def test_the_gate_passes_an_old_failure_and_refuses_an_old_run(root, capsys):
+    for days_ago in (2, 1):
+        summary = add_run(root, days_ago, [result("a", "failed"), result("b")])
+    assert summary.headline == "No change, 1 still failing"
+    assert main(["report", "--gate"]) == 1 and "STALE" in capsys.readouterr().out
+    assert main(["report", "--gate", "--max-age", "30"]) == 0
+
+
+def test_flaky_is_not_broken_and_fixed(root):
+    for day, (a, b) in enumerate(zip("pfpf", "pffp", strict=True)):
+        statuses = {"p": "passed", "f": "timeout"}
+        summary = add_run(root, 4 - day, [result("a", statuses[a]), result("b", statuses[b])])
+    assert changes(summary) == {"new failure": ["a"], "flaky": ["a"], "fixed": ["b"]}
+
+
+def test_a_small_run_in_between_is_not_the_baseline(root):
+    nightly = add_run(root, 2, [result("a"), result("b", "failed")], suite="full")
+    assert add_run(root, 1, [result("a")], keyword="a").regressions == 0
+    assert add_run(root, 0, [result("a"), result("b", "failed")], suite="full").baseline.id == nightly.run.id
+
+
+def test_a_damaged_run_is_named(root):
+    first = add_run(root, 1, [result("a")])
+    (root / first.run.id / "results.parquet").write_bytes(b"PAR1")
+    with pytest.raises(tp.BadInput, match=first.run.id):
+        tp.load_results()
+    assert main(["report", "--gate"]) == 2
+    assert first.run.id in add_run(root, 0, [result("a")]).notes[0]
+
+
+def test_the_page(project, visit):
+    spec = DOUBLE_SPEC.replace("tp.budgets.Exact()", "tp.budgets.Ulps(64)")
+
+    def run(body, code=0):
+        project.write("double.py", spec.replace("x + x", body))
+        printed = project.run("run", "double.py", "exp", "--dtype", "fp32", code=code)
+        return visit(project.root / printed.rpartition("report: ")[2].strip())
+
+    run("x + x")
+    expect(run("x + x").locator("h1")).to_have_text("No change")
+    expect(run("(x + x) * 1.000002").locator("h1")).to_contain_text("drifted")
+    page = run("x + x + 1e-3", code=1)
+    expect(page.locator("h1")).to_have_text("3 new failures")
+    rows = page.locator("#table tbody tr")
+    expect(rows).to_have_count(8)
+    page.fill("#search", "EXP special")
+    expect(rows).to_have_count(1)
+    page.click("button[type=reset]")
+    page.click("#map [data-op=double]")
+    expect(rows).to_have_count(4)
+    page.click("#table th:has-text('budget used') button")
+    expect(rows.first).to_contain_text("failed")
+    page.click("#table th:has-text('budget used') button")
+    expect(rows.first).to_contain_text("passed")
+    page.click("#changes [data-case]")
+    for words in ("3,700 elements are wrong", "tileproof replay double-fp32-37x100", "@pypto.frontend.jit"):
+        expect(page.locator("dialog")).to_contain_text(words)
+    expect(page.locator("dialog .cells i")).to_have_count(20)
+    expect(page.locator("dialog .bars i").first).to_be_attached()
+
+
+def test_trends_mark_a_toolchain_change_and_an_old_page_says_so(root, visit):
+    for days_ago, torch in ((5, "2.12.0"), (4, "2.12.0"), (3, "2.13.0")):
+        summary = add_run(root, days_ago, [result("a")], torch=torch)
+    page = visit(root / summary.run.id / "report.html")
+    expect(page.locator("#trends .mark").first).to_contain_text("torch 2.12.0 → 2.13.0")
+    expect(page.locator("#age")).to_have_text("This run is 3 days old")
+
+
+def test_names_stay_text(root, visit):
+    summary = add_run(root, 0, [result(name, "failed", op=name, detail=name, source=name) for name in NAMES])
+    folder = root / summary.run.id
+    assert main(["report", "--xlsx"]) == 0
+    page = visit(folder / "report.html")
+    expect(page.locator("#table tbody .id")).to_have_text(NAMES)
+    page.click("#changes [data-case]")
+    expect(page.locator("dialog h2")).to_have_text(NAMES[0])
+    book = openpyxl.load_workbook(folder / "results.xlsx")
+    assert [cell.value for cell in book["results"]["A"][1:5]] == NAMES[:4]
+    assert not [cell for sheet in book for row in sheet.rows for cell in row if cell.data_type == "f"]
+    with (folder / "results.csv").open(newline="") as file:
+        assert not [cell for row in csv.reader(file) for cell in row if cell.startswith("=")]
+    suite = ElementTree.parse(folder / "junit.xml").find("testsuite")
+    assert [case.get("name") for case in suite][:4] == NAMES[:4] and suite.get("failures") == "5"
+    assert f"| `{NAMES[0]}` |" in (folder / "summary.md").read_text()
+    assert {path.parent for path in root.parent.rglob("*") if path.is_file()} == {folder}
+
+
+def test_what_version_1_stored_still_opens(project):
+    shutil.copytree(RELEASED / "v1", project.root, dirs_exist_ok=True)
+    old = tp.load_results(project.root / "reports")
+    assert list(old.status) == ["passed", "passed", "failed"] and old.passes_torch[0] and old.finished.all()
+    assert "1 failure" in project.run("report", "--xlsx")
+    assert "PASSED" in project.run("replay", old.case_id[0])
+    selection = ("own.py", "add", "exp", "softmax", "layer_norm", "reduce_sum", "--shape", "2x3", "--dtype", "fp16")
+    assert f"against run {old.run_id[0]}" in project.run("run", *selection, "--frozen")
+    assert set(project.results().golden) == {"stored"}
+    assert "6 of 6 goldens are sound" in project.run("golden", "check", *selection)
