@@ -140,7 +140,9 @@ def test_an_interrupt_ends_the_run_at_once(project):
     while process.poll() is None and not (project.root / "started").exists():
         time.sleep(0.05)
     process.send_signal(signal.SIGINT)
-    assert process.communicate(timeout=30)[1].endswith("--resume\ntileproof: interrupted\n") and process.returncode == 130
+    assert (
+        process.communicate(timeout=30)[1].endswith("--resume\ntileproof: interrupted\n") and process.returncode == 130
+    )
 
 
 def test_right_implementations_pass(project):

@@ -66,7 +66,7 @@ def socket_server(stack, folder):
     server = stack.enter_context(subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE))
     stack.callback(server.kill)
     server.stdout.readline()
-    return f"socket=127.0.0.1:{port}"
+    return f"socket=127.0.0.1:{port}//chdir={folder}"
 
 
 @pytest.mark.parametrize("count", [20, pytest.param(1000, marks=pytest.mark.conformance)])

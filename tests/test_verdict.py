@@ -4,6 +4,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 import tileproof as tp
 from support import case_of
@@ -107,7 +109,7 @@ def test_metrics():
         wanted |= {f"max_{name}_error": values.max(), f"mean_{name}_error": values.mean()}
     wanted |= {"budget_used": (error / g).max() / 1e-3, "elements": 200_000, "wrong_elements": 0}
     wanted["max_allowed_error"] = g.max() * 1e-3
-    assert metrics == pytest.approx(wanted, rel=1e-10)
+    assert metrics == pytest.approx(wanted, rel=1e-6)  # they are summed in fp32
     assert tp.compare(f32(np.nan), f32(1)).metrics["max_abs_error"] == math.inf
 
 
@@ -117,6 +119,30 @@ def test_compare():
     assert not tp.compare(f32(5), f32(np.inf), rtol=1)
     assert tp.compare(f32(0.5), f32(0), atol=0.5) and not tp.compare(f32(0.5), f32(0), atol=0.4999999999)
     assert not tp.compare(np.array([True]), np.array([False]))
+
+
+@given(st.data(), st.sampled_from([tp.FP32, tp.FP16, tp.BF16]), st.integers(0, 3000))
+def test_compare_is_exact_at_the_edge_of_its_interval_whatever_the_size(data, kind, seed):
+    tolerance = st.sampled_from([0, 1e-45, 1e-39, 2.0**-23, 2.0**-10, 1e-3, 1, 1e30])
+    rtol, atol, random = data.draw(tolerance), data.draw(tolerance), np.random.default_rng(seed)
+    scale = 2.0 ** data.draw(st.integers(kind.min_exponent - 8, -kind.min_exponent))
+    expected = tp.convert(random.uniform(-2, 2, seed + 1) * scale, kind)
+    g = tp.convert(expected, tp.FP64)
+    room = atol + rtol * abs(g)
+    actual = tp.convert(g + room * np.where(random.random(g.size) < 0.002, 1, 0.1), kind)
+    a = tp.convert(actual, tp.FP64)
+    wrong = np.count_nonzero((a < g - room) | (a > g + room))
+    assert tp.compare(actual, expected, rtol, atol).metrics["wrong_elements"] == wrong
+
+
+def test_a_large_failure_names_its_worst_elements_and_their_box():
+    expected = np.ones((3, 1100, 1000), np.float32)
+    actual = expected.copy()
+    actual[1:, 7:1050, 20:] = 1.5
+    actual[2, 900, 33], actual[1, 8, 999] = 9, 5
+    lines = tp.compare(actual, expected).diagnosis.splitlines()
+    assert lines[0] == "2,044,280 of 3,300,000 elements are wrong, within [1:3, 7:1050, 20:1000]"
+    assert [line.split("]")[0].strip() for line in lines[2:5]] == ["[2, 900, 33", "[1, 8, 999", "[1, 7, 20"]
 
 
 def test_torch_tensors_strided_and_with_gradients():
@@ -129,6 +155,8 @@ def test_torch_tensors_strided_and_with_gradients():
 
 def test_blocks_give_the_same_golden_as_the_whole():
     a, b = RANDOM.normal(size=(1, 300, 1)).astype(np.float32), RANDOM.normal(size=700).astype(np.float32)
+    np.testing.assert_array_equal(tp.reference("add", a, b), a + b)
+    a, b = RANDOM.normal(size=(3, 1, 600_000)).astype(np.float32), f32([1], [2])
     np.testing.assert_array_equal(tp.reference("add", a, b), a + b)
     x = RANDOM.integers(-99, 99, (300, 5, 700))
     np.testing.assert_array_equal(tp.reference("reduce_sum", x, axis=1), x.sum(1))

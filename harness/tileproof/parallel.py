@@ -7,8 +7,9 @@ from typing import Any, TypeVar
 
 Item = TypeVar("Item")
 Answer = TypeVar("Answer")
+# Elements for one thread at a time: enough that two threads seldom fault in the same huge page.
+LONG_RUN = 1 << 20
 _MOST_THREADS = 8
-_ITEMS_PER_THREAD = 2
 _inside = threading.local()
 
 
@@ -18,10 +19,10 @@ def core_count() -> int:
 
 def in_parallel(function: Callable[[Item], Answer], items: Sequence[Item]) -> list[Answer]:
     """Answers in the order of `items`, or the error of the first that raises. OMP_NUM_THREADS limits the threads."""
-    if len(items) < 2 * _ITEMS_PER_THREAD or getattr(_inside, "is_working", False):
+    if len(items) < 2 or getattr(_inside, "is_working", False):
         return list(map(function, items))
     allowed = os.environ.get("OMP_NUM_THREADS", "")
-    count = min(int(allowed) if allowed.isdecimal() else core_count(), _MOST_THREADS, len(items) // _ITEMS_PER_THREAD)
+    count = min(int(allowed) if allowed.isdecimal() else core_count(), _MOST_THREADS, len(items))
     answers: list[Any] = [None] * len(items)
     errors: dict[int, BaseException] = {}
     places = iter(range(len(items)))

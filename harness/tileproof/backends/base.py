@@ -7,11 +7,12 @@ from typing import TypeAlias
 
 import numpy as np
 
-from tileproof.backends.poison import FIRST_POISON, SECOND_POISON, poison_bits
+from tileproof.backends.poison import FIRST_POISON, SECOND_POISON, long_runs, poison_bits
 from tileproof.errors import OutOfBounds
 from tileproof.kernel.program import Program
 from tileproof.kernel.soc import Soc
 from tileproof.kernel.tiling import Tiling
+from tileproof.parallel import in_parallel
 from tileproof.scalars.dtypes import Array, bits_of, dtype
 from tileproof.scalars.tensors import checksum
 from tileproof.spec.call import Call
@@ -58,12 +59,12 @@ class Launch:
 
 
 def launch(kernel: Kernel, inputs: Sequence[Array]) -> Launch:
-    before = [checksum(array) for array in inputs]
+    before = [in_parallel(checksum, long_runs(array)) for array in inputs]
     try:
         outputs = kernel(inputs, FIRST_POISON)
     except OutOfBounds as error:
         return Launch([], [], out_of_bounds=str(error))
-    changed = [at for at, array in enumerate(inputs) if checksum(array) != before[at]]
+    changed = [at for at, array in enumerate(inputs) if in_parallel(checksum, long_runs(array)) != before[at]]
     unwritten = [_still_poisoned(output, FIRST_POISON) for output in outputs]
     if changed:
         unwritten = [None] * len(outputs)
@@ -83,5 +84,5 @@ def differing(one: Launch, other: Launch) -> int:
 
 
 def _still_poisoned(output: Array, which: int) -> Array | None:
-    mask = np.asarray(bits_of(output) == poison_bits(dtype(output.dtype), which))
-    return mask if mask.any() else None
+    bits, poison = bits_of(output), poison_bits(dtype(output.dtype), which)
+    return np.asarray(bits == poison) if any(in_parallel(lambda run: poison in run, long_runs(bits))) else None

@@ -1,7 +1,10 @@
 """Bit patterns that show where nothing was written."""
 
+from functools import cache
+
 import numpy as np
 
+from tileproof.parallel import LONG_RUN, in_parallel
 from tileproof.scalars.dtypes import Array, DType, Shape, bits_of
 
 FIRST_POISON, SECOND_POISON, PAD_POISON = range(3)
@@ -9,6 +12,7 @@ FIRST_POISON, SECOND_POISON, PAD_POISON = range(3)
 _PAYLOADS = (0x5A5A5A5A5A5A5A5A, 0xA5A5A5A5A5A5A5A5, 0x6D6D6D6D6D6D6D6D)
 
 
+@cache
 def poison_bits(dtype: DType, which: int) -> int:
     """For a float, a quiet NaN whose payload and sign no arithmetic makes; else an unlikely integer."""
     if dtype.kind == "bool":
@@ -18,4 +22,11 @@ def poison_bits(dtype: DType, which: int) -> int:
 
 
 def poisoned(shape: Shape, dtype: DType, which: int) -> Array:
-    return np.full(shape, poison_bits(dtype, which), f"u{dtype.size}").view(dtype.numpy)
+    out, bits = np.empty(shape, f"u{dtype.size}"), poison_bits(dtype, which)
+    in_parallel(lambda run: run.fill(bits), long_runs(out))
+    return out.view(dtype.numpy)
+
+
+def long_runs(array: Array) -> list[Array]:
+    flat = array.reshape(-1)
+    return [flat[at : at + LONG_RUN] for at in range(0, flat.size, LONG_RUN)]

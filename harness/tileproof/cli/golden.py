@@ -14,13 +14,19 @@ from tileproof.report.terminal import with_progress
 from tileproof.run import goldens
 from tileproof.run.entries import Entry
 from tileproof.run.one_case import regen_command
-from tileproof.run.selection import origins_of, select
+from tileproof.run.selection import origins_in, origins_of, select
 from tileproof.run.settings import Settings, load_settings
+from tileproof.run.unchanged import LastRegen
 from tileproof.run.workers import Worker, Workers, default_jobs, describe_error
 
 
 def regen(arguments: Namespace) -> int:
-    settings, entries, failures = _selected(arguments)
+    settings = load_settings(vars(arguments))
+    last = LastRegen(settings, origins_in(settings.targets, settings.drawing, settings.project_targets))
+    if not arguments.force and (words := last.words_if_unchanged()):
+        print(words)
+        return 0
+    entries, failures, left_out = _selected(settings)
     store = Store(settings.golden)
     entries = goldens.distinct(entries, store)
     with store.writing(_say_waiting):
@@ -37,12 +43,15 @@ def regen(arguments: Namespace) -> int:
         sizes = [answer for _, answer in _in_workers("write_golden", needed, settings, failures)]
         for path in store.leftovers():
             path.unlink(missing_ok=True)
+        if not failures:
+            last.note(f"{left_out}0 written ({decimal(0)}), {len(entries)} up to date")
     print(f"{len(sizes)} written ({decimal(sum(sizes))}), {current}" + f", {len(failures)} failed" * bool(failures))
     return int(bool(failures))
 
 
 def check(arguments: Namespace) -> int:
-    settings, entries, failures = _selected(arguments)
+    settings = load_settings(vars(arguments))
+    entries, failures, _ = _selected(settings)
     entries = goldens.distinct(entries, Store(settings.golden))
     answers = list(_in_workers("check_golden", entries, settings, failures))
     faults = sorted(((entry, fault) for entry, fault in answers if fault), key=lambda pair: pair[0].id)
@@ -76,27 +85,28 @@ def prune(arguments: Namespace) -> int:
 
 
 def export(arguments: Namespace) -> int:
-    settings, entries, failures = _selected(arguments)
+    settings = load_settings(vars(arguments))
+    entries, failures, _ = _selected(settings)
     for entry in entries:
         print(goldens.export(entry, settings, arguments.out, arguments.format))
     return int(bool(failures))
 
 
-def _selected(arguments: Namespace) -> tuple[Settings, list[Entry], list[Entry]]:
-    """The settings, the entries that have a golden, and the rows that are in error."""
-    settings = load_settings(vars(arguments))
-    entries, failures = [], []
+def _selected(settings: Settings) -> tuple[list[Entry], list[Entry], str]:
+    """The entries that have a golden, the rows that are in error, and what was printed about those left out."""
+    entries, failures, left_out = [], [], ""
     if settings.drawing.random_count:
         print(f"note: the random cases are those of --random-seed {settings.drawing.random_seed}")
     for entry in select(settings.targets, settings.drawing, settings.keyword, settings.project_targets):
         if settled := entry.without_running(settings):
-            print(f"{entry.id}: {settled.status}: {settled.reason}")
+            left_out += f"{entry.id}: {settled.status}: {settled.reason}\n"
             failures += [entry] * (settled.status == "error")
         else:
             entries.append(entry)
+    print(left_out, end="")
     if not entries:
         raise BadInput("none of the selected cases has a golden")
-    return settings, entries, failures
+    return entries, failures, left_out
 
 
 def _in_workers(

@@ -1,21 +1,27 @@
 """Running a spec's reference and budget, in blocks that stay in the cache."""
 
+import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
 
 from tileproof.budget.base import Problem
 from tileproof.errors import BadInput, running_spec_code
 from tileproof.kernel.tracing import TensorType
+from tileproof.parallel import in_parallel
 from tileproof.scalars.dtypes import FP64, Array, Shape, dtype, format_shape
 from tileproof.scalars.rounding import convert, to_fp64, widen
 from tileproof.scalars.tensors import to_numpy
 from tileproof.spec.call import Call
 
+Answer = TypeVar("Answer")
 BLOCK_ELEMENTS = 1 << 16
+_LARGEST_SLICE = 1 << 19
+_PARTS_AT_ONCE = 64
 
 
 @dataclass(frozen=True)
@@ -27,32 +33,73 @@ class Block:
     values: Array
     slack: Array | None
 
+    def cuts(self) -> list["Block"]:
+        """Itself, in runs that stay in the cache."""
+        if self.values.size <= BLOCK_ELEMENTS:
+            return [self]
+        runs = (slice(at, at + BLOCK_ELEMENTS) for at in range(0, self.values.size, BLOCK_ELEMENTS))
+        slack = self.slack
+        return [
+            Block(self.output, self.start + r.start, self.values[r], None if slack is None else slack[r]) for r in runs
+        ]
 
-def compute_golden(call: Call, inputs: Sequence[Array], budgeted: bool = True) -> Iterator[Block]:
+
+@dataclass(frozen=True)
+class Golden:
+    """Its blocks, in parts that can be made in any order and on any thread."""
+
+    parts: Sequence[Callable[[], list[Block]]]
+
+    @classmethod
+    def of(cls, blocks: Iterable[Block]) -> "Golden":
+        return (
+            blocks
+            if isinstance(blocks, Golden)
+            else cls([partial(list, [cut]) for each in blocks for cut in each.cuts()])
+        )
+
+    def map(self, function: Callable[[Block], Answer]) -> Iterator[Answer]:
+        """The answer for each block, in order. Only a few parts are in memory at once."""
+        for at in range(0, len(self.parts), _PARTS_AT_ONCE):
+            for answers in in_parallel(lambda part: list(map(function, part())), self.parts[at : at + _PARTS_AT_ONCE]):
+                yield from answers
+
+    def __iter__(self) -> Iterator[Block]:
+        return self.map(lambda block: block)
+
+
+def compute_golden(call: Call, inputs: Sequence[Array], budgeted: bool = True) -> Golden:
     """Unless `budgeted`, the values are the reference's own, not yet rounded, and there is no slack."""
-    spec, starts = call.spec, [0] * len(call.outputs)
-    for part, shapes in _parts(call, call.arrays(inputs)):
-        operands = [None if operand is None else _for_reference(operand) for operand in part]
-        with np.errstate(all="ignore"), running_spec_code(f"{spec.name}'s reference"):
-            returned = spec.reference(*operands, **call.attributes)
-            results = returned if isinstance(returned, tuple) else (returned,)
-            if len(results) != len(shapes):
-                raise BadInput(f"{spec.name}'s reference returns {len(results)} tensors, not {len(shapes)}")
-            if spec.valid:
-                results = tuple(call.only_valid(operands, list(map(_as_array, results))))
-            blocks = []
-            for at, (result, shape, output) in enumerate(zip(results, shapes, call.outputs, strict=True)):
-                values = _checked(call, result, TensorType(shape, output.dtype))
-                problem = problem_of(call, operands, at)
-                slack = spec.budget.slack(problem, values) if budgeted else None
-                if budgeted and slack is None:
-                    values = convert(values, output.dtype)
-                elif slack is not None:
-                    slack = np.broadcast_to(convert(slack, FP64), shape).reshape(-1)
-                    values = convert(values, FP64 if output.dtype.is_float else output.dtype)
-                blocks.append(Block(at, starts[at], values.reshape(-1), slack))
-                starts[at] += values.size
-        yield from blocks
+    parts, starts, operands = [], [0] * len(call.outputs), call.arrays(inputs)
+    for cut, shapes in _cuts(call, operands):
+        parts.append(partial(_blocks, call, operands, cut, shapes, starts, budgeted))
+        starts = [start + math.prod(shape) for start, shape in zip(starts, shapes, strict=True)]
+    return Golden(parts)
+
+
+def _blocks(
+    call: Call, whole: list[Any], cut: tuple[slice, ...], shapes: list[Shape], starts: list[int], budgeted: bool
+) -> list[Block]:
+    spec, blocks = call.spec, []
+    operands = [None if x is None else _for_reference(_part_of(x, cut)) for x in whole]
+    with np.errstate(all="ignore"), running_spec_code(f"{spec.name}'s reference"):
+        returned = spec.reference(*operands, **call.attributes)
+        results = returned if isinstance(returned, tuple) else (returned,)
+        if len(results) != len(shapes):
+            raise BadInput(f"{spec.name}'s reference returns {len(results)} tensors, not {len(shapes)}")
+        if spec.valid:
+            results = tuple(call.only_valid(operands, list(map(_as_array, results))))
+        for at, (result, shape, output) in enumerate(zip(results, shapes, call.outputs, strict=True)):
+            values = _checked(call, result, TensorType(shape, output.dtype))
+            slack = spec.budget.slack(problem_of(call, operands, at), values) if budgeted else None
+            if budgeted and slack is None:
+                values = convert(values, output.dtype)
+            elif slack is not None:
+                slack = convert(slack, FP64)
+                slack = (slack if slack.shape == shape else np.broadcast_to(slack, shape)).reshape(-1)
+                values = convert(values, FP64 if output.dtype.is_float else output.dtype)
+            blocks.append(Block(at, starts[at], values.reshape(-1), slack))
+    return blocks
 
 
 def problem_of(call: Call, operands: Sequence[Any], output: int) -> Problem:
@@ -86,28 +133,42 @@ def joined(blocks: Iterable[Block], outputs: Sequence[TensorType]) -> list[Block
 def rounded(blocks: Iterable[Block], outputs: Sequence[TensorType]) -> list[Array]:
     """The golden of each output, rounded once to its type."""
     results = [np.empty(output.shape, output.dtype.numpy) for output in outputs]
-    for block in blocks:
+
+    def put(block: Block) -> None:
         place = results[block.output].reshape(-1)[block.start : block.start + block.values.size]
         place[...] = convert(block.values, outputs[block.output].dtype)
+
+    list(Golden.of(blocks).map(put))
     return results
 
 
-def _parts(call: Call, operands: list[Any]) -> Iterator[tuple[list[Any], list[Shape]]]:
-    """Slices of the operands along the first batch axis, each with the shapes of its outputs."""
+def _cuts(call: Call, operands: list[Any]) -> Iterator[tuple[tuple[slice, ...], list[Shape]]]:
+    """Slices along the first batch axis, each with the shapes of its outputs; along the next too where one is huge."""
     shapes = [output.shape for output in call.outputs]
     batch_axes = call.spec.batch_axes(*call.operands, **call.attributes) if call.spec.batch_axes else 0
-    axis = next((axis for axis in range(batch_axes) if shapes[0][axis] > 1), None)
+    axes = [axis for axis in range(batch_axes) if shapes[0][axis] > 1]
     given = [operand for operand in operands if operand is not None]
     largest = max(*(operand.size for operand in given), *map(math.prod, shapes))
-    if axis is None or largest <= BLOCK_ELEMENTS:
-        yield operands, shapes
+    if not axes or largest <= BLOCK_ELEMENTS:
+        yield (), shapes
         return
-    rank, length = max(operand.ndim for operand in given), shapes[0][axis]
-    step = max(BLOCK_ELEMENTS * length // largest, 1)
-    for start in range(0, length, step):
-        cut: Any = (..., slice(start, start + step), *[slice(None)] * (rank - axis - 1))
-        part = [x[cut] if x is not None and x.ndim >= rank - axis and x.shape[axis - rank] > 1 else x for x in operands]
-        yield part, [(*shape[:axis], min(step, length - start), *shape[axis + 1 :]) for shape in shapes]
+    spans = [[slice(None)] for _ in range(max(operand.ndim for operand in given))]
+    for axis in axes:
+        length = shapes[0][axis]
+        step = max(BLOCK_ELEMENTS * length // largest, 1)
+        spans[axis] = [slice(start, min(start + step, length)) for start in range(0, length, step)]
+        if (largest := largest // length) <= _LARGEST_SLICE:
+            break
+    for cut in itertools.product(*spans):
+        sizes = {axis: span.stop - span.start for axis, span in enumerate(cut) if span.stop}
+        yield cut, [tuple(sizes.get(axis, size) for axis, size in enumerate(shape)) for shape in shapes]
+
+
+def _part_of(x: Array, cut: tuple[slice, ...]) -> Array:
+    """Operands line up at their last axes, and one of size 1 is broadcast."""
+    if not cut or not x.ndim:
+        return x
+    return x[tuple(span if size > 1 else slice(None) for span, size in zip(cut[-x.ndim :], x.shape, strict=True))]
 
 
 def _for_reference(operand: Array) -> Array:

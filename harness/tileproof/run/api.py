@@ -19,6 +19,7 @@ from tileproof.spec.call import Call, bind
 from tileproof.spec.loading import find_spec
 from tileproof.spec.spec import Spec
 from tileproof.verdict.diagnosis import describe_unwritten
+from tileproof.verdict.region import Region
 from tileproof.verdict.verdict import Criteria, Verdict, judge_launch, judge_plainly
 
 
@@ -51,7 +52,7 @@ def execute(
         raise KernelError(f"{call.spec.name}: the kernel changed its input {call.input_names[at]}")
     for mask in launched.unwritten:
         if mask is not None:
-            raise KernelError(f"{call.spec.name}: {describe_unwritten(mask)}")
+            raise KernelError(f"{call.spec.name}: {describe_unwritten(Region.of(mask))}")
     return _one_or_all(launched.outputs)
 
 

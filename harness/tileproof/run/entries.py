@@ -75,6 +75,11 @@ class Entry:
     round: int = 0
 
     @property
+    def its_case(self) -> Case:
+        assert self.case is not None
+        return self.case
+
+    @property
     def working_bytes(self) -> int:
         """About the most memory that its case takes. A golden that is not made in blocks needs fp64 copies."""
         if self.case is None:

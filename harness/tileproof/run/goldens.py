@@ -18,17 +18,11 @@ from tileproof.run.settings import Settings
 from tileproof.scalars.dtypes import FP64, Array, DType, bits_of
 from tileproof.scalars.element import Element
 from tileproof.scalars.rounding import convert, to_fp64
-from tileproof.spec.case import Case
 from tileproof.spec.loading import catalogue
 
 # Maths libraries differ in the last bits of fp64, and their sums in order; that is far below any budget.
 _LAST_BITS = 8 * FP64.epsilon
 _SHARE_OF_BUDGET = 2.0**-10
-
-
-def case_of(entry: Entry) -> Case:
-    assert entry.case is not None
-    return entry.case
 
 
 def distinct(entries: Iterable[Entry], store: Store) -> list[Entry]:
@@ -38,25 +32,25 @@ def distinct(entries: Iterable[Entry], store: Store) -> list[Entry]:
 
 def is_usable(entry: Entry, store: Store) -> bool:
     try:
-        store.load(case_of(entry))
+        store.load(entry.its_case)
     except Unusable:
         return False
     return True
 
 
 def most_bytes(entry: Entry) -> int:
-    call = case_of(entry).call
+    call = entry.its_case.call
     exact = call.spec.budget.exact and not any(isinstance(operand, Element) for operand in call.operands)
     return sum(out.size * (out.dtype.size if exact or not out.dtype.is_float else 16) for out in call.outputs) + 2048
 
 
 def write(entry: Entry, settings: Settings) -> int:
-    return Store(settings.golden).save(case_of(entry), entry.origin.to_json(settings.golden))
+    return Store(settings.golden).save(entry.its_case, entry.origin.to_json(settings.golden))
 
 
 def check(entry: Entry, settings: Settings) -> str | None:
     """What is wrong with the golden, if anything is."""
-    case = case_of(entry)
+    case = entry.its_case
     inputs = case.draw_inputs()
     try:
         stored = Store(settings.golden).load(case, inputs)
@@ -137,7 +131,7 @@ def _still_defined(origin: Origin) -> bool:
 
 
 def export(entry: Entry, settings: Settings, into: Path, form: Format) -> Path:
-    case = case_of(entry)
+    case = entry.its_case
     call, inputs = case.call, case.draw_inputs()
     try:
         golden: Iterable[Block] = Store(settings.golden).load(case, inputs)

@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 from tileproof.backends.choose import devices_for, open_backend
-from tileproof.run import goldens
 from tileproof.run.entries import Origin, entries_of
 from tileproof.run.one_case import at_once, criteria_of, run_case
 from tileproof.run.result import Platform, Result
@@ -23,6 +22,7 @@ from tileproof.scalars.dtypes import FP32
 from tileproof.scalars.stream import Stream
 from tileproof.spec.case import make_case
 from tileproof.spec.loading import catalogue
+from tileproof.verdict.measure import Rule, measure
 from tileproof.verdict.verdict import OUR_STANDARD
 
 _PACKAGES = ("tileproof", "numpy", "torch", "torch-npu", "pypto")
@@ -33,7 +33,8 @@ def warm_up() -> None:
     """What every worker would otherwise do for itself. It starts no thread and no device."""
     with suppress(Exception):  # the run's own process reports a broken catalogue
         catalogue()
-    Stream("warm").uniform(0, 1, 1, FP32)
+    sample = Stream("warm").uniform(0, 1, 1, FP32)
+    measure(sample, sample, None, Rule(FP32))
 
 
 def devices(settings: Settings) -> list[str | None]:
@@ -83,7 +84,7 @@ def run(
 def write_bug_report(origin: Origin, case_id: str, settings: Settings, smaller: Smaller, failure: str) -> str:
     from tileproof.run.bug_report import bug_report
 
-    case = smaller.of(goldens.case_of(entries_of(origin)[case_id]))
+    case = smaller.of(entries_of(origin)[case_id].its_case)
     backend = open_backend(settings.backend, settings.device, settings.soc)
     return bug_report(case, backend, failure, open_platform(settings).versions)
 
@@ -91,15 +92,19 @@ def write_bug_report(origin: Origin, case_id: str, settings: Settings, smaller: 
 def mutate(origin: Origin, case_ids: list[str], settings: Settings) -> list[Any]:
     from tileproof.run.mutation import campaign
 
-    suite = [goldens.case_of(entries_of(origin)[case_id]) for case_id in case_ids]
+    suite = [entries_of(origin)[case_id].its_case for case_id in case_ids]
     call = suite[0].call
     every_case = (make_case(call.spec, call.dtype, each) for each in call.spec.samples(call.dtype))
     return campaign.mutate(suite, every_case, open_backend("sim", None, settings.soc).soc, criteria_of(settings))
 
 
 def write_golden(origin: Origin, case_id: str, settings: Settings) -> int:
+    from tileproof.run import goldens
+
     return goldens.write(entries_of(origin)[case_id], settings)
 
 
 def check_golden(origin: Origin, case_id: str, settings: Settings) -> str | None:
+    from tileproof.run import goldens
+
     return goldens.check(entries_of(origin)[case_id], settings)

@@ -16,8 +16,6 @@ from typing import Any
 from tileproof.backends.base import Backend, Kernel, Launch, differing, launch
 from tileproof.errors import BadInput, GoldenError, TileproofError, Unsupported, first_line
 from tileproof.golden.compute import Block, compute_golden, rounded
-from tileproof.golden.export import export_case
-from tileproof.golden.store import Store, Unusable
 from tileproof.kernel.program import Program
 from tileproof.run.entries import Entry, Origin
 from tileproof.run.known_failures import as_expected
@@ -106,6 +104,8 @@ def judge_kernel(
             if not verdict.passed:
                 break
     if dump:
+        from tileproof.golden.export import export_case
+
         expected = rounded(stored or compute_golden(call, inputs), call.outputs)
         export_case(dump, case, inputs, {"expected": expected, "actual": shown.outputs}, "npy")
     return verdict
@@ -163,6 +163,10 @@ def _source(case: Case, backend: Backend) -> str:
 
 
 def _stored_golden(entry: Entry, case: Case, inputs: Sequence[Array], settings: Settings) -> list[Block] | None:
+    if not settings.frozen and not (settings.golden / case.call.spec.name).is_dir():
+        return None
+    from tileproof.golden.store import Store, Unusable  # pydantic is slow to load, so only where there are goldens
+
     try:
         return Store(settings.golden).load(case, inputs)
     except Unusable as error:

@@ -25,10 +25,9 @@ def select(
     """With no targets, the installed catalogue. Selecting nothing is an error."""
     if drawing.kernel and not targets:
         raise BadInput("--kernel needs the operator that it computes, as in: tileproof run softmax --kernel my.py:name")
-    found = (origin for target in targets or catalogue() for origin in origins_of(target, drawing, project))
     drawn: list[Entry] = []
     refusals = {}
-    for origin in dict.fromkeys(found):
+    for origin in origins_in(targets, drawing, project):
         try:
             drawn += entries_of(origin).values()
         except DoesNotApply as refusal:
@@ -81,6 +80,10 @@ def digest(entries: Iterable[Entry]) -> str:
     paths = {Path(each) for file, kernel in files for each in (file, kernel and kernel.rpartition(":")[0]) if each}
     contents = [xxhash.xxh3_64_hexdigest(path.read_bytes()) for path in paths if path.is_file()]
     return xxhash.xxh3_64_hexdigest("\n".join(sorted(ids) + sorted(contents)).encode())
+
+
+def origins_in(targets: Sequence[str], drawing: Drawing, project: Sequence[str]) -> list[Origin]:
+    return list(dict.fromkeys(o for target in targets or catalogue() for o in origins_of(target, drawing, project)))
 
 
 def origins_of(target: str, drawing: Drawing = _DEFAULTS, project: Sequence[str] = ()) -> list[Origin]:

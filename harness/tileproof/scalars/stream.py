@@ -3,14 +3,17 @@
 They are SplitMix64 of a counter, scaled by IEEE additions and multiplications alone: no maths library is used.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 import xxhash
 
 from tileproof.jit import jit
-from tileproof.scalars.dtypes import FP64, INT64, Array, DType
+from tileproof.parallel import LONG_RUN, in_parallel
+from tileproof.scalars.dtypes import FP32, FP64, INT64, Array, DType
 from tileproof.scalars.rounding import convert
 
-_BLOCK = 1 << 15
+_BLOCK = 1 << 16
 
 
 class Stream:
@@ -24,21 +27,36 @@ class Stream:
         return out
 
     def uniform(self, low: float, high: float, count: int, dtype: DType = FP64) -> Array:
-        out = np.empty(count, dtype.numpy)
-        block = np.empty(min(count, _BLOCK))
-        for start in range(0, count, _BLOCK):
-            part = block[: count - start]
-            _fill_uniform(self._key, self._advance(part.size), float(low), float(high), part)
-            out[start : start + _BLOCK] = convert(part, dtype)
-        return out
+        def draw(first: int, out: Array) -> None:
+            values = out if dtype in (FP32, FP64) else np.empty(out.size)
+            _fill_uniform(self._key, first, float(low), float(high), values)
+            if values is not out:
+                out[...] = convert(values, dtype)
+
+        return self._filled(count, dtype, draw)
 
     def integers(self, low: int, high: int, count: int, dtype: DType = INT64) -> Array:
         """From `low` to `high`, both included."""
-        bits = self.bits(count)
-        if high - low + 1 < 2**64:
-            bits %= np.uint64(high - low + 1)
-        bits += np.uint64(low % 2**64)
-        return convert(bits.view(np.int64), dtype)
+
+        def draw(first: int, out: Array) -> None:
+            bits = np.empty(out.size, np.uint64)
+            _fill_bits(self._key, first, bits)
+            if (span := high - low + 1) < 2**64:
+                bits -= bits // np.uint64(span) * np.uint64(span)  # numpy divides by a constant fast, unlike its %
+            bits += np.uint64(low % 2**64)
+            out[...] = convert(bits.view(np.int64), dtype)
+
+        return self._filled(count, dtype, draw)
+
+    def _filled(self, count: int, dtype: DType, draw: Callable[[int, Array], None]) -> Array:
+        out, first = np.empty(count, dtype.numpy), self._advance(count)
+
+        def fill(start: int) -> None:
+            for at in range(start, min(start + LONG_RUN, count), _BLOCK):
+                draw(first + at, out[at : at + _BLOCK])
+
+        in_parallel(fill, range(0, count, LONG_RUN))
+        return out
 
     def permutation(self, count: int) -> Array:
         return np.argsort(self.bits(count), kind="stable")

@@ -6,7 +6,7 @@ One cause says where they lie and one what their values look like. Either is lef
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, reduce
 
 import numpy as np
 
@@ -14,11 +14,12 @@ from tileproof.budget.acceptance import Acceptance
 from tileproof.budget.base import Suspects
 from tileproof.kernel.grid import Grid
 from tileproof.kernel.soc import BLOCK_BYTES
-from tileproof.scalars.dtypes import BF16, Array, DType, bits_of
+from tileproof.scalars.dtypes import BF16, FP64, Array, DType, bits_of
 from tileproof.scalars.rounding import convert, to_fp64, ulp
 from tileproof.verdict.comparison import Comparison
 from tileproof.verdict.leniency import Leniency
 from tileproof.verdict.measure import measure
+from tileproof.verdict.region import Region
 
 CAUSES = {
     "never written": "the output still holds the poison that it was filled with",
@@ -82,7 +83,15 @@ class Evidence:
     def noise(self) -> Array:
         """How far a right result could stray."""
         rounding = ulp(np.fmax(np.abs(self.a), np.abs(self.g)), self.kind) if self.kind.is_float else 0
-        return np.asarray(np.nan_to_num(self.sample.slack) + rounding)
+        return np.asarray(np.minimum(np.fmax(self.sample.slack, 0), FP64.max) + rounding)
+
+    @cached_property
+    def one_step_off(self) -> tuple[Array, Array] | None:
+        """The bit patterns of actual and expected, if they are neighbours throughout."""
+        if not self.kind.is_float or self.a.size < 6:
+            return None
+        a, g = (bits_of(convert(x, self.kind)).astype(np.int64) for x in (self.a, self.g))
+        return (a, g) if (np.abs(a - g) == 1).all() else None
 
     @cached_property
     def operands(self) -> list[Array]:
@@ -94,15 +103,15 @@ class Evidence:
         return [to_fp64(np.broadcast_to(x, shape)[self.sample.index]).reshape(-1) for x in lined_up]
 
 
-def where_cause(mask: Array, itemsize: int, grid: Grid | None) -> Iterator[str]:
-    count, mask = np.count_nonzero(mask), mask.reshape(grid.shape) if grid else mask
+def where_cause(region: Region, itemsize: int, grid: Grid | None) -> Iterator[str]:
+    mask, count, box = Region.of(region.mask.reshape(grid.shape), region.size) if grid else region
 
     def unlikely(share: float) -> bool:
         """Whether wrong elements that fell at random would hardly all lie in this share of the output."""
         return bool(share < 1 and count * math.log(max(share, 1e-300)) < math.log(_CHANCE))
 
     width, block = mask.shape[-1] if mask.ndim else 1, BLOCK_BYTES // itemsize
-    columns = np.flatnonzero(mask.reshape(-1, width).any(0))
+    columns = box[-1] if box else (0, 0)
     end = width % block
     if end and width > block:
         # A copy of whole blocks either stops short of a row's end, or spills into the start of the next row.
@@ -113,11 +122,11 @@ def where_cause(mask: Array, itemsize: int, grid: Grid | None) -> Iterator[str]:
                 return
     if grid is None:
         # A kernel's own tiles are unknown, but its tails are the last positions along each axis.
-        axes = range(mask.ndim)
-        lost = [np.asarray(mask.all(tuple(other for other in axes if other != axis))) for axis in axes]
-        body = tuple(slice(len(each) - int(np.argmin(each[::-1]))) for each in lost)
-        if not mask[body].any() and unlikely(1 - mask[body].size / mask.size):
-            yield "tail tiles"
+        if mask.flat[-1] and not mask.flat[0]:
+            edges = (mask[(0,) * axis + (slice(None),) + (0,) * (mask.ndim - axis - 1)] for axis in range(mask.ndim))
+            body = mask[tuple(slice(int(edge.argmax()) or None) for edge in edges)]
+            if count == mask.size - body.size and not body.any() and unlikely(count / mask.size):
+                yield "tail tiles"
         return
     counts, tails = grid.count(mask), grid.tail_mask()
     lanes = np.concatenate([np.arange(size) for size in grid.sizes(len(grid.shape) - 1)])
@@ -136,17 +145,17 @@ def what_cause(evidence: Evidence) -> Iterator[str]:
 
 
 def _mostly(mask: Array) -> bool:
-    return bool(np.mean(mask) >= _MOST)
+    return bool(np.count_nonzero(mask) >= _MOST * mask.size)
 
 
 def _sign_of_zero(e: Evidence) -> bool:
-    return e.kind.is_float and bool(((e.a == 0) & (to_fp64(convert(e.g, e.kind)) == 0)).all())
+    return e.kind.is_float and not e.a.any() and not to_fp64(convert(e.g, e.kind)).any()
 
 
 def _saturation(e: Evidence) -> bool:
     at_a_limit = (e.a == e.kind.max) | (e.a == e.kind.min)
     if e.kind.is_float:
-        return bool((at_a_limit & np.isinf(to_fp64(convert(e.g, e.kind)))).all())
+        return bool(at_a_limit.all() and np.isinf(to_fp64(convert(e.g, e.kind))).all())
     # Zero is an unsigned type's limit, but it is also what most other faults leave behind.
     return e.kind.is_integer and _mostly(at_a_limit) and bool(e.a.any())
 
@@ -160,35 +169,27 @@ def _flushed(e: Evidence) -> bool:
         return False
     few = e.comparison.sample(_FEW)
     answer = replace(e.leniency, accepted=Acceptance.parse("flush-subnormals"))(few)
-    return answer is not None and measure(convert(few.actual, e.kind), *answer, e.comparison.rule)[1] is None
+    return answer is not None and measure(convert(few.actual, e.kind), *answer, e.comparison.rule).wrong is None
 
 
 def _not_finite(e: Evidence) -> bool:
-    return e.kind.is_float and bool(np.mean(~np.isfinite(e.error)) >= 0.5)
-
-
-def _one_step_off(e: Evidence) -> tuple[Array, Array] | None:
-    """The bit patterns of actual and expected, if they are neighbours throughout."""
-    if not e.kind.is_float or e.a.size < 6:
-        return None
-    a, g = (bits_of(convert(x, e.kind)).astype(np.int64) for x in (e.a, e.g))
-    return (a, g) if (np.abs(a - g) == 1).all() else None
+    return e.kind.is_float and bool(2 * np.count_nonzero(np.isfinite(e.error)) <= e.error.size)
 
 
 def _ties(e: Evidence) -> bool:
     """At a tie the right result is even; after two roundings the wrong one is."""
-    pair = _one_step_off(e)
+    pair = e.one_step_off
     return pair is not None and any(not (bits & 1).any() for bits in pair)
 
 
 def _truncation(e: Evidence) -> bool:
-    pair = _one_step_off(e)
+    pair = e.one_step_off
     return pair is not None and bool((pair[0] < pair[1]).all())
 
 
 def _transposed(e: Evidence) -> bool:
     actual = e.comparison.actual
-    if actual.ndim < 2 or len(np.unique(e.g)) < 2 or e.a.size < 8:
+    if actual.ndim < 2 or e.a.size < 8 or not (e.g < np.fmax.reduce(e.g)).any():
         return False
     *batch, rows, columns = actual.shape
     restored = to_fp64(actual.reshape(*batch, columns, rows).swapaxes(-1, -2)[e.sample.index])
@@ -212,20 +213,21 @@ def _lost_term(e: Evidence) -> bool:
 def _constant(e: Evidence, values: Array, room: Array) -> bool:
     """Whether `values`, each known to within `room`, could all be one number."""
     known = np.isfinite(values) & np.isfinite(room)
-    if len(np.unique(e.g[known])) < 3:
+    g, values, room = e.g[known], values[known], room[known]
+    if g.size < 3 or not any(map(_mostly, (values > 0, values < 0, values == 0))) or len(np.unique(g)) < 3:
         return False
-    sharpest = values[known][np.argsort(room[known])[: max(known.sum() // 8, 3)]]
-    centre = np.median(sharpest)
-    spread = np.abs(values[known] - centre) <= room[known] + np.abs(sharpest - centre).max() * (room[known] > 0) / 2
-    return bool(spread.mean() >= 0.98 and _mostly(np.sign(values[known]) == np.sign(centre)))
+    sharpest = np.sort(values[room.argsort()[: max(g.size // 8, 3)]])
+    centre = (sharpest[(sharpest.size - 1) // 2] + sharpest[sharpest.size // 2]) / 2
+    spread = np.abs(values - centre) <= room + np.abs(sharpest - centre).max() * (room > 0) / 2
+    return bool(np.count_nonzero(spread) >= 0.98 * g.size and _mostly(np.sign(values) == np.sign(centre)))
 
 
 def _factor(e: Evidence) -> bool:
-    return e.kind.is_float and bool(e.a.any()) and _constant(e, e.error / e.g, e.noise / np.abs(e.g))
+    return e.kind.is_float and e.a.size > 2 and bool(e.a.any()) and _constant(e, e.error / e.g, e.noise / np.abs(e.g))
 
 
 def _offset(e: Evidence) -> bool:
-    return _constant(e, e.error, e.noise)
+    return e.a.size > 2 and _constant(e, e.error, e.noise)
 
 
 def _lower_precision(e: Evidence) -> bool:
@@ -233,9 +235,9 @@ def _lower_precision(e: Evidence) -> bool:
     if not e.kind.is_float:
         past_fp32 = max(np.abs(values).max() for values in (e.g, *e.operands)) > 2**24
         return past_fp32 and bool((np.abs(e.error) <= e.kind.max * 2.0**-23 * terms).all())
-    finite = np.abs(e.g[np.isfinite(e.g)])
-    typical = np.median(finite) if terms > 1 and finite.size else 0
-    size = np.max([np.abs(e.g), np.full(e.g.size, typical), *np.abs(e.operands)], axis=0)
+    size = np.abs(e.g)
+    typical = [np.median(size[np.isfinite(size)])] if terms > 1 and np.isfinite(size).any() else []
+    size = reduce(np.maximum, [*typical, *map(np.abs, e.operands)], size)
     return _mostly(np.abs(e.error) <= 2 * BF16.epsilon * math.sqrt(terms) * size) and not _mostly(e.a == 0)
 
 

@@ -2,15 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from tileproof.budget.base import Suspects
 from tileproof.golden.compute import BLOCK_ELEMENTS
 from tileproof.scalars.dtypes import FP64, Array, DType
-from tileproof.scalars.rounding import convert, ulp, widen
-from tileproof.verdict.measure import Rule, Totals, measure
+from tileproof.scalars.rounding import convert, to_fp64, ulp, widen
+from tileproof.verdict.loops import CHUNK, SUMS
+from tileproof.verdict.measure import Measured, Rule, Totals, measure
 
 SecondLook: TypeAlias = Callable[[Suspects], tuple[Array, Array] | None]
 
@@ -19,10 +20,10 @@ _WORST_KEPT = 5
 _SAMPLE_SIZE = 2048
 _TRUNCATION_WITNESSES = 24
 _TRUNCATION_EVERY = 4  # blocks
+_NOTHING = Totals()
 
 
-@dataclass(frozen=True)
-class Miss:
+class Miss(NamedTuple):
     """One element that is not accepted."""
 
     position: int
@@ -38,7 +39,7 @@ class Comparison:
     second_look: SecondLook | None = None
     second_look_cost: int = 1
     watch_truncation: bool = False
-    totals: Totals = field(default_factory=Totals)
+    totals: Totals = _NOTHING
     wrong: Array | None = None  # a flat mask
     worst: list[Miss] = field(default_factory=list)
     _looked_at: int = 0
@@ -57,43 +58,63 @@ class Comparison:
     def _widened(self, values: Array) -> Array:
         return convert(values, FP64) if self.rule.dtype.is_float else widen(values)
 
-    def add(self, start: int, expected: Array, slack: Array | None) -> None:
-        with np.errstate(all="ignore"):
-            for at in range(0, expected.size, BLOCK_ELEMENTS):
-                cut = slice(at, at + BLOCK_ELEMENTS)
-                self._add_block(start + at, expected[cut], None if slack is None else slack[cut])
-
-    def _add_block(self, start: int, expected: Array, slack: Array | None) -> None:
+    def first_look(self, start: int, expected: Array, slack: Array | None, marks: Array | None = None) -> Measured:
+        """It changes nothing, so threads may take several at once."""
         actual = self.actual.reshape(-1)[start : start + expected.size]
-        totals, wrong = measure(actual, expected, slack, self.rule)
-        if wrong is not None and (revised := self._look_again(start, expected, slack, wrong)):
+        measured = measure(actual, expected, slack, self.rule, marks)
+        if measured.wrong is None and self._truncation(start, expected, slack) is not None:
+            return measured._replace(wrong=np.zeros(0, bool))
+        return measured
+
+    def add(self, start: int, expected: Array, slack: Array | None, measured: Measured) -> None:
+        """Takes up a first look. A block that is not accepted as it stands gets the second."""
+        actual = self.actual.reshape(-1)[start : start + expected.size]
+        if measured.totals.wrong and (revised := self._look_again(start, expected, slack, measured.wrong)):
             expected, slack = revised
-            totals, wrong = measure(actual, expected, slack, self.rule)
-        if (
-            self.watch_truncation
-            and start // BLOCK_ELEMENTS % _TRUNCATION_EVERY == 0
-            and wrong is None
-            and slack is not None
-        ):
-            wrong = _truncated(actual, expected, self.rule.dtype)
-            slack = slack if wrong is None else None
-        self.totals.add(totals)
+            measured = self.first_look(start, expected, slack)
+        if measured.wrong is not None and not measured.totals.wrong:
+            mask, slack = self._truncation(start, expected, slack), None
+            assert mask is not None
+            measured = Measured(measured.totals._replace(wrong=int(mask.sum())), mask)
+        totals, wrong, worst = measured
+        self.totals = self.totals.plus(totals)
         if wrong is None:
             return
         if self.wrong is None:
-            self.wrong = np.zeros(self.actual.size, bool)
-        self.wrong[start : start + wrong.size] = wrong
-        places = np.flatnonzero(wrong)
-        some = places[_spread(places.size, max(_SAMPLE_SIZE * wrong.size // self.actual.size, 8))]
-        self._sampled.append(
-            (start + some, self._widened(expected[some]), np.zeros(some.size) if slack is None else slack[some])
-        )
-        if len(self.worst) < _WORST_KEPT or totals.unbounded or totals.maxima[2] > self.worst[-1].ulps:
-            self._keep_worst(start, actual, expected, slack, places)
+            self.wrong = np.zeros(self.actual.size, bool) if wrong.base is None else wrong.base
+        if wrong.base is not self.wrong:
+            self.wrong[start : start + wrong.size] = wrong
+        some = _some_of(wrong, totals.wrong, max(_SAMPLE_SIZE * wrong.size // self.actual.size, 8))
+        self._sampled.append((start + some, self._widened(expected[some]), self._room(expected, slack, some)))
+        floor = self.worst[-1].ulps if len(self.worst) == _WORST_KEPT else -1
+        if worst is None:
+            if totals.unbounded or totals.figures[SUMS + 2] > floor:
+                self._keep_worst(start, actual, expected, slack, np.flatnonzero(wrong))
+        elif worst.max() > floor + 1:
+            chunks = sorted(
+                at for at in (-worst).argsort(kind="stable")[:_WORST_KEPT].tolist() if worst[at] > floor + 1
+            )
+            places = [at * CHUNK + wrong[at * CHUNK : (at + 1) * CHUNK].nonzero()[0] for at in chunks]
+            self._keep_worst(start, actual, expected, slack, np.concatenate(places))
 
-    def _look_again(self, start: int, expected: Array, slack: Array | None, wrong: Array) -> tuple[Array, Array] | None:
+    def _room(self, expected: Array, slack: Array | None, places: Array) -> Array:
+        if slack is not None:
+            return np.asarray(slack[places])
+        return self.rule.atol + (
+            self.rule.rtol * np.abs(to_fp64(expected[places])) if self.rule.rtol else np.zeros(places.size)
+        )
+
+    def _truncation(self, start: int, expected: Array, slack: Array | None) -> Array | None:
+        if not self.watch_truncation or slack is None or start // BLOCK_ELEMENTS % _TRUNCATION_EVERY:
+            return None
+        with np.errstate(all="ignore"):
+            return _truncated(self.actual.reshape(-1)[start : start + expected.size], expected, self.rule.dtype)
+
+    def _look_again(
+        self, start: int, expected: Array, slack: Array | None, wrong: Array | None
+    ) -> tuple[Array, Array] | None:
         """Once an element has failed for good and enough work is spent, the rest keep their first budget."""
-        if self.second_look is None:
+        if self.second_look is None or wrong is None:
             return None
         failed, revised = self.wrong is not None, None
         places = np.flatnonzero(wrong)
@@ -114,23 +135,31 @@ class Comparison:
             values[some], slacks[some] = answer
             revised = values, slacks
             self._looked_at += some.size * self.second_look_cost
-            failed = failed or measure(actual, values[some], slacks[some], self.rule)[1] is not None
+            failed = failed or measure(actual, values[some], slacks[some], self.rule).wrong is not None
         return revised
 
     def _keep_worst(self, start: int, actual: Array, expected: Array, slack: Array | None, places: Array) -> None:
         a, g = widen(actual[places]), widen(expected[places])
         if self.rule.dtype.is_float:
-            ulps = np.nan_to_num(
-                np.abs(convert(a, FP64) - convert(g, FP64)) / ulp(g, self.rule.dtype), nan=np.inf, posinf=np.inf
-            )
+            ulps = np.fmin(np.abs(np.subtract(a, g, dtype=np.float64)) / ulp(g, self.rule.dtype), np.inf)
         else:
             unsigned = f"u{a.itemsize}"
             ulps = (np.maximum(a, g).view(unsigned) - np.minimum(a, g).view(unsigned)).astype(np.float64)
-        self.worst += [
-            Miss(start + int(places[at]), g[at], 0.0 if slack is None else float(slack[places[at]]), float(ulps[at]))
-            for at in np.argsort(-ulps, kind="stable")[:_WORST_KEPT]
-        ]
+        order = (-ulps).argsort(kind="stable")[:_WORST_KEPT]
+        kept = places[order]
+        self.worst += map(
+            Miss, (start + kept).tolist(), g[order], self._room(expected, slack, kept).tolist(), ulps[order].tolist()
+        )
         self.worst = sorted(self.worst, key=lambda miss: -miss.ulps)[:_WORST_KEPT]
+
+
+def _some_of(mask: Array, count: int, most: int) -> Array:
+    """At most `most` of its `count` places, spread over them. Where they are dense, only a sample is searched."""
+    step = count // most // 2 | 1 if count > 32 * most else 1
+    places = mask[::step].nonzero()[0] * step
+    if places.size < min(count, most):  # the step keeps time with a pattern
+        places = mask.nonzero()[0]
+    return places[_spread(places.size, most)]
 
 
 def _spread(count: int, most: int) -> slice:

@@ -7,22 +7,22 @@ import numpy as np
 from tileproof.kernel.grid import Grid
 from tileproof.scalars.dtypes import Array, Shape, dtype
 from tileproof.verdict.causes import CAUSES, Evidence
+from tileproof.verdict.region import Region
 
 _MAP_ROWS, _MAP_COLUMNS = 10, 48
 
 
-def describe_unwritten(mask: Array) -> str:
-    return f"{np.count_nonzero(mask):,} of {mask.size:,} elements were never written, {_extent(mask)}"
+def describe_unwritten(region: Region) -> str:
+    return f"{region.size:,} of {region.mask.size:,} elements were never written, {region}"
 
 
-def describe_misses(evidence: Evidence) -> str:
-    actual, wrong, grid = evidence.comparison.actual, evidence.comparison.wrong, evidence.grid
-    assert wrong is not None
+def describe_misses(evidence: Evidence, region: Region) -> str:
+    wrong, grid = region.mask, evidence.grid
     rows = [_worst_element(evidence, at) for at in range(len(evidence.comparison.worst))]
     cells = [list(rows[0]), *(list(row.values()) for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     table = ["  " + "  ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True)) for row in cells]
-    count = f"{np.count_nonzero(wrong):,} of {actual.size:,} elements are wrong, {_extent(wrong.reshape(actual.shape))}"
+    count = f"{region.size:,} of {wrong.size:,} elements are wrong, {region}"
     return "\n".join([count, *table, *(_tile_map(grid, wrong) if grid else [])])
 
 
@@ -45,7 +45,9 @@ def _worst_element(evidence: Evidence, rank: int) -> dict[str, str]:
         if terms is not None and terms.size and not lined_up:
             row["terms"] = f"{terms.size} in [{terms.min():.3g}, {terms.max():.3g}]"
     figures = {"expected": _number(miss.expected), "actual": _number(actual[index])}
-    return row | figures | {"allowed": f"±{np.nan_to_num(miss.slack, posinf=0):.2g}", "ULP off": f"{miss.ulps:.3g}"}
+    return (
+        row | figures | {"allowed": f"±{miss.slack if miss.slack < np.inf else 0:.2g}", "ULP off": f"{miss.ulps:.3g}"}
+    )
 
 
 def _tile_map(grid: Grid, wrong: Array) -> list[str]:
@@ -68,15 +70,6 @@ def wrong_by_cell(counts: Array, volumes: Array, rows: int, columns: int) -> lis
             layer = np.add.reduceat(layer, starts, axis, dtype=np.int64)
         merged.append(layer)
     return merged
-
-
-def _extent(mask: Array) -> str:
-    """The smallest box that holds the mask."""
-    spans = []
-    for axis in range(mask.ndim):
-        hit = np.flatnonzero(mask.any(tuple(other for other in range(mask.ndim) if other != axis)))
-        spans.append(f"{hit[0]}:{hit[-1] + 1}" if len(hit) > 1 else str(hit[0]))
-    return f"within [{', '.join(spans)}]"
 
 
 def _listed(index: Shape | tuple[np.intp, ...]) -> str:

@@ -39,9 +39,8 @@ class Leniency:
             again = replace(
                 suspects, expected=values, slack=np.fmax(slack, 0 if other.slack is None else other.slack[at])
             )
-            wrong = measure(convert(suspects.actual, self.problem.output), expected, slack, Rule(self.problem.output))[
-                1
-            ]
+            kind = self.problem.output
+            wrong = measure(convert(suspects.actual, kind), expected, slack, Rule(kind)).wrong
             if wrong is not None:
                 widened = self.accepted.widen(self.call.spec.budget, self.problem, again)
                 expected, slack = np.where(wrong, widened[0], expected), np.where(wrong, widened[1], slack)

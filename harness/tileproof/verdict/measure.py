@@ -1,13 +1,15 @@
-"""The fused loops that compare a run of elements: their errors, and which lie outside their interval."""
+"""Comparing a run of elements: their errors, and which are not accepted."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
-from tileproof.jit import jit, jit_sums
-from tileproof.scalars.dtypes import FP64, Array, DType
-from tileproof.scalars.rounding import scalar_round, scalar_ulp, widen
+from tileproof.scalars.dtypes import Array, DType
+from tileproof.scalars.rounding import widen
+from tileproof.verdict.loops import CHUNK, CODES, MAXIMA, SUMS, measure_floats
 
 METRICS = (
     "max_abs_error",
@@ -25,145 +27,113 @@ METRICS = (
 
 @dataclass(frozen=True)
 class Rule:
-    """How elements of one type are accepted. `rounded` rounds the interval's ends to that type."""
+    """How elements of one type are accepted. `rounded` rounds the interval's ends to that type.
+
+    `rtol` and `atol` count only where no slack is given.
+    """
 
     dtype: DType
     signed_zero: bool = False
     rounded: bool = True
+    rtol: float = 0.0
+    atol: float = 0.0
+
+    @cached_property
+    def numbers(self) -> tuple[float, float, float, float, float]:
+        return self.dtype.epsilon, self.dtype.smallest_normal, self.dtype.max, self.rtol, self.atol
 
 
-@dataclass
-class Totals:
-    """Of the finite pairs: sums of abs, rel, ULP and squared error and of a·g, a² and g²; and five maxima."""
+class Totals(NamedTuple):
+    """Of the `finite` pairs: sums of abs, rel, ULP and squared error and of a·g, a² and g²; then five maxima."""
 
-    sums: Array = field(default_factory=lambda: np.zeros(7))
-    maxima: Array = field(default_factory=lambda: np.zeros(5))
-    count: int = 0
+    figures: list[float] = [0.0] * (SUMS + MAXIMA)
+    finite: int = 0
+    wrong: int = 0
     unbounded: bool = False  # a wrong element is NaN or infinite, or should be
 
-    def add(self, other: "Totals") -> None:
-        self.sums += other.sums
-        self.maxima = np.maximum(self.maxima, other.maxima)
-        self.count += other.count
-        self.unbounded |= other.unbounded
+    def plus(self, other: "Totals") -> "Totals":
+        if not (self.finite or self.wrong):
+            return other
+        figures = [
+            *map(float.__add__, self.figures[:SUMS], other.figures),
+            *map(max, self.figures[SUMS:], other.figures[SUMS:]),
+        ]
+        return Totals(figures, self.finite + other.finite, self.wrong + other.wrong, self.unbounded or other.unbounded)
 
     def metrics(self) -> dict[str, float]:
+        absolute, relative, ulps, squared, product, actual_norm, expected_norm, *most = self.figures
         if self.unbounded:
-            return dict.fromkeys(METRICS, math.inf) | {"cosine": math.nan, "max_allowed_error": float(self.maxima[4])}
-        absolute, relative, ulps, squared = (float(total) / max(self.count, 1) for total in self.sums[:4])
-        product, actual_norm, expected_norm = map(float, self.sums[4:])
-        norms = math.sqrt(actual_norm) * math.sqrt(expected_norm)
-        cosine = min(product / norms, 1.0) if norms else float(actual_norm == expected_norm)
-        most = [float(value) for value in self.maxima]
-        values = (most[0], absolute, most[1], relative, most[2], ulps, math.sqrt(squared), cosine, *most[3:])
-        return dict(zip(METRICS, values, strict=True))
+            return dict.fromkeys(METRICS, math.inf) | {"cosine": math.nan, "max_allowed_error": most[4]}
+        a, g, count = math.sqrt(actual_norm), math.sqrt(expected_norm), self.finite or 1
+        if not a * g:
+            cosine = float(a == g)
+        elif squared < expected_norm / 100:  # near 1, the error gives more of its digits than the product does
+            cosine = 1 - max(squared - (a - g) * (a - g), 0) / (2 * a * g)
+        else:
+            cosine = min(product / (a * g), 1.0)
+        values = (most[0], absolute / count, most[1], relative / count, most[2], ulps / count)
+        return dict(zip(METRICS, (*values, math.sqrt(squared / count), cosine, *most[3:]), strict=True))
 
 
-def measure(actual: Array, expected: Array, slack: Array | None, rule: Rule) -> tuple[Totals, Array | None]:
-    """The errors of flat arrays, and a mask of the elements that are not accepted, if there are any."""
+class Measured(NamedTuple):
+    """`wrong` is a mask, if any element is. `worst` ranks the chunks, as `measure_floats` says."""
+
+    totals: Totals
+    wrong: Array | None
+    worst: Array | None = None
+
+
+def measure(actual: Array, expected: Array, slack: Array | None, rule: Rule, marks: Array | None = None) -> Measured:
+    """Of flat arrays. `marks` is a cleared mask to use, where the caller has one."""
     if not rule.dtype.is_float:
-        return _measure_integers(widen(actual), widen(expected), slack)
-    kind, totals = rule.dtype, Totals()
-    actual, expected = _plain(widen(actual)), _plain(widen(expected))
-    slack = _plain(np.zeros(actual.size) if slack is None else slack)
-    form = (kind.epsilon, kind.smallest_normal, kind.max)
-    grace = 0.5 if rule.rounded and expected.dtype != actual.dtype else 0.0
-    totals.count, within = _sum_errors(actual, expected, slack, form, grace, totals.sums, totals.maxima)
-    if within == actual.size and not rule.signed_zero:
-        return totals, None
-    ends = kind if rule.rounded else FP64
-    wrong = np.empty(actual.size, bool)
-    form = (ends.epsilon, ends.smallest_normal, ends.max)
-    count, totals.unbounded = _mark_wrong(actual, expected, slack, form, rule.signed_zero, wrong)
-    return totals, wrong if count else None
+        return _measure_integers(widen(actual), widen(expected), slack, rule)
+    actual, expected = (x if x.dtype in CODES else widen(x) for x in (actual, expected))
+    wrong = np.zeros(actual.size, bool) if marks is None else marks
+    figures, worst = np.zeros(SUMS + MAXIMA), np.zeros(-(-actual.size // CHUNK))
+    finite, count, unbounded = measure_floats(
+        _plain(actual, np.uint8),
+        _plain(expected, np.uint8),
+        _NO_SLACK if slack is None else _plain(slack, np.float64),
+        (CODES[actual.dtype], CODES[expected.dtype]),
+        rule.numbers,
+        (rule.rounded, rule.signed_zero),
+        figures,
+        wrong,
+        worst,
+    )
+    return Measured(Totals(figures.tolist(), finite, count, unbounded), wrong if count else None, worst)
 
 
-def _plain(array: Array) -> Array:
-    """One flavour of array, read-only, so that numba compiles each loop once for each pair of types."""
-    view = np.ascontiguousarray(array).view()
-    view.flags.writeable = False
+def _plain(array: Array, kind: type) -> Array:
+    """One flavour of array, read-only, so that numba compiles its loops once."""
+    view: Array = np.ascontiguousarray(array).view(kind)
+    view.setflags(write=False)
     return view
 
 
-def _measure_integers(actual: Array, expected: Array, slack: Array | None) -> tuple[Totals, Array | None]:
+_NO_SLACK = _plain(np.zeros(0), np.float64)
+
+
+def _measure_integers(actual: Array, expected: Array, slack: Array | None, rule: Rule) -> Measured:
     """The difference is taken in integers, since fp64 can't tell 2^53 from 2^53 + 1."""
+    g = expected.astype(np.float64)
+    room = slack if slack is not None else rule.atol + rule.rtol * np.abs(g) if rule.rtol else np.array(rule.atol)
+    norm, widest = float(np.einsum("i,i", g, g)), float(room.max(initial=0))
+    if np.array_equal(actual, expected):
+        return Measured(Totals([0.0] * 4 + [norm] * 3 + [0.0] * 4 + [widest], g.size), None)
     unsigned = f"u{actual.itemsize}"
     gap = np.maximum(actual, expected).view(unsigned) - np.minimum(actual, expected).view(unsigned)
-    wrong = gap > (0 if slack is None else slack)
-    error, a, g = gap.astype(np.float64), actual.astype(np.float64), expected.astype(np.float64)
+    wrong = gap > room
+    error, a = gap.astype(np.float64), actual.astype(np.float64)
     relative = error / np.maximum(np.abs(g), 1)
-    used = np.divide(error, 0.0 if slack is None else slack, where=gap > 0, out=np.zeros(gap.size))
+    with np.errstate(divide="ignore"):
+        used = np.divide(error, room, where=gap > 0, out=np.zeros(gap.size))
     sums = [
         error.sum(),
         relative.sum(),
         error.sum(),
-        *(np.einsum("i,i", *pair) for pair in ((error, error), (a, g), (a, a), (g, g))),
+        *(np.einsum("i,i", *pair) for pair in ((error, error), (a, g), (a, a))),
     ]
-    maxima = [
-        values.max(initial=0) for values in (error, relative, error, used, np.zeros(0) if slack is None else slack)
-    ]
-    return Totals(np.array(sums), np.array(maxima), gap.size), wrong if wrong.any() else None
-
-
-@jit_sums
-def _sum_errors(
-    actual: Array,
-    expected: Array,
-    slack: Array,
-    form: tuple[float, float, float],
-    grace: float,
-    sums: Array,
-    maxima: Array,
-) -> tuple[int, int]:
-    """Returns how many pairs are finite, and how many are plainly within their slack."""
-    absolute = relative = ulps = squared = product = actual_norm = expected_norm = 0.0
-    # The maxima are taken over bit patterns, which order as non-negative floats do and vectorise better.
-    most_absolute = most_relative = most_ulps = most_used = most_allowed = np.int64(0)
-    finite_count = within = 0
-    for i in range(actual.size):
-        a, g = float(np.float64(actual[i])), float(np.float64(expected[i]))
-        error = abs(a - g)
-        finite = error < math.inf
-        finite_count += finite
-        within += finite & (error <= slack[i]) & (slack[i] < math.inf)
-        a, g, error = (a, g, error) if finite else (0.0, 0.0, 0.0)
-        gap = scalar_ulp(g, form[0], form[1], form[2])
-        share, in_ulps = error / max(abs(g), form[1]), error / gap
-        excess = error - grace * gap
-        used = excess / slack[i] if excess > 0 else 0.0
-        absolute += error
-        relative += share
-        ulps += in_ulps
-        squared += error * error
-        product += a * g
-        actual_norm += a * a
-        expected_norm += g * g
-        most_absolute = max(most_absolute, np.float64(error).view(np.int64))
-        most_relative = max(most_relative, np.float64(share).view(np.int64))
-        most_ulps = max(most_ulps, np.float64(in_ulps).view(np.int64))
-        most_used = max(most_used, np.float64(used).view(np.int64))
-        allowed = slack[i] + grace * gap if finite & (slack[i] < math.inf) else 0.0
-        most_allowed = max(most_allowed, np.float64(allowed).view(np.int64))
-    for at, total in enumerate((absolute, relative, ulps, squared, product, actual_norm, expected_norm)):
-        sums[at] = total
-    for at, most in enumerate((most_absolute, most_relative, most_ulps, most_used, most_allowed)):
-        maxima[at] = np.int64(most).view(np.float64)
-    return finite_count, within
-
-
-@jit
-def _mark_wrong(
-    actual: Array, expected: Array, slack: Array, form: tuple[float, float, float], signed_zero: bool, wrong: Array
-) -> tuple[int, bool]:
-    """Accepts round(g - e) <= a <= round(g + e). NaN must meet NaN, and an infinity the same infinity."""
-    count = unbounded = 0
-    for i in range(actual.size):
-        a, g = np.float64(actual[i]), np.float64(expected[i])
-        e = slack[i] if abs(g) < math.inf and slack[i] < math.inf else 0.0
-        low, high = (scalar_round(g - e, form[0], form[1], form[2]), scalar_round(g + e, form[0], form[1], form[2]))
-        accepted = ((low <= a) & (a <= high)) | ((a != a) & (g != g))
-        other_zero = signed_zero & (a == 0) & (e == 0) & (a.view(np.int64) ^ g.view(np.int64) < 0)
-        wrong[i] = other_zero | (not accepted)
-        count += wrong[i]
-        unbounded += (not accepted) & (not abs(a - g) < math.inf)
-    return count, unbounded > 0
+    figures = [*sums, norm, *(values.max() for values in (error, relative, error, used)), widest]
+    count = int(np.count_nonzero(wrong))
+    return Measured(Totals(list(map(float, figures)), gap.size, count), wrong if count else None)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -12,23 +12,26 @@ from tileproof.backends.choose import open_backend
 from tileproof.backends.poison import FIRST_POISON
 from tileproof.budget.acceptance import Acceptance
 from tileproof.errors import BadInput, Unsupported
-from tileproof.golden.compute import BLOCK_ELEMENTS, Block, joined, problem_of
+from tileproof.golden.compute import BLOCK_ELEMENTS, Block, Golden, joined, problem_of
 from tileproof.kernel.grid import grid_of
 from tileproof.kernel.program import Program
 from tileproof.kernel.tiling import Tiling
 from tileproof.kernel.tracing import TensorType
-from tileproof.scalars.dtypes import Array, dtype
-from tileproof.scalars.rounding import to_fp64
+from tileproof.parallel import LONG_RUN, in_parallel
+from tileproof.scalars.dtypes import Array, DType, dtype
 from tileproof.spec.call import Call
 from tileproof.verdict.causes import Evidence, what_cause, where_cause
 from tileproof.verdict.comparison import Comparison
 from tileproof.verdict.diagnosis import describe_causes, describe_misses, describe_unwritten
 from tileproof.verdict.leniency import Leniency
-from tileproof.verdict.measure import Rule, Totals
+from tileproof.verdict.loops import CODES
+from tileproof.verdict.measure import Measured, Rule
 from tileproof.verdict.picture import picture
+from tileproof.verdict.region import Region
 from tileproof.verdict.standards import Outputs, apply_standard, standard_names
 
 OUR_STANDARD = "tileproof"
+_NONE = np.zeros(0)
 
 
 @dataclass(frozen=True)
@@ -100,8 +103,7 @@ def judge_launch(
     golden = joined(golden, call.outputs) if names else golden
     lenient = [Leniency(call, inputs, at, accepted) for at in range(len(call.outputs))]
     comparisons = [_comparison(actual, each) for actual, each in zip(launch.outputs, lenient, strict=True)]
-    for block in golden:
-        comparisons[block.output].add(block.start, block.values, block.slack)
+    _compare(comparisons, Golden.of(golden))
 
     standards = under_standards(names, call, inputs, launch.outputs, golden, criteria) if names else {}
     values_pass = all(each.wrong is None for each in comparisons)
@@ -132,15 +134,37 @@ def judge_launch(
 def judge_plainly(actual: Array, expected: Array, rtol: float, atol: float) -> Verdict:
     """Accepts |actual - expected| <= atol + rtol * |expected|."""
     kind = dtype(expected.dtype)
-    if mismatch := _type_mismatch([actual], [TensorType(expected.shape, kind)]):
-        return Verdict(False, {}, mismatch)
-    comparison = Comparison(actual, Rule(kind, rounded=False))
-    for start in range(0, expected.size, BLOCK_ELEMENTS):
-        values = expected.reshape(-1)[start : start + BLOCK_ELEMENTS]
-        with np.errstate(all="ignore"):
-            comparison.add(start, values, atol + rtol * np.abs(to_fp64(values)))
-    text, causes = ("", []) if comparison.wrong is None else _diagnose(Evidence(comparison), None)
+    if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
+        return Verdict(False, {}, _type_mismatch([actual], [TensorType(expected.shape, kind)]) or "")
+    comparison, flat = Comparison(actual, _plain_rule(kind, float(rtol), float(atol))), expected.reshape(-1)
+    # The fused loops need no memory of their own, so they take longer runs than numpy does.
+    step = LONG_RUN if kind.numpy in CODES else BLOCK_ELEMENTS
+    starts, marks = range(0, flat.size, step), np.zeros(flat.size, bool)
+    looks = in_parallel(lambda at: comparison.first_look(at, flat[at : at + step], None, marks[at : at + step]), starts)
+    text, causes = "", list[str]()
+    with np.errstate(all="ignore"):
+        for start, measured in zip(starts, looks, strict=True):
+            comparison.add(start, flat[start : start + step], None, measured)
+        if comparison.wrong is not None:
+            text, causes = _diagnose(Evidence(comparison), None)
     return _verdict([comparison], [text] * bool(text), causes, {}, "")
+
+
+@lru_cache(16)
+def _plain_rule(kind: DType, rtol: float, atol: float) -> Rule:
+    return Rule(kind, rounded=False, rtol=rtol, atol=atol)
+
+
+def _compare(comparisons: Sequence[Comparison], golden: Golden) -> None:
+    def look_at(whole: Block) -> list[tuple[Block, Measured]]:
+        looks = [(b, comparisons[b.output].first_look(b.start, b.values, b.slack)) for b in whole.cuts()]
+        # A block that is accepted is let go, while its memory is still in the cache for the next.
+        return [(b if seen.wrong is not None else Block(b.output, b.start, _NONE, None), seen) for b, seen in looks]
+
+    for looks in golden.map(look_at):
+        for block, measured in looks:
+            with np.errstate(all="ignore"):
+                comparisons[block.output].add(block.start, block.values, block.slack, measured)
 
 
 def _comparison(actual: Array, leniency: Leniency) -> Comparison:
@@ -151,13 +175,17 @@ def _comparison(actual: Array, leniency: Leniency) -> Comparison:
 
 
 def _diagnose(evidence: Evidence, unwritten: Array | None) -> tuple[str, list[str]]:
-    actual, wrong = evidence.comparison.actual, evidence.comparison.wrong
-    lines = [describe_unwritten(unwritten)] if unwritten is not None else []
-    lines += [describe_misses(evidence)] if wrong is not None else []
-    mask = wrong if unwritten is None else unwritten
-    assert mask is not None
-    what = ["never written"] if unwritten is not None else what_cause(evidence)
-    return "\n".join(lines), [*what, *where_cause(mask.reshape(actual.shape), actual.itemsize, evidence.grid)]
+    comparison, actual = evidence.comparison, evidence.comparison.actual
+    lines, what = [], ["never written"]
+    if unwritten is not None:
+        region = Region.of(unwritten.reshape(actual.shape))
+        lines.append(describe_unwritten(region))
+    if comparison.wrong is not None:
+        missed = Region.of(comparison.wrong.reshape(actual.shape), comparison.totals.wrong)
+        lines.append(describe_misses(evidence, missed))
+        if unwritten is None:
+            region, what = missed, list(what_cause(evidence))
+    return "\n".join(lines), [*what, *where_cause(region, actual.itemsize, evidence.grid)]
 
 
 def under_standards(
@@ -209,11 +237,10 @@ def _verdict(
     standards: dict[str, bool | None],
     accepted: str,
 ) -> Verdict:
-    totals = Totals()
-    for comparison in comparisons:
-        totals.add(comparison.totals)
-    wrong = sum(int(np.count_nonzero(each.wrong)) for each in comparisons if each.wrong is not None)
-    metrics = {"elements": sum(each.actual.size for each in comparisons), "wrong_elements": wrong} | totals.metrics()
+    totals, elements = comparisons[0].totals, comparisons[0].actual.size
+    for comparison in comparisons[1:]:
+        totals, elements = totals.plus(comparison.totals), elements + comparison.actual.size
+    metrics = {"elements": elements, "wrong_elements": totals.wrong, **totals.metrics()}
     causes = tuple(dict.fromkeys(causes))
     diagnosis = "\n".join([*faults, describe_causes(causes)]) if faults else ""
     return Verdict(not faults, metrics, diagnosis, causes, standards, accepted)

@@ -27,8 +27,11 @@ from tileproof.kernel.program import (
     Take,
     Window,
 )
+from tileproof.parallel import in_parallel
 from tileproof.scalars.dtypes import Array, Shape, dtype, format_shape
 from tileproof.scalars.rounding import convert, widen
+
+_BATCHES_AT_ONCE = 8
 
 
 def simulate(
@@ -38,10 +41,18 @@ def simulate(
     memory = dict(zip(program.located("input") + program.located("output"), [*inputs, *outputs], strict=True))
     memory |= {buffer: poisoned(buffer.shape, buffer.dtype, PAD_POISON) for buffer in program.located("scratch")}
     memory |= {buffer: buffer.values for buffer in program.buffers if buffer.values is not None}
+    for stage in program.stages:
+        every = [(batch or Batch)(stage, lanes, memory) for lanes in batches(stage)]
+        # Scattered rows may collide, a product has numpy's own threads, and a subclass may count on the order.
+        in_order = batch not in (None, Batch) or any(store.rows is not None for store in stage.stores)
+        step = len(every) + 1 if in_order or any(isinstance(node, Matmul) for node in stage.nodes) else _BATCHES_AT_ONCE
+        in_parallel(_run_each, [every[at : at + step] for at in range(0, len(every), step)])
+
+
+def _run_each(some: Sequence["Batch"]) -> None:
     with np.errstate(all="ignore"):
-        for stage in program.stages:
-            for lanes in batches(stage):
-                (batch or Batch)(stage, lanes, memory).run()
+        for batch in some:
+            batch.run()
 
 
 class Batch:
