@@ -29,7 +29,8 @@ class Row:
     def __str__(self) -> str:
         ratio, target = self.ours / self.theirs, self.most
         said = f"{1 / ratio:.3g}× faster | {1 / target:.3g}×" if target < 1 else f"{ratio:.2f}× | at most {target:g}×"
-        return f"| {self.work} | {self._figure(self.ours)} | {self._figure(self.theirs)} | {said} | {'yes' if self.met else '**no**'} |"
+        cells = (self.work, self._figure(self.ours), self._figure(self.theirs), said, "yes" if self.met else "**no**")
+        return f"| {' | '.join(cells)} |"
 
     def _figure(self, value: float) -> str:
         if self.unit != "s":

@@ -68,6 +68,11 @@ def test_a_store_out_of_bounds(shift, place):
         tp.assert_kernel("exp", spills, **SMALL)
 
 
+def test_pad_lanes_in_a_sum_are_diagnosed():
+    with pytest.raises(AssertionError, match="likely cause: row factor"):
+        tp.assert_kernel("softmax", lambda x: torch.nn.functional.pad(x, (0, 4)).softmax(-1)[:, :12], **SMALL)
+
+
 def test_a_workspace_has_guard_bands():
     def spills(x):
         tp.workspace(4, "fp32").as_strided((5,), (1,)).zero_()

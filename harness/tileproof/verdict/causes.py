@@ -39,6 +39,7 @@ CAUSES = {
     "transposed": "the output is the transpose of the right one",
     "lost term": "each sum lacks one of its terms",
     "constant factor": "every result is the right one times a constant",
+    "row factor": "each row is the right one times a factor of its own: its sum is wrong, as when pad lanes count",
     "constant offset": "every result is the right one plus a constant",
     "lower precision": "the errors are those of a narrower type: in a step, an accumulator or a scalar",
 }
@@ -226,6 +227,16 @@ def _factor(e: Evidence) -> bool:
     return e.kind.is_float and e.a.size > 2 and bool(e.a.any()) and _constant(e, e.error / e.g, e.noise / np.abs(e.g))
 
 
+def _row_factor(e: Evidence) -> bool:
+    """Only where the factors lie further from 1 than a narrower type's rounding would put them."""
+    if not e.kind.is_float or e.leniency is None or len(e.sample.index) < 2 or not e.a.all():
+        return False
+    ratio, room = e.error / e.g, e.noise / np.abs(e.g)
+    same_row = ~np.diff(e.sample.index[:-1]).any(0) & (e.g[1:] != e.g[:-1])
+    agree = np.abs(np.diff(ratio)) <= room[1:] + room[:-1]
+    return bool(same_row.sum() >= 8 and _mostly(agree[same_row]) and np.median(np.abs(ratio)) > 2 * BF16.epsilon)
+
+
 def _offset(e: Evidence) -> bool:
     return e.a.size > 2 and _constant(e, e.error, e.noise)
 
@@ -253,5 +264,6 @@ _PATTERNS: dict[str, Callable[[Evidence], bool]] = {
     "lost term": _lost_term,
     "constant factor": _factor,
     "constant offset": _offset,
+    "row factor": _row_factor,
     "lower precision": _lower_precision,
 }

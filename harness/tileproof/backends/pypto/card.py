@@ -1,8 +1,9 @@
-"""The generated kernel on an Ascend card, through PyPTO's public API alone."""
+"""Kernels on an Ascend card. A generated one needs only PyPTO's public API."""
 
 import importlib
 import os
 import runpy
+import sys
 from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 from typing import Any
@@ -12,6 +13,7 @@ from tileproof.backends.devices import Device
 from tileproof.backends.guarded import Guarded
 from tileproof.backends.own import own_launcher
 from tileproof.backends.poison import FIRST_POISON, poisoned
+from tileproof.backends.pypto.interpreter import use_the_card
 from tileproof.backends.pypto.limits import check_values
 from tileproof.backends.pypto.source import Generated, generate
 from tileproof.backends.pypto.workspace import logged_errors, new_workspace, output_variables
@@ -60,6 +62,7 @@ class PyptoCard(Backend):
         device = self._device
         if own := call.spec.own_kernel:
             check_pypto_shapes(call)
+            use_the_card(sys.modules["pypto"], own.function)
             return own_launcher(own, call, tiling, device)
         device.check_types(call)
         generated = generate(call, self.soc, tiling)

@@ -42,6 +42,12 @@ def interpret_once(pypto: "Any", torch: "Any", kernel: "Any", launcher: "Any", i
     return [torch.frombuffer(bytearray(path.read_bytes()), dtype=output.dtype) for path, output in pairs]
 
 
+def use_the_card(pypto: Any, kernel: Any) -> None:
+    """A jit kernel that declares PyPTO's cost model would write no outputs."""
+    if hasattr(kernel, "_runtime_options"):
+        kernel._runtime_options["run_mode"] = pypto.RunMode.NPU.value
+
+
 def after_each_launch(pypto: Any, then: Callable[[list[Any]], None]) -> None:
     """Makes every jit kernel of this process run on the interpreter, and then calls `then` with its tensors."""
     wrapper = pypto.frontend.parser.entry.JitCallableWrapper

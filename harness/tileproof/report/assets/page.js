@@ -3,7 +3,7 @@ const $ = (id) => document.getElementById(id);
 const PAGE_ROWS = 50;
 const STALE_HOURS = 24;
 const TONES = { failed: "bad", error: "bad", crashed: "bad", timeout: "bad", xfailed: "warn", unsupported: "plain", skipped: "plain", passed: "good" };
-const BIN_LABELS = ["≤1", "4", "16", "64", "256", "1k", "4k", "16k", "64k", "256k", "1M", "4M", "16M", "more", "NaN, ∞"];
+const BIN_LABELS = ["≤1", "4", "16", "64", "256", "1k", "4k", "16k", "64k", "256k", "1M", "4M", "16M", "more", "NaN/∞"];
 
 function make(tag, properties = {}, ...children) {
   const node = Object.assign(document.createElement(tag), properties);
@@ -99,7 +99,7 @@ function cellsPicture({ cells, tiled }) {
 function histogram(counts) {
   const most = Math.max(...counts);
   const bars = counts.map((count, at) =>
-    make("span", {}, count ? String(count) : "", make("i", { style: `height:${(85 * count) / most}px` }), BIN_LABELS[at].replace(", ", "/")));
+    make("span", {}, count ? String(count) : "", make("i", { style: `height:${(85 * count) / most}px` }), BIN_LABELS[at]));
   return make("figure", {}, make("h3", {}, "Error in ULP, of a sample of the wrong elements"), make("div", { className: "bars" }, ...bars));
 }
 
