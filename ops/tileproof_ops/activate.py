@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -34,6 +36,13 @@ def _where_samples(kind: tp.DType) -> Iterator[tp.Sample]:
     for scalar in tp.suites.scalars(kind):
         yield tp.sample(RAGGED, scalar, RAGGED, **TILED)
         yield tp.sample(RAGGED, RAGGED, scalar, **TILED)
+    yield tp.sample(RAGGED, tp.Element(kind, 1), tp.Element(kind, 0), **TILED)
+
+
+def _selected_type(condition: tp.TensorType, a: Any, b: Any) -> tp.TensorType:
+    """Between two Elements, the first gives the type."""
+    leading = b if isinstance(a, tp.Element) and isinstance(b, tp.TensorType) else a
+    return tp.TensorType(tp.broadcast(condition, a, b).shape, leading.dtype)
 
 
 where = tp.elementwise(
@@ -49,9 +58,19 @@ where = tp.elementwise(
     torch=lambda condition, a, b: a.where(condition.bool(), b),
     budget=MOVED,
     native=True,
+    output=_selected_type,
     samples=_where_samples,
     equivalent_faults=PICKS_THE_SCALAR,
 )
+
+
+def _torch_where(usual_form: Any, condition: Any, a: Any, b: Any) -> Any:
+    if not hasattr(a, "shape") and not hasattr(b, "shape"):
+        raise tp.Unsupported("torch's where takes no type for two scalars")
+    return usual_form(condition, a, b)
+
+
+where = replace(where, torch=partial(_torch_where, where.torch))
 
 
 def _clamp_body(x: tl.Tile, low: tl.Tile | None, high: tl.Tile | None) -> tl.Tile:

@@ -48,6 +48,17 @@ power = _exact(
     native=False,
 )
 
+# As for exp, and the difference rounds once more.
+exp_diff = _exact(
+    "exp_diff",
+    lambda a, b: tl.exp(a - b),
+    lambda a, b: np.exp(a - b),
+    lambda a, b: (a.float() - b.float()).exp().to(a.dtype),
+    dtypes=tp.FLOATS,
+    budget=tp.budgets.Ulps(3, lambda a, b: 3 * np.clip(a - b, -200, 200)),
+    native=False,
+)
+
 
 def _no_zero_divisor(a: tp.Array, b: tp.Array) -> None:
     if b.dtype.kind in "iu" and not b.all():
@@ -195,11 +206,11 @@ def _often_equal(request: tp.data.Request) -> tp.Array:
     return tp.data.planted(request, np.array([tp.convert(value, kind) for value in values]), 2)
 
 
-_TESTED = [tp.Operand(name, scalar=True, data=tp.data.Data("", _often_equal)) for name in "ab"]
+TESTED = [tp.Operand(name, scalar=True, data=tp.data.Data("", _often_equal)) for name in "ab"]
 
 
 def _test(name: str, body: Any, reference: Any, **fields: Any) -> tp.Spec:
-    return _exact(name, body, reference, name, dtypes=EVERY_TYPE, operands=_TESTED, result=tp.BOOL, **fields)
+    return _exact(name, body, reference, name, dtypes=EVERY_TYPE, operands=TESTED, result=tp.BOOL, **fields)
 
 
 def _comparison(name: str, reference: Any) -> tp.Spec:

@@ -33,9 +33,12 @@ def _product_type(a: tp.TensorType, b: tp.TensorType, bias: Any, scale: Any, **h
     if left[-1] != right[-2]:
         raise tp.BadInput(f"needs matrices of MxK and KxN, not {a} and {b}")
     batches = tp.broadcast(tp.TensorType(left[:-2], a.dtype), tp.TensorType(right[:-2], a.dtype)).shape
+    floats = tp.FP32 if how["wide"] else a.dtype
     result = tp.TensorType(
-        (*batches, left[-2], right[-1]), a.dtype if a.dtype.is_float else tp.FP16 if scale else tp.INT32
+        (*batches, left[-2], right[-1]), floats if a.dtype.is_float else tp.FP16 if scale else tp.INT32
     )
+    if how["wide"] and not a.dtype.is_float:
+        raise tp.BadInput("wide keeps the fp32 accumulator of a product of floats")
     if scale and a.dtype.is_float:
         raise tp.BadInput("scale dequantises an int8 product")
     if bias and bias.dtype not in ((a.dtype, tp.FP32) if a.dtype.is_float else (tp.INT32,)):
@@ -67,9 +70,10 @@ def _matmul(a: tp.Array, b: tp.Array, bias: Any, scale: Any, **how: Any) -> Any:
 
 def _matmul_kernel(a: tl.Tensor, b: tl.Tensor, bias: Any, scale: Any, **how: Any) -> tl.Tensor:
     result = _product_type(a, b, bias, scale, **how).dtype
-    left, right = (
-        _from_nz(x, tl.transpose) if how[f"{side}_layout"] == "nz" else x for x, side in ((a, "a"), (b, "b"))
-    )
+    with tl.automatic_tiling():
+        left, right = (
+            _from_nz(x, tl.transpose) if how[f"{side}_layout"] == "nz" else x for x, side in ((a, "a"), (b, "b"))
+        )
 
     def epilogue(product: tl.Tile, *rest: tl.Tile) -> tl.Tile:
         product = product + rest[0].to(product.dtype) if bias else product
@@ -84,6 +88,8 @@ def _torch_matmul(a: Any, b: Any, bias: Any, scale: Any, **how: Any) -> Any:
     left, right, _ = _factors(a, b, bias, scale, lambda x, order: x.permute(order), **how)
     if a.is_floating_point():
         # In 16 bits, the product would be rounded before the bias is added.
+        if how["wide"]:
+            return left.float() @ right.float() + (0 if bias is None else bias)
         return left @ right if bias is None else (left.float() @ right.float() + bias).to(a.dtype)
     product = left.int() @ right.int() + (0 if bias is None else bias)
     return product if scale is None else (product * scale).half()
@@ -116,6 +122,8 @@ def _samples(kind: tp.DType) -> Iterator[tp.Sample]:
     yield tp.sample((kind.size * 3, 3, 16, 32 // kind.size), (96, 70), a_layout="nz", **tiled)
     bias = tp.TensorType((70,), kind if kind.is_float else tp.INT32)
     yield tp.sample(*ragged, bias, smoke=True, **tiled)
+    if kind.bits == 16:
+        yield tp.sample(*ragged, wide=True, **tiled)
     if not kind.is_float:
         yield tp.sample(*ragged, bias, (70,), smoke=True, **tiled)
         yield tp.sample(*ragged, None, (), **tiled)
@@ -139,6 +147,7 @@ matmul = tp.Spec(
     attributes={
         **{f"transpose_{side}": tp.attributes.flag() for side in "ab"},
         **{f"{side}_layout": tp.attributes.choice("nd", "nz") for side in "ab"},
+        "wide": tp.attributes.flag(),
     },
     output=_product_type,
     reference=_matmul,

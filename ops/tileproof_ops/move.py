@@ -325,3 +325,40 @@ def _triangle(name: str, lower: bool) -> tp.Spec:
 
 
 tril, triu = _triangle("tril", lower=True), _triangle("triu", lower=False)
+
+# PyPTO's patterns: every second element, every fourth, or all, as (first, step).
+_PATTERNS = {1: (0, 2), 2: (1, 2), 3: (0, 4), 4: (1, 4), 5: (2, 4), 6: (3, 4), 7: (0, 1)}
+
+
+def _thinned(x: tp.TensorType, pattern: int) -> tp.TensorType:
+    if pattern not in _PATTERNS:
+        raise tp.BadInput(f"pattern is {pattern}, and must be from 1 to 7")
+    step = _PATTERNS[pattern][1]
+    if not x.ndim or x.shape[-1] % step:
+        raise tp.BadInput(f"pattern {pattern} needs a last axis that is a multiple of {step}, not {x}")
+    return tp.TensorType((*x.shape[:-1], x.shape[-1] // step), x.dtype)
+
+
+def _thinning_kernel(x: tl.Tensor, pattern: int) -> tl.Tensor:
+    first, step = _PATTERNS[pattern]
+    return tl.move(x, [*[None] * (x.ndim - 1), first + step * np.arange(x.shape[-1] // step)])
+
+
+def _every_nth(x: Any, pattern: int) -> Any:
+    return x if pattern == 7 else x[..., pattern - 1 :: 2] if pattern < 3 else x[..., pattern - 3 :: 4]
+
+
+def _thinning_samples(kind: tp.DType) -> Iterator[tp.Sample]:
+    yield from (tp.sample((*shape[:-1], 2 * shape[-1]), **options) for shape, options in one_shape(kind, 1))
+    yield from (tp.sample((37, 400), pattern=pattern, **TILED) for pattern in _PATTERNS)
+
+
+gather_mask = _moving(
+    "gather_mask",
+    attributes={"pattern": tp.attributes.integer(1)},
+    output=_thinned,
+    reference=_every_nth,
+    kernel=_thinning_kernel,
+    torch=lambda x, pattern: _every_nth(x, pattern).clone(),
+    samples=_thinning_samples,
+)

@@ -7,7 +7,7 @@ import numpy as np
 
 import tileproof as tp
 from tileproof import tl
-from tileproof_ops.shared import EVERY_TYPE, MOVED, RAGGED, TILED
+from tileproof_ops.shared import EVERY_TYPE, MOVED, RAGGED, TILED, one_shape
 
 Pads: TypeAlias = tuple[tuple[int, int], ...]
 _MODES = ("constant", "reflect", "symmetric", "edge")
@@ -117,4 +117,54 @@ pad = tp.Spec(
     kernel=_pad_kernel,
     torch=_torch_pad,
     samples=_samples,
+)
+
+
+def _refilled(x: tp.TensorType, valid: tp.Shape, shape: tp.Shape, value: tp.Element) -> tp.TensorType:
+    if not len(valid) == len(shape) == x.ndim:
+        raise tp.BadInput(f"valid and shape must each have a size for every axis of {x}")
+    return tp.TensorType(shape, x.dtype)
+
+
+def _fill_pad(x: tp.Array, valid: tp.Shape, shape: tp.Shape, value: tp.Element) -> Any:
+    result, corner = np.full(shape, value.value, x.dtype), tuple(map(slice, map(min, valid, shape, x.shape)))
+    result[corner] = x[corner]
+    return result
+
+
+def _fill_pad_kernel(x: tl.Tensor, valid: tp.Shape, shape: tp.Shape, value: tp.Element) -> tl.Tensor:
+    ends = zip(map(np.arange, shape), valid, x.shape, strict=True)
+    return tl.move(x, [np.where(at < min(kept, size), at, -1) for at, kept, size in ends], value)
+
+
+def _torch_fill_pad(x: Any, valid: tp.Shape, shape: tp.Shape, value: tp.Element) -> Any:
+    kept = x[(..., *map(slice, valid))]
+    return _torch_pad(
+        kept, tuple((0, new - old) for old, new in zip(kept.shape, shape, strict=True)), "constant", value
+    )
+
+
+def _fill_pad_samples(kind: tp.DType) -> Iterator[tp.Sample]:
+    fill = tp.suites.scalars(kind)[0]
+    for shape, options in one_shape(kind, 1):
+        yield tp.sample(shape, valid=tuple(size - size // 5 for size in shape), shape=shape, value=fill, **options)
+    for shape in ((20, 50), (40, 130)):
+        yield tp.sample(RAGGED, valid=(30, 70), shape=shape, value=-np.inf if kind.is_float else 1, **TILED)
+
+
+fill_pad = tp.Spec(
+    name="fill_pad",
+    operands=[tp.Operand("x")],
+    dtypes=EVERY_TYPE,
+    attributes={
+        "valid": tp.attributes.shape((30, 70)),
+        "shape": tp.attributes.shape(RAGGED),
+        "value": tp.attributes.element(0),
+    },
+    output=_refilled,
+    reference=_fill_pad,
+    budget=MOVED,
+    kernel=_fill_pad_kernel,
+    torch=_torch_fill_pad,
+    samples=_fill_pad_samples,
 )

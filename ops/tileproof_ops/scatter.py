@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 import tileproof as tp
 from tileproof import tl
 from tileproof_ops.move import along_samples, check_along, flat_positions
-from tileproof_ops.shared import ALONG_AXIS, RAGGED, TILED, check_indices, from_the_end, tensor_at
+from tileproof_ops.shared import ALONG_AXIS, PICKS_THE_SCALAR, RAGGED, TILED, check_indices, from_the_end, tensor_at
 
 Axes = tuple[int, ...]
 _COMBINE: dict[str, Any] = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
@@ -86,8 +86,8 @@ def _scatter(name: str, writes: Any, reduction_of: Callable[..., str], **fields:
             _COMBINE[reduction].at(result, places, values)
         return result.reshape(data.shape)
 
-    budget = _Scattered(writes, reduction_of, signed_zero=True)
-    return tp.Spec(name=name, dtypes=tp.NUMBERS, reference=reference, budget=budget, any_data=False, **fields)
+    fields = {"dtypes": tp.NUMBERS, "budget": _Scattered(writes, reduction_of, signed_zero=True), **fields}
+    return tp.Spec(name=name, reference=reference, any_data=False, **fields)
 
 
 def _indices(request: tp.data.Request, repeat: bool) -> tp.Array:
@@ -207,7 +207,7 @@ index_put = _nd(
 )
 
 
-def _on_the_axis(data: tp.Array, indices: tp.Array, updates: tp.Array, axis: Axes, **_: Any) -> None:
+def _on_the_axis(data: tp.Array, indices: tp.Array, *_: Any, axis: Axes, **__: Any) -> None:
     check_indices(indices, data.shape[axis[0]], f"axis {axis[0]}")
 
 
@@ -321,4 +321,116 @@ index_add = _scatter(
     shapes_for=lambda shape: [shape, shape[:1], shape],
     samples=_added_samples,
     equivalent_faults={"sign of zero lost": "a sum does not define the sign of zero"},
+)
+
+
+def _scaled_writes(data: tp.Array, indices: tp.Array, updates: tp.Array, alpha: tp.Array, axis: Axes) -> Any:
+    return _added_writes(data, indices, tp.convert(updates, tp.FP64) * alpha, axis)
+
+
+@dataclass(frozen=True)
+class _Scaled(_Scattered):
+    """Each product may round to the output's type too, and then even a single update is not added exactly."""
+
+    def slack(self, problem: tp.budgets.Problem, expected: tp.Array) -> tp.Array | None:
+        places, values = self.writes(*problem.operands, **problem.attributes)
+        kind, of_products = problem.output, np.zeros(expected.size)
+        np.add.at(of_products, places, kind.epsilon * np.abs(values) + kind.smallest_subnormal)
+        return np.asarray(super().slack(problem, expected) + of_products.reshape(expected.shape))
+
+
+def _scaled_type(data: tp.TensorType, indices: Any, updates: Any, alpha: Any, axis: Axes) -> tp.TensorType:
+    if not isinstance(alpha, tp.Element):
+        raise tp.BadInput("alpha must be an Element, not a tensor")
+    return _added_type(data, indices, updates, axis)
+
+
+def _scaled_kernel(data: tl.Tensor, indices: tl.Tensor, updates: tl.Tensor, alpha: tp.Element, axis: Axes) -> tl.Tensor:
+    products = tl.map(lambda tile: (tile.to(tp.FP32) * alpha).to(data.dtype), updates)
+    return _added_kernel(data, indices, products, axis)
+
+
+def _torch_scaled(data: Any, indices: Any, updates: Any, alpha: float, axis: Axes) -> Any:
+    """torch would narrow alpha to a 16-bit tensor's type."""
+    index = indices.long() % max(data.shape[axis[0]], 1)
+    return data.float().index_add(*axis, index, updates.float(), alpha=alpha).to(data.dtype)
+
+
+def _scaled_samples(kind: tp.DType) -> Iterator[tp.Sample]:
+    for each in _added_samples(kind):
+        yield replace(each, operands=(*each.operands, tp.Element(tp.FP32, 0.7)))
+    yield tp.sample(RAGGED, (19,), (19, 100), tp.Element(tp.FP32, 65521), data=[None, None, tp.data.POSITIVE], **TILED)
+
+
+index_add_scaled = _scatter(
+    "index_add_scaled",
+    _scaled_writes,
+    lambda axis: "add",
+    dtypes=tp.FLOATS,
+    budget=_Scaled(_scaled_writes, lambda axis: "add"),
+    operands=[*index_add.operands, tp.Operand("alpha", scalar=True)],
+    attributes=index_add.attributes,
+    output=_scaled_type,
+    validate=_on_the_axis,
+    kernel=_scaled_kernel,
+    torch=_torch_scaled,
+    samples=_scaled_samples,
+)
+
+
+def _sourced_type(
+    data: tp.TensorType, indices: tp.TensorType, source: Any, axis: Axes, reduction: str
+) -> tp.TensorType:
+    check_along(data, indices, axis)
+    if isinstance(source, tp.TensorType) and (
+        source.ndim != indices.ndim or np.less(source.shape, indices.shape).any()
+    ):
+        raise tp.BadInput(f"source ({source}) must be at least as large as indices ({indices}) on every axis")
+    return data
+
+
+def _corner(source: Any, shape: tp.Shape) -> Any:
+    return source[tuple(map(slice, shape[: source.ndim]))]
+
+
+def _sourced_writes(data: tp.Array, indices: tp.Array, source: tp.Array, axis: Axes, **_: Any) -> Any:
+    return _elements_writes(data, indices, np.broadcast_to(_corner(source, indices.shape), indices.shape), axis)
+
+
+def _sourced_kernel(data: tl.Tensor, indices: tl.Tensor, source: Any, axis: Axes, reduction: str) -> tl.Tensor:
+    if isinstance(source, tp.Element):
+        updates = tl.map(lambda tile: tile, source, shape=indices.shape)
+    else:
+        updates = tl.move(source, [np.arange(size) for size in indices.shape])
+    with tl.automatic_tiling():
+        return _elements_kernel(data, indices, updates, axis, reduction)
+
+
+def _torch_sourced(data: Any, indices: Any, source: Any, axis: Axes, reduction: str) -> Any:
+    updates = _corner(source, indices.shape) if hasattr(source, "shape") else data.new_full(indices.shape, source)
+    return _torch_elements(data, indices, updates, axis, reduction)
+
+
+def _sourced_samples(kind: tp.DType) -> Iterator[tp.Sample]:
+    for shape, indices, options in along_samples(kind):
+        yield tp.sample(shape, indices, tuple(size + 1 for size in indices), **options)
+    for reduction in ("none", "add", "mul"):
+        for source in ((7, 103), tp.suites.scalars(kind)[0]):
+            yield tp.sample(RAGGED, (5, 100), source, reduction=reduction, **TILED)
+
+
+scatter = _scatter(
+    "scatter",
+    _sourced_writes,
+    lambda axis, reduction: reduction,
+    dtypes=tp.FLOATS,
+    operands=[*scatter_elements.operands[:2], tp.Operand("source", scalar=True)],
+    attributes=scatter_elements.attributes,
+    compute=lambda kind: kind,
+    output=_sourced_type,
+    validate=_on_the_axis,
+    kernel=_sourced_kernel,
+    torch=_torch_sourced,
+    samples=_sourced_samples,
+    equivalent_faults=PICKS_THE_SCALAR,
 )

@@ -10,7 +10,7 @@ from tileproof import tl
 
 EVERY_TYPE = (*tp.NUMBERS, tp.BOOL)
 SIGNED = tuple(kind for kind in tp.NUMBERS if kind.min < 0)
-INDEX_TYPES = (tp.INT32, tp.INT64, tp.UINT32)
+INDEX_TYPES = (tp.INT32, tp.INT64, tp.UINT32, tp.INT16)
 RAGGED, TILED = tp.suites.RAGGED, tp.suites.TILED
 EXACT, MOVED = tp.budgets.Exact(), tp.budgets.Exact(signed_zero=True)
 

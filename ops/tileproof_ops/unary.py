@@ -70,11 +70,13 @@ def _with_ties(kind: tp.DType) -> Iterator[tp.Sample]:
         return np.asarray(halves + request.stream.integers(-1, 1, halves.size) * tp.ulp(halves, kind))
 
     yield from tp.suites.unary(kind)
-    yield tp.sample(RAGGED, data=tp.data.Data("ties", draw), smoke=True, **TILED)
+    if kind.is_float:
+        yield tp.sample(RAGGED, data=tp.data.Data("ties", draw), smoke=True, **TILED)
 
 
 def _whole(name: str, body: Any, reference: Any, **fields: Any) -> tp.Spec:
-    return _unary(name, body, reference, EXACT, domain=(-50, 50), native=True, samples=_with_ties, **fields)
+    fields = {"dtypes": (*tp.FLOATS, tp.INT32), "domain": (-50, 50), "native": True, "samples": _with_ties, **fields}
+    return _unary(name, lambda x: body(x) if x.dtype.is_float else x, reference, EXACT, **fields)
 
 
 ceil, floor = _whole("ceil", tl.ceil, np.ceil), _whole("floor", tl.floor, np.floor)
@@ -83,7 +85,7 @@ rounded = _whole("round", tl.round, np.rint, equivalent_faults=_LIKE_ZERO)
 
 
 def _test(
-    name: str, body: Any, reference: Any, same: dict[str, str], dtypes: Sequence[tp.DType] = tp.FLOATS
+    name: str, body: Any, reference: Any, same: dict[str, Any], dtypes: Sequence[tp.DType] = tp.FLOATS
 ) -> tp.Spec:
     fields: dict[str, Any] = {"dtypes": dtypes, "operands": _OFTEN_SPECIAL, "equivalent_faults": same}
     return _unary(name, body, reference, EXACT, result=tp.BOOL, native=True, **fields)
@@ -93,11 +95,74 @@ def _signbit(x: tl.Tile) -> tl.Tile:
     return (tl.copysign(1, x) if x.dtype.is_float else x) < 0
 
 
+def _only_for_integers(kind: tp.DType) -> str | None:
+    return None if kind.is_float else "every integer is finite, so it does not matter which one is read"
+
+
 _KEPT = _LIKE_ZERO | dict.fromkeys([*ONLY_THE_SIGN, "bf16 step in fp32"], "rounding keeps a sign, and keeps NaN apart")
 logical_not = _test("logical_not", lambda x: ~x.to(tp.BOOL), np.logical_not, ONLY_THE_SIGN, EVERY_TYPE)
 signbit = _test("signbit", _signbit, lambda x: np.signbit(x) if x.dtype.kind == "f" else x < 0, _KEPT, SIGNED)
-isfinite = _test("isfinite", lambda x: tl.abs(x) <= x.dtype.max, np.isfinite, _LIKE_ZERO)
+isfinite = _test(
+    "isfinite",
+    lambda x: tl.abs(x) <= x.dtype.max if x.dtype.is_float else tl.abs(x.to(tp.FP32)) <= tp.FP32.max,
+    np.isfinite,
+    _LIKE_ZERO | dict.fromkeys(["integers through fp32", "scratch too small"], _only_for_integers),
+    tp.NUMBERS,
+)
 isnan = _test("isnan", lambda x: x != x, np.isnan, _KEPT)
+
+
+def _to_decimals(x: tp.Array, decimals: int) -> Any:
+    return np.rint(x * 10.0**decimals) / 10.0**decimals
+
+
+def _decimals_body(x: tl.Tile, decimals: int) -> tl.Tile:
+    """From 2^24 on, the scaled value is whole already, and it may have overflowed."""
+    power = 10.0 ** abs(decimals)
+    scaled = x * power if decimals >= 0 else x / power
+    whole = tl.round(scaled)
+    return tl.where(tl.abs(scaled) < 2**24, whole / power if decimals >= 0 else whole * power, x)
+
+
+def _decimals_error(r: tp.budgets.Rounding, x: tp.Array, decimals: int) -> Any:
+    """The power of ten and the scaling each round, which can carry a value across a tie; both round again after."""
+    scaled = x * 10.0**decimals
+    near_a_tie = np.abs(scaled - np.floor(scaled) - 0.5) <= 3 * r.u * np.abs(scaled)
+    error = near_a_tie * 10.0**-decimals + 4 * r.u * np.abs(r.g)
+    return tp.budgets.Bound(error, overflows=np.abs(r.g) + error > r.compute.max)
+
+
+def _check_decimals(value: Any, _: tp.TensorType) -> int:
+    if abs(tp.attributes.whole_number(value)) > 38:
+        raise tp.Unsupported(f"round_decimals: fp32 does not hold 10^{abs(value)}")
+    return int(value)
+
+
+def _decimals_samples(kind: tp.DType) -> Iterator[tp.Sample]:
+    yield from tp.suites.unary(kind)
+    for decimals in (-2, 0, 3, 7):
+        yield tp.sample(RAGGED, data=tp.data.WIDE, decimals=decimals, **TILED)
+
+
+round_decimals = tp.elementwise(
+    "round_decimals",
+    attributes={"decimals": tp.attributes.Attribute(1, _check_decimals)},
+    body=_decimals_body,
+    reference=_to_decimals,
+    torch=lambda x, decimals: x.float().round(decimals=decimals).to(x.dtype),
+    budget=tp.budgets.Propagated(_decimals_error),
+    samples=_decimals_samples,
+    expected_failures=[
+        torch_cpu_fault(
+            "round_decimals-*",
+            "torch's round overflows as it scales: round(3e38, decimals=1) is 3e38, and it gives infinity",
+            lambda x, decimals: (
+                np.isfinite(wide := tp.convert(x, tp.FP64)) & (np.abs(wide) * 10.0**decimals > tp.FP32.max)
+            ),
+            surely=1,
+        )
+    ],
+)
 
 _POSITIVE = (0, 100)
 sqrt = _unary("sqrt", tl.sqrt, np.sqrt, Ulps(2), domain=_POSITIVE)

@@ -1,165 +1,184 @@
 """PyPTO's operator case tables as cases."""
 
-import math
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar, cast
+
+import numpy as np
 
 from tileproof.errors import BadInput, Unsupported
 from tileproof.importers import cells
+from tileproof.importers.conversions import promoting, with_index_type
 from tileproof.importers.imported import Imported
-from tileproof.importers.table_file import Row, column_key, read_rows
+from tileproof.importers.table_file import SAVE_AS_UTF8, UNREADABLE, Row, read_tables
+from tileproof.importers.table_forms import FORMS, Step, scalar_if_given
+from tileproof.importers.table_matmul import cube_tile
+from tileproof.importers.table_row import Columns, Draft, Input
 from tileproof.kernel.tracing import TensorType
-from tileproof.scalars.dtypes import FP64, DType, Shape, dtype, format_shape
-from tileproof.scalars.element import Element
+from tileproof.scalars.dtypes import INT32, Shape, format_shape
+from tileproof.scalars.rounding import convert
+from tileproof.spec.call import leading_operand
 from tileproof.spec.case import Case, make_case
-from tileproof.spec.data import Data, between
-from tileproof.spec.loading import find_spec
+from tileproof.spec.loading import catalogue, find_spec
 from tileproof.spec.sample import sample
+from tileproof.spec.spec import Operand, Spec
 
-Value = TypeVar("Value")
-
-
-@dataclass(frozen=True)
-class Form:
-    """How the tables of one PyPTO operation map to a spec: attribute -> (column, parser)."""
-
-    operator: str
-    attributes: Mapping[str, tuple[str, Callable[[str], Any]]] = field(default_factory=dict)
-    scalar: bool = False
-
-
-_REDUCTION = {"axis": ("dims", lambda text: cells.integers(cells.words(text))), "keepdims": ("keepDim", cells.flag)}
-FORMS = {
-    "add": Form("add"),
-    "adds": Form("add", scalar=True),
-    "exp": Form("exp"),
-    "sum": Form("reduce_sum", _REDUCTION),
-}
-_COMMENTS = {"caseindex", "index", "comment", "comments", "note", "notes", "remark", "description"}
+# func_id picks one of the loop nests of PyPTO's driver, which all compute the same.
+_WITHOUT_MEANING = (
+    *("case_index", "index", "Unnamed: 0", "func_id"),
+    *("comment", "comments", "note", "notes", "remark", "remarks", "description"),
+    *("序号", "备注", "说明", "描述", "注释"),
+)
+_MOST_NAME_WORDS = 12
 
 
 def read_table(path: Path, seed: int = 0) -> Iterator[Imported]:
     labels: Counter[str] = Counter()
-    for row in read_rows(path):
-        reader = _RowReader(row, f"{path.name}, line {row.line}")
-        label = re.sub(r"\W+", "_", reader.get("case_name", str, "")).strip("_")[:80] or f"line{row.line}"
-        labels[label] += 1
-        label += f".{labels[label]}" * (labels[label] > 1)
-        operation = reader.get("operation", str, "") or _operation_of(path)
-        form = FORMS.get(operation.lower())
-        entry = Imported(
-            f"{path.name}:{row.line}", label, form.operator if form else re.sub(r"\W+", "_", operation.lower())
-        )
-        try:
-            if reader.get("skip", cells.flag, False) or not reader.get("enable", cells.flag, True):
-                yield replace(entry, status="skipped", reason=f"{reader.where}: the table marks it as skipped")
-            elif form is None:
-                raise Unsupported(f"{reader.where}: no operator reads tables of {operation}")
-            else:
-                case = reader.case(form, label, seed)
-                yield replace(entry, case=case, remark=reader.remark)
-        except (BadInput, Unsupported) as error:
-            yield replace(entry, status="error" if isinstance(error, BadInput) else "unsupported", reason=str(error))
+    for table in read_tables(path):
+        source = ":".join(filter(None, [path.name, table.sheet]))
+        place = path.name + f", sheet {table.sheet}" * bool(table.sheet)
+        if table.rows is None:
+            yield Imported(source, _as_label(source), "sheet", None, "skipped", f"{place}: has no input_shape column")
+            continue
+        operation = _operation_in(table.sheet) or _operation_in(path.stem) or table.sheet or _words(path.stem)[0]
+        for row in table.rows:
+            entry = _read_row(row, operation, f"{place}, line {row.line}", seed)
+            # Without a case there are no shapes in the id to set it apart from a row of another file.
+            label = entry.label if entry.case else f"{entry.label}-{_as_label(source)}"
+            labels[key := f"{entry.operator}-{label}"] += 1
+            label += f".{labels[key]}" * (labels[key] > 1)
+            case = entry.case and replace(entry.case, label=label)
+            yield replace(entry, source=f"{source}:{row.line}", label=label, case=case)
 
 
-def _operation_of(path: Path) -> str:
-    """`Add_st_test_cases.csv` and `add (copy).csv` both hold Add."""
-    return re.split(r"[^A-Za-z0-9]", path.stem)[0]
+def _as_label(text: str) -> str:
+    return re.sub(r"\W+", "_", text).strip("_")[:80]
 
 
-class _RowReader:
-    def __init__(self, row: Row, where: str) -> None:
-        self.row, self.where = row, where
-        self.understood = set(_COMMENTS)
-        self.remark = ""
-
-    def get(self, column: str, parse: Callable[[str], Value], default: Any = None) -> Value:
-        """The parsed cell. Without a default, it must be there."""
-        key = column_key(column)
-        self.understood.add(key)
-        try:
-            if key in self.row.cells:
-                return parse(self.row.cells[key])
-            if default is None:
-                raise BadInput("is empty" if key in self.row.headings else "is missing")
-            return cast(Value, default)
-        except BadInput as error:
-            raise BadInput(f"{self.where}, column {self.row.headings.get(key, column)}: {error}") from None
-
-    def case(self, form: Form, label: str, seed: int) -> Case:
-        if self.row.surplus:
-            raise BadInput(f"{self.where}: has more cells than the header; is a list not in quotes?")
-        shapes = self.get("input_shape", cells.shapes)
-        kinds = self.get("input_dtype", lambda text: _one_each(list(map(dtype, cells.words(text))), len(shapes)))
-        operands: list[TensorType | Element] = list(map(TensorType, shapes, kinds))
-        data = self.get(
-            "input_datarange", lambda text: list(map(_range, _one_each(cells.lists(text), len(kinds)), kinds)), []
-        )
-        if form.scalar:
-            scalar_type = self.get("scalar_type", dtype, kinds[0])
-            operands.append(self.get("scalar", lambda text: Element.parse(scalar_type, text)))
-        attributes = {name: self.get(*how) for name, how in form.attributes.items()}
-        view, tile = (self.get(column, _sizes, ()) or None for column in ("view_shape", "tile_shape"))
-        outputs = (
-            self.get("output_shape", cells.shapes, []),
-            self.get("output_dtype", lambda text: list(map(dtype, cells.words(text))), []),
-        )
-        for column in ("input_format", "output_format"):
-            for layout in self.get(column, cells.words, []):
-                if layout.upper() != "ND":
-                    raise Unsupported(f"{self.where}: the {layout} layout is not supported")
-        for key in self.row.cells.keys() - self.understood:
-            raise Unsupported(f"{self.where}: the column {self.row.headings[key]} is not understood")
-        try:
-            drawn = sample(*operands, data=data or None, view=view, tile=tile, **attributes)
-            case = make_case(find_spec(form.operator), kinds[0], drawn, seed, label)
-        except BadInput as error:
-            raise BadInput(f"{self.where}: {error}") from None
-        self.check_outputs(case, *outputs)
-        return case
-
-    def check_outputs(self, case: Case, shapes: list[Shape], kinds: list[DType]) -> None:
-        for output, kind in zip(case.call.outputs, kinds, strict=False):
-            if kind is not output.dtype:
-                raise Unsupported(f"{self.where}: output_dtype is {kind}, and the operator gives {output.dtype}")
-        # The inputs decide the shape, and one of PyPTO's own rows misstates it.
-        for output, shape in zip(case.call.outputs, shapes, strict=False):
-            if shape != output.shape:
-                self.remark = (
-                    f"{self.where}: output_shape is {format_shape(shape)}, but its inputs give "
-                    f"{format_shape(output.shape)}, which is what runs"
-                )
+def _words(name: str) -> list[str]:
+    return re.findall(r"[A-Za-z0-9]+", name)[:_MOST_NAME_WORDS] or [name]
 
 
-def _one_each(items: list[Value], count: int) -> list[Value]:
-    if len(items) not in (1, count):
-        raise BadInput(f"has {len(items)} entries for {count} inputs")
-    return items * count if len(items) == 1 else items
+def _operation_in(name: str) -> str | None:
+    """The first and longest run of words that names one: `Add_st_test_cases` holds Add, `my reduce_sum` reduce_sum."""
+    words = _words(name)
+    runs = ("_".join(words[start:end]) for start in range(len(words)) for end in range(len(words), start, -1))
+    return next((run for run in runs if run.lower() in _forms()), None)
 
 
-def _sizes(text: str) -> Shape:
-    return cells.integers(cells.words(text))
+@cache
+def _forms() -> dict[str, tuple[str, *tuple[Step, ...]]]:
+    ours = {spelling: (name,) for name in catalogue() for spelling in (name.lower().replace("_", ""), name.lower())}
+    return ours | FORMS
 
 
-def _range(bounds: list[str], kind: DType) -> Data:
-    if len(bounds) != 2:
-        raise BadInput(f"[{', '.join(bounds)}] is not a range such as [-1, 1]")
-    low, high = (_bound(text, kind) for text in bounds)
-    one_value = low == high or (math.isnan(low) and math.isnan(high))
-    if not one_value and not -math.inf < low < high < math.inf:
-        raise BadInput(f"[{', '.join(bounds)}] is neither one value nor a finite, rising range")
-    if not kind.is_float and not (low <= kind.max and high >= kind.min and math.ceil(low) <= high):
-        raise BadInput(f"[{', '.join(bounds)}] holds no value of {kind}")
-    # As in PyPTO's own driver, a range of integers leaves out its upper end.
-    return between(low, high if one_value or kind.is_float else max(math.ceil(high) - 1, low))
+def _read_row(row: Row, operation: str, where: str, seed: int) -> Imported:
+    columns = Columns(row.cells, row.headings)
+    name, operation = columns.get("case_name", str, ""), columns.get("operation", str, operation)
+    form = _forms().get(operation.lower().strip("_"))
+    entry = Imported("", _as_label(name) or f"line{row.line}", form[0] if form else _as_label(operation.lower()))
+    try:
+        if row.surplus:
+            raise BadInput("has more cells than the header; is a list not in quotes?")
+        if columns.get("skip", cells.flag, False) or not columns.get(
+            "enable", cells.flag, not columns.has_heading("enable")
+        ):
+            return replace(entry, status="skipped", reason=f"{where}: the table marks it as skipped")
+        if form is None:
+            raise Unsupported(
+                f"no operator reads tables of {cells.shown(operation)}; "
+                "name one in an operation column, or in the name of the sheet or file"
+            )
+        draft = _drafted(columns, *form)
+        case = _case_of(draft, seed)
+    except (BadInput, Unsupported) as error:
+        reason = f"{where}{', ' if str(error).startswith('column ') else ': '}{error}"
+        return replace(entry, status="error" if isinstance(error, BadInput) else "unsupported", reason=reason)
+    remarks = [*draft.remarks, *[f"case_name {SAVE_AS_UTF8}"] * (UNREADABLE in name)]
+    remark = f"{where}: {'; '.join(dict.fromkeys(remarks))}" if remarks else ""
+    return replace(entry, operator=draft.operator, case=case, remark=remark)
 
 
-def _bound(text: str, kind: DType) -> float:
-    if not kind.is_float and re.fullmatch(r"[+-]?\d{1,20}", text):
-        return int(text)
-    value: float = Element.parse(kind if text.lower() in ("min", "max") else FP64, text).value
-    return value
+def _drafted(columns: Columns, operator: str, *steps: Step) -> Draft:
+    draft = Draft(columns, operator)
+    draft.tile = columns.get("tile_shape", _tile, None)
+    for step in (*steps, scalar_if_given):
+        step(draft)
+    for name in filter(columns.is_unread, find_spec(draft.operator).attributes):
+        draft.attributes[name] = columns.get(name, cells.literal)
+    for column in filter(columns.is_unread, ("input_format", "output_format")):
+        columns.get(column, cells.each(_plain_layout))
+    if columns.is_unread("input_trans"):
+        columns.get("input_trans", cells.each(_not_transposed))
+    columns.pass_over(*_WITHOUT_MEANING)
+    columns.refuse_unread()
+    return draft
+
+
+def _tile(text: str) -> Shape | None:
+    return cube_tile(text) if text.count("[") > 1 else cells.integers(text) or None
+
+
+def _plain_layout(text: str) -> None:
+    if text.upper() != "ND":
+        raise Unsupported(f"the {text} layout is not supported here")
+
+
+def _not_transposed(text: str) -> None:
+    if cells.flag(text):
+        raise Unsupported("only a matrix product takes a transposed input")
+
+
+def _case_of(draft: Draft, seed: int) -> Case:
+    spec, tensors = _spec_of(draft), [each for each in draft.operands if isinstance(each, Input)]
+    operands = [TensorType(each.shape, each.dtype) if isinstance(each, Input) else each for each in draft.operands]
+    declared = spec.operands_for(len(operands))
+    kind = leading_operand(declared, operands).dtype
+    if kind not in spec.dtypes:
+        raise Unsupported(f"column input_dtype: {spec.name} takes {', '.join(map(str, spec.dtypes))}, not {kind}")
+    data = [each.data for each in tensors]
+    case = make_case(
+        spec, kind, sample(*operands, data=data, view=draft.view, tile=draft.tile, **draft.attributes), seed
+    )
+    for operand, given in zip(declared, draft.operands, strict=False):
+        if isinstance(given, Input):
+            _check_range(draft, operand, given)
+    _check_outputs(draft, case)
+    return case
+
+
+def _spec_of(draft: Draft) -> Spec:
+    spec = find_spec(draft.operator)
+    if draft.promoted_to in spec.dtypes and len(draft.inputs) == len(spec.operands):
+        return promoting(spec, tuple(each.dtype for each in draft.inputs), draft.promoted_to)
+    return with_index_type(spec, INT32) if draft.converts_outputs and draft.output_types[-1:] == [INT32] else spec
+
+
+def _check_range(draft: Draft, operand: Operand, given: Input) -> None:
+    """An operator replaces values that it does not take, such as a zero divisor, and that must not go unsaid."""
+    if operand.tame is None or given.bounds is None:
+        return
+    low, high = given.bounds
+    if not given.dtype.is_float:
+        low, high = max(low, given.dtype.min), min(high, given.dtype.max)
+    values = np.array([convert(each, given.dtype) for each in (low, high, 0, -1) if not (each < low or each > high)])
+    if convert(operand.tame(values), given.dtype).tobytes() != values.tobytes():
+        if cells.is_one_value(low, high):
+            raise Unsupported(f"column input_datarange: {draft.operator} is not run with {low} as its {operand.name}")
+        draft.remarks.append(f"the range of {operand.name} holds values that {draft.operator} replaces with others")
+
+
+def _check_outputs(draft: Draft, case: Case) -> None:
+    for output, kind in zip(case.call.outputs, draft.output_types, strict=False):
+        if kind is not output.dtype:
+            raise Unsupported(f"column output_dtype: is {kind}, and {draft.operator} gives {output.dtype}")
+    # The inputs decide the shape, and some of PyPTO's own rows misstate it. PyPTO has no tensor without axes.
+    for output, shape in zip(case.call.outputs, draft.output_shapes, strict=False):
+        if (shape or (1,)) != (output.shape or (1,)):
+            draft.remarks.append(
+                f"output_shape is {format_shape(shape)}, but its inputs give {format_shape(output.shape)}, "
+                "which is what runs"
+            )

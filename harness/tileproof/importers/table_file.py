@@ -4,15 +4,21 @@ import csv
 import io
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import islice, zip_longest
 from pathlib import Path
 
 from tileproof.errors import BadInput
+from tileproof.importers.workbook import MOST_BYTES, Record, read_sheets
 
+MOST_ROWS = 100_000
+UNREADABLE = "\N{REPLACEMENT CHARACTER}"
+SAVE_AS_UTF8 = 'is not UTF-8 text; save the table as "CSV UTF-8" or as .xlsx'
 _SEPARATORS = ",;\t|"
 _KEY_COLUMN = "inputshape"
-_MOST_BYTES = 64 << 20
+_MOST_TITLE_ROWS = 100
 
 
 @dataclass(frozen=True)
@@ -25,47 +31,79 @@ class Row:
     surplus: list[str]
 
 
+@dataclass(frozen=True)
+class Table:
+    """A file, or one sheet of a workbook. `rows` is None for a sheet that is no case table."""
+
+    sheet: str
+    rows: list[Row] | None
+
+
 def column_key(heading: str) -> str:
     return re.sub(r"[\s_-]", "", heading).lower()
 
 
-def read_rows(path: Path) -> list[Row]:
-    if path.stat().st_size > _MOST_BYTES:
-        raise BadInput(f"{path}: a case table may have at most {_MOST_BYTES >> 20} MiB")
-    try:
-        text = unicodedata.normalize("NFC", path.read_text(encoding="utf-8-sig"))
-    except UnicodeDecodeError as error:
-        line = error.object[: error.start].count(b"\n") + 1
-        raise BadInput(f'{path}, line {line}: is not UTF-8 text; save it as "CSV UTF-8"') from None
-    for separator in _SEPARATORS:
-        records = _records(path, text, separator)
-        for line, header in records:  # a title may stand above the header
-            if _KEY_COLUMN in map(column_key, header):
-                return _rows(path, line, header, records)
-    raise BadInput(f"{path}: has no input_shape column, so it is not one of PyPTO's case tables")
+def read_tables(path: Path) -> list[Table]:
+    if path.stat().st_size > MOST_BYTES:
+        raise BadInput(f"{path}: a case table may have at most {MOST_BYTES >> 20} MiB")
+    cause = "has no input_shape column, so it is not one of PyPTO's case tables"
+    if path.suffix.lower() == ".xlsx":
+        sheets = read_sheets(path, MOST_ROWS + 1)
+        tables = [Table(name, _rows(f"{path}, sheet {name}", records)) for name, records in sheets if records]
+        if any(table.rows is not None for table in tables):
+            return tables
+    else:
+        # Every cell with a meaning is ASCII, which Excel's Chinese and other code pages keep as it is.
+        text = path.read_text(encoding="utf-8-sig", errors="replace")
+        for separator in _SEPARATORS:
+            if (rows := _rows(str(path), _records(path, text, separator))) is not None:
+                return [Table("", rows)]
+        cause = SAVE_AS_UTF8 if UNREADABLE in text or "\0" in text else cause
+    raise BadInput(f"{path}: {cause}")
 
 
-def _records(path: Path, text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
+def _records(path: Path, text: str, separator: str) -> Iterator[Record]:
     reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
     line = 1
     try:
         for record in reader:
             if any(cell.strip() for cell in record):
-                yield line, [cell.strip() for cell in record]
+                yield line, record
             line = reader.line_num + 1
     except csv.Error as error:
-        raise BadInput(f"{path}, line {line}: {error}") from None
+        raise BadInput(f"{path}, line {line}: {error}; is a quote not closed?") from None
 
 
-def _rows(path: Path, line: int, header: list[str], records: Iterator[tuple[int, list[str]]]) -> list[Row]:
-    keys = [column_key(heading) for heading in header]
-    for key, heading in zip(keys, header, strict=True):
-        if key and keys.count(key) > 1:
-            raise BadInput(f"{path}, line {line}: the column {heading} appears twice")
-    headings = dict(zip(keys, header, strict=True))
-    rows = []
-    for number, record in records:
-        if record != header:
-            cells = {key: cell for key, cell in zip(keys, record, strict=False) if key and cell}
-            rows.append(Row(number, cells, headings, [cell for cell in record[len(keys) :] if cell]))
-    return rows
+def _tidy(cell: str) -> str:
+    """NFKC also turns the full-width commas and brackets of a Chinese keyboard into plain ones."""
+    return type(cell)(unicodedata.normalize("NFKC", cell).strip())
+
+
+def _rows(where: str, records: Iterable[Record]) -> list[Row] | None:
+    remaining = iter(records)
+    for line, header in islice(remaining, _MOST_TITLE_ROWS):
+        if _KEY_COLUMN in map(column_key, header):
+            body = list(islice(remaining, MOST_ROWS + 1))
+            if len(body) >= MOST_ROWS:
+                raise BadInput(f"{where}: a case table must have fewer than {MOST_ROWS:,} rows")
+            headings = _headings(f"{where}, line {line}", header)
+            return [_row(number, record, headings) for number, record in body if record != header]
+    return None
+
+
+def _headings(where: str, header: list[str]) -> dict[str, str]:
+    """pandas writes its index as a first column with no heading."""
+    names = [_tidy(heading) for heading in header]
+    names = [name if column_key(name) else f"number {at + 1}" if at else "Unnamed: 0" for at, name in enumerate(names)]
+    counts = Counter(map(column_key, names))
+    for name in names:
+        if counts[column_key(name)] > 1:
+            raise BadInput(f"{where}: the column {name} {SAVE_AS_UTF8 if UNREADABLE in name else 'appears twice'}")
+    return {column_key(name): name for name in names}
+
+
+def _row(line: int, record: list[str], headings: dict[str, str]) -> Row:
+    # PyPTO's loader, which is pandas, reads None as an empty cell.
+    pairs = zip_longest(islice(headings, len(record)), map(_tidy, record), fillvalue="")
+    filled = [(key, cell) for key, cell in pairs if cell.lower() not in ("", "none")]
+    return Row(line, {key: cell for key, cell in filled if key}, headings, [cell for key, cell in filled if not key])

@@ -5,12 +5,12 @@ from functools import partial
 from tileproof.kernel.moves import concat, move, scatter, transpose
 from tileproof.kernel.schedules import constant, contraction, map, rows
 from tileproof.kernel.tiles import Operand, Tile, apply, argsort, cumsum, reduce
-from tileproof.kernel.tracing import Tensor
+from tileproof.kernel.tracing import Tensor, automatic_tiling
 
 # fmt: off
 __all__ = [
-    "Operand", "Tensor", "Tile", "abs", "argsort", "cbrt", "ceil", "concat", "constant", "contraction", "copysign",
-    "cos", "cumsum", "exp", "expm1", "floor", "fmod", "gcd", "hypot", "log", "log1p", "log2",
+    "Operand", "Tensor", "Tile", "abs", "argsort", "automatic_tiling", "cbrt", "ceil", "concat", "constant",
+    "contraction", "copysign", "cos", "cumsum", "exp", "expm1", "floor", "fmod", "gcd", "hypot", "log", "log1p", "log2",
     "log10", "map", "max", "maximum", "min",
     "minimum", "move", "pow", "prod", "reciprocal", "round", "rows", "rsqrt",
     "scatter", "sin", "sqrt", "sum", "transpose", "trunc", "where",

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -75,6 +76,17 @@ def current_trace() -> Trace:
         return _current.get()
     except LookupError:
         raise BadInput("a schedule can be called only from a spec's kernel function") from None
+
+
+@contextmanager
+def automatic_tiling() -> Iterator[None]:
+    """Schedules called within choose their own views and tiles: for steps whose axes are not those of the case."""
+    trace = current_trace()
+    asked, trace.tiling = trace.tiling, Tiling()
+    try:
+        yield
+    finally:
+        trace.tiling = asked
 
 
 def trace_kernel(
