@@ -258,8 +258,8 @@ def _one_hot_type(indices: tp.TensorType, classes: int, to: tp.DType) -> tp.Tens
 
 
 def _one_hot_kernel(indices: tl.Tensor, classes: int, to: tp.DType) -> Any:
-    column = indices.reshape((indices.size, 1))
-    return tl.map(lambda index, at: (index.to(tp.INT32) == at).to(to), column, positions((1, classes), 1))
+    column = indices.reshape((*indices.shape, 1))
+    return tl.map(lambda index, at: (index.to(tp.INT32) == at).to(to), column, positions((classes,), 0))
 
 
 def _one_hot_samples(kind: tp.DType) -> Iterator[tp.Sample]:

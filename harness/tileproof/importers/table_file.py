@@ -7,6 +7,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import islice, zip_longest
 from pathlib import Path
 
@@ -39,6 +40,7 @@ class Table:
     rows: list[Row] | None
 
 
+@lru_cache(1024)
 def column_key(heading: str) -> str:
     return re.sub(r"[\s_-]", "", heading).lower()
 

@@ -270,6 +270,7 @@ FORMS: dict[str, tuple[str, *tuple[Step, ...]]] = {
         _attribute("to", "output_dtype", cells.single(cells.data_type), "int64"),
     ),
     "gathermask": ("gather_mask", _attribute("pattern", "patternMode", cells.integer)),
+    "gather": ("gather", table_indexing.gather),
     "gatherelement": ("gather_elements",),
     "indexadd": ("index_add", table_indexing.index_add),
     "indexput": ("index_put", table_indexing.index_put),

@@ -1,4 +1,4 @@
-"""The columns of PyPTO's operations that write at indices."""
+"""The columns of PyPTO's operations that read or write at indices."""
 
 import math
 from collections.abc import Sequence
@@ -9,8 +9,28 @@ import numpy as np
 from tileproof.errors import BadInput
 from tileproof.importers import cells
 from tileproof.importers.table_row import Draft, Input
-from tileproof.scalars.dtypes import Array, Shape
+from tileproof.scalars.dtypes import FP32, Array, Shape
 from tileproof.spec.data import Data, Request
+
+
+def gather(draft: Draft) -> None:
+    """The kernel merges the axes before the gathered one, those of the indices, and those after; so does its tiling."""
+    x, indices = draft.exactly(2)
+    draft.attribute("axis", "axis", cells.single(cells.integer), 0)
+    axis = draft.attributes["axis"] % max(len(x.shape), 1)
+    after = axis + len(indices.shape)
+    groups = [slice(axis), slice(axis, after), slice(after, None)]
+    if math.prod(x.shape[:axis]) == 1:
+        del groups[0]
+    elif math.prod(x.shape[axis + 1 :]) == 1:
+        del groups[2]
+
+    def merged(sizes: Shape | None) -> Shape | None:
+        if not sizes or len(sizes) != len(x.shape) - 1 + len(indices.shape) or min(sizes) < 1:
+            return sizes
+        return tuple(math.prod(sizes[group]) for group in groups)
+
+    draft.view, draft.tile = merged(draft.view), merged(draft.tile)
 
 
 def scatter(draft: Draft) -> None:
@@ -23,7 +43,7 @@ def index_add(draft: Draft) -> None:
     data, updates, indices = draft.exactly(3)
     draft.operands = [data, indices, updates]
     if "alpha" in draft.columns:
-        alpha = draft.scalar("alpha", "", data.dtype.accumulator)
+        alpha = draft.scalar("alpha", "", FP32)
         if alpha.value != 1:
             draft.operator = "index_add_scaled"
             draft.operands.append(alpha)

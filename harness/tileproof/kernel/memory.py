@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tileproof.errors import TilingError
 from tileproof.kernel.program import Apply, Matmul, Node, Program, Scalar, Stage
@@ -38,41 +38,71 @@ def plan_memory(program: Program) -> list[Allocation]:
 
 def plan_stage(stage: Stage) -> list[Allocation]:
     """The on-chip buffers of one tile. A buffer is reused once its last reader has run."""
-    last_use = {arg: step for step, node in enumerate(stage.nodes) for arg in node.args}
-    last_use |= {node: len(stage.nodes) for store in stage.stores for node in store.nodes}
-    feeds_vector_unit = {arg for node in stage.nodes for arg in node.args}
+    last_use = _last_uses(stage)
     plan: list[Allocation] = []
     live: dict[Node, Allocation] = {}
     for step, node in enumerate(stage.nodes):
         if isinstance(node, Matmul):
             plan += _cube_buffers(stage, node)
-        if isinstance(node, Scalar) or (isinstance(node, Matmul) and node not in feeds_vector_unit):
+        if not _is_in_ub(stage, node):
             continue
-        # An elementwise operation may write over an argument that nothing reads after it.
-        spent = {arg for arg in node.args if isinstance(node, Apply) and last_use[arg] == step and _alike(arg, node)}
+        spent = _written_over(node, step, last_use)
         live = {held: place for held, place in live.items() if last_use[held] >= step and held not in spent}
-        shape = tuple(map(min, node.shape, stage.view, stage.tile))
-        size = math.prod(shape[:-1]) * align_up(shape[-1] * node.dtype.size, BLOCK_BYTES)
-        start = 0
+        wanted, start = _in_ub(stage, node, 0), 0
         for place in sorted(live.values(), key=lambda place: place.start):
-            if start + size > place.start:
+            if start + wanted.size > place.start:
                 start = place.end
-        live[node] = Allocation(f"{stage.name}.{node.label}", "UB", node.dtype, shape, start, size)
+        live[node] = replace(wanted, start=start)
         plan.append(live[node])
     return plan
 
 
 def check_fits(stage: Stage, soc: Soc) -> None:
-    plan = plan_stage(stage)
-    for place in plan:
+    """PyPTO spills to global memory what an operation does not touch, so each need only fit by itself."""
+    places = list(_each_operation_alone(stage))
+    for place in places:
         there = soc.memories[place.location]
         if place.end > there:
-            needed = max(other.end for other in plan if other.location == place.location)
+            needed = max(other.end for other in places if other.location == place.location)
             raise TilingError(
                 f"the tile does not fit {place.location} on {soc.name}: "
                 f"it needs {needed:,} bytes and there are {there:,}. The first buffer that overflows is "
                 f"{place.name} ({place.dtype} {format_shape(place.shape)}, {place.size:,} bytes)"
             )
+
+
+def _each_operation_alone(stage: Stage) -> Iterator[Allocation]:
+    last_use = _last_uses(stage)
+    for step, node in enumerate(stage.nodes):
+        if isinstance(node, Matmul):
+            yield from _cube_buffers(stage, node)
+        end = 0
+        for held in dict.fromkeys(node.args if _written_over(node, step, last_use) else (*node.args, node)):
+            if _is_in_ub(stage, held):
+                yield (place := _in_ub(stage, held, end))
+                end = place.end
+
+
+def _last_uses(stage: Stage) -> dict[Node, int]:
+    last_use = {arg: step for step, node in enumerate(stage.nodes) for arg in node.args}
+    return last_use | {node: len(stage.nodes) for store in stage.stores for node in store.nodes}
+
+
+def _written_over(node: Node, step: int, last_use: dict[Node, int]) -> set[Node]:
+    """An elementwise operation may write over an argument that nothing reads after it."""
+    return {arg for arg in node.args if isinstance(node, Apply) and last_use[arg] == step and _alike(arg, node)}
+
+
+def _is_in_ub(stage: Stage, node: Node) -> bool:
+    if isinstance(node, Matmul):
+        return any(node in other.args for other in stage.nodes)
+    return not isinstance(node, Scalar)
+
+
+def _in_ub(stage: Stage, node: Node, start: int) -> Allocation:
+    shape = tuple(map(min, node.shape, stage.view, stage.tile))
+    size = math.prod(shape[:-1]) * align_up(shape[-1] * node.dtype.size, BLOCK_BYTES)
+    return Allocation(f"{stage.name}.{node.label}", "UB", node.dtype, shape, start, size)
 
 
 def _alike(one: Node, other: Node) -> bool:

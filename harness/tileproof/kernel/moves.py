@@ -12,8 +12,8 @@ from tileproof.kernel.folding import Folding, fold
 from tileproof.kernel.primitives import REDUCTIONS
 from tileproof.kernel.program import Expand, Load, Node, Stage, Store, Swap, Take
 from tileproof.kernel.soc import align_up
-from tileproof.kernel.tiling import Tiling
-from tileproof.kernel.tracing import Tensor, current_trace
+from tileproof.kernel.tiling import MOST_TILE_ELEMENTS, Tiling
+from tileproof.kernel.tracing import Tensor, automatic_tiling, current_trace
 from tileproof.scalars.dtypes import INT32, Array, Shape
 from tileproof.scalars.element import Element
 
@@ -60,14 +60,14 @@ def concat(sources: Sequence[Tensor], axis: int) -> Tensor:
     """Moves each of `sources` to its place along `axis`."""
     trace, first = current_trace(), sources[0].shape
     shape = (*first[:axis], sum(source.shape[axis] for source in sources), *first[axis + 1 :])
-    result, outer, start = trace.allocate("joined", "scratch", sources[0].dtype, shape), math.prod(shape[:axis]), 0
+    result, start = trace.allocate("joined", "scratch", sources[0].dtype, shape), 0
+    folding = fold(shape, [(at < axis, at > axis) for at in range(len(shape))])
     for source in (source for source in sources if source.size):
-        extent = (outer, source.size // outer)
-        store = Store(
-            result.window((outer, result.size // outer), (0, start)), Load(source.dtype, extent, source.window(extent))
-        )
-        trace.add(Stage("move", extent, (store,)), fold(extent, range(2)).tiling(trace.tiling))
-        start += extent[1]
+        extent = folding.shape(source.shape)
+        window = result.window(folding.shape(shape), tuple(start * (axis in group) for group in folding.groups))
+        store = Store(window, Load(source.dtype, extent, source.window(extent)))
+        trace.add(Stage("move", extent, (store,)), folding.tiling(trace.tiling))
+        start += source.shape[axis]
     return result
 
 
@@ -101,7 +101,8 @@ def scatter(
     (sum, prod, max or min), an update is combined with what is there.
     """
     trace = current_trace()
-    result: Tensor = schedules.map(lambda tile: tile, data)
+    with automatic_tiling():
+        result: Tensor = schedules.map(lambda tile: tile, data)
     count, depth = indices.shape
     columns = [Load(indices.dtype, (count, 1), indices.window(indices.shape, (0, at))) for at in range(depth)]
     target = row_of(*(tiles.Tile(column) for column in columns)).node
@@ -109,7 +110,9 @@ def scatter(
     # PyPTO's index_put_ takes whole rows, so only the number of updates is cut into views and tiles.
     asked = fold(updates.shape, range(2)).tiling(trace.tiling)
     width = align_up(max(updates.shape[1], 1), 32)
-    tiling = Tiling(asked.view and (asked.view[0], -1), asked.tile and (asked.tile[0], width))
+    most_rows = MOST_TILE_ELEMENTS // width
+    tile = (min(asked.tile[0], most_rows), width) if asked.tile and most_rows else None
+    tiling = Tiling(asked.view and (asked.view[0], -1), tile)
     if updates.size:
         store = Store(result.window(data.shape), value, target, REDUCTIONS[combine] if combine else None)
         trace.add(Stage("scatter", updates.shape, (store,)), tiling)

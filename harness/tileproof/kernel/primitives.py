@@ -74,7 +74,7 @@ PRIMITIVES = {row[0]: Primitive(*row) for row in (
     ("ge",          np.greater_equal, "ge",                  FLOATS,      "at_least",    _TEST),
     ("and",         np.bitwise_and,   "bitwise_and",         (INT16,),    "both_bits",   _MASK),
     ("or",          np.bitwise_or,    "bitwise_or",          (INT16,),    "either_bits", _MASK),
-    ("xor",         np.bitwise_xor,   "bitwise_xor",         (INT16,),    "odd_bits",    _MASK),
+    ("xor",         np.bitwise_xor,   "bitwise_xor",         (INT16,),    "odd_bits",    _BITS | Trait.COMMUTES),
     ("not",         np.invert,        "bitwise_not",         (INT16,),    "inverted",    _BITS),
     ("shift_left",  np.left_shift,    "bitwise_left_shift",  (INT16,),    "shifted",     _BITS | Trait.TAKES_SCALAR),
     ("shift_right", np.right_shift,   "bitwise_right_shift", (INT16,),    "shifted",     Trait.INTEGER | Trait.TAKES_SCALAR),

@@ -11,7 +11,7 @@ from tileproof.kernel.soc import BLOCK_BYTES, Soc, align_up
 from tileproof.scalars.dtypes import Shape, format_shape
 
 # PyPTO's docs allow a reduction at most 64 KB a tile, and 255 on its second-last axis.
-_MOST_TILE_ELEMENTS = 16_384
+MOST_TILE_ELEMENTS = 16_384
 _MOST_TILE_ROWS = 128
 # PyPTO unrolls the tiles of a view, so this bounds its compile time.
 _TILES_PER_VIEW = 32
@@ -71,10 +71,10 @@ def _choose_tile(stage: Stage, soc: Soc) -> Shape:
     last = len(stage.view) - 1
     block = block_elements(stage)
     if any(store.rows is not None for store in stage.stores) or last in stage.whole_axes:
-        widest = _MOST_TILE_ELEMENTS
+        widest = MOST_TILE_ELEMENTS
     else:
         widest = 128 if stage.whole_axes else 512
-    elements = _MOST_TILE_ELEMENTS
+    elements = MOST_TILE_ELEMENTS
     while True:
         tile = [max(block, min(align_up(stage.view[last], block), widest, elements))]
         for size in reversed(stage.view[:last]):
@@ -93,11 +93,12 @@ def _with_whole_rows(stage: Stage, tile: Shape) -> Shape:
     if axes and (whole := align_up(stage.view[axes[0]], 32)) > sizes[axes[0]] and whole <= _LONGEST_WHOLE_ROW:
         sizes[axes[0]], least = whole, [*[1] * (len(tile) - 1), block_elements(stage)]
         for axis in (axis for axis in range(len(tile)) if axis != axes[0]):
-            while math.prod(sizes) > _MOST_TILE_ELEMENTS // 2 and sizes[axis] > least[axis]:
+            while math.prod(sizes) > MOST_TILE_ELEMENTS // 2 and sizes[axis] > least[axis]:
                 sizes[axis] = max(
                     align_up(sizes[axis] // 2, least[axis]) if sizes[axis] > 2 * least[axis] else 0, least[axis]
                 )
-    return tuple(sizes) if math.prod(sizes) <= _MOST_TILE_ELEMENTS else tile
+    lanes = math.prod(sizes[:-1]) * align_up(sizes[-1], block_elements(stage))
+    return tuple(sizes) if lanes <= MOST_TILE_ELEMENTS else tile
 
 
 def _choose_view(stage: Stage) -> Shape:
