@@ -66,6 +66,10 @@ compare_bits = tp.Spec(
     torch=_torch_packed,
     batch_axes=lambda a, b, relation: tp.broadcast(a, b).ndim - 1,
     samples=_comparing_samples,
+    equivalent_faults=dict.fromkeys(
+        ("saturation in place of wrapping", "16-bit accumulator", "10-bit step in fp32"),
+        "its last steps add distinct powers of two, whose sum eight bits hold",
+    ),
 )
 
 

@@ -361,4 +361,12 @@ gather_mask = _moving(
     kernel=_thinning_kernel,
     torch=lambda x, pattern: _every_nth(x, pattern).clone(),
     samples=_thinning_samples,
+    expected_failures=[
+        tp.ExpectedFailure(
+            "gather_mask-*-view*",
+            "pypto-cpu",
+            "PyPTO 0.2.0's interpreter (Gather in calc_torch.cpp) stops on a result of one row that is cut short",
+            when=lambda x, pattern: None if x.ndim > 2 else False,
+        )
+    ],
 )

@@ -335,7 +335,8 @@ class _Scaled(_Scattered):
     def slack(self, problem: tp.budgets.Problem, expected: tp.Array) -> tp.Array | None:
         places, values = self.writes(*problem.operands, **problem.attributes)
         kind, of_products = problem.output, np.zeros(expected.size)
-        np.add.at(of_products, places, kind.epsilon * np.abs(values) + kind.smallest_subnormal)
+        rounding = kind.unit_roundoff + 2 * problem.compute.unit_roundoff
+        np.add.at(of_products, places, rounding * np.abs(values) + kind.smallest_subnormal)
         return np.asarray(super().slack(problem, expected) + of_products.reshape(expected.shape))
 
 
@@ -358,7 +359,7 @@ def _torch_scaled(data: Any, indices: Any, updates: Any, alpha: float, axis: Axe
 
 def _scaled_samples(kind: tp.DType) -> Iterator[tp.Sample]:
     for each in _added_samples(kind):
-        yield replace(each, operands=(*each.operands, tp.Element(tp.FP32, 0.7)))
+        yield replace(each, operands=(*each.operands, tp.Element(tp.FP32, 1.0038)))  # almost a tie in bf16
     yield tp.sample(RAGGED, (19,), (19, 100), tp.Element(tp.FP32, 65521), data=[None, None, tp.data.POSITIVE], **TILED)
 
 

@@ -106,7 +106,7 @@ isfinite = _test(
     "isfinite",
     lambda x: tl.abs(x) <= x.dtype.max if x.dtype.is_float else tl.abs(x.to(tp.FP32)) <= tp.FP32.max,
     np.isfinite,
-    _LIKE_ZERO | dict.fromkeys(["integers through fp32", "scratch too small"], _only_for_integers),
+    _LIKE_ZERO | dict.fromkeys(["integers through fp32", "scratch too small", "output transposed"], _only_for_integers),
     tp.NUMBERS,
 )
 isnan = _test("isnan", lambda x: x != x, np.isnan, _KEPT)
@@ -124,12 +124,16 @@ def _decimals_body(x: tl.Tile, decimals: int) -> tl.Tile:
     return tl.where(tl.abs(scaled) < 2**24, whole / power if decimals >= 0 else whole * power, x)
 
 
-def _decimals_error(r: tp.budgets.Rounding, x: tp.Array, decimals: int) -> Any:
-    """The power of ten and the scaling each round, which can carry a value across a tie; both round again after."""
-    scaled = x * 10.0**decimals
-    near_a_tie = np.abs(scaled - np.floor(scaled) - 0.5) <= 3 * r.u * np.abs(scaled)
-    error = near_a_tie * 10.0**-decimals + 4 * r.u * np.abs(r.g)
-    return tp.budgets.Bound(error, overflows=np.abs(r.g) + error > r.compute.max)
+def _step_near_a_tie(x: tp.Array, decimals: int) -> Any:
+    """The power of ten and the scaling each round, which can carry a value across a tie. In units of fp32's u."""
+    scaled, u = x * 10.0**decimals, tp.FP32.unit_roundoff
+    return (np.abs(scaled - np.floor(scaled) - 0.5) <= 3 * u * np.abs(scaled)) * 10.0**-decimals / u
+
+
+def _scaling_overflows(x: tp.Array, decimals: int) -> Any:
+    """Next to the greatest value, infinity is within the budget."""
+    size = np.abs(tp.convert(x, tp.FP64))
+    return (size < tp.FP32.max * (1 - 2**-21)) & (size * 10.0**decimals > tp.FP32.max)
 
 
 def _check_decimals(value: Any, _: tp.TensorType) -> int:
@@ -142,6 +146,7 @@ def _decimals_samples(kind: tp.DType) -> Iterator[tp.Sample]:
     yield from tp.suites.unary(kind)
     for decimals in (-2, 0, 3, 7):
         yield tp.sample(RAGGED, data=tp.data.WIDE, decimals=decimals, **TILED)
+    yield tp.sample(RAGGED, data=tp.data.SUBNORMAL, decimals=38)
 
 
 round_decimals = tp.elementwise(
@@ -150,15 +155,13 @@ round_decimals = tp.elementwise(
     body=_decimals_body,
     reference=_to_decimals,
     torch=lambda x, decimals: x.float().round(decimals=decimals).to(x.dtype),
-    budget=tp.budgets.Propagated(_decimals_error),
+    budget=Ulps(0, lambda x, decimals: 4, cancels=_step_near_a_tie),  # the scaling back rounds twice too
     samples=_decimals_samples,
     expected_failures=[
         torch_cpu_fault(
             "round_decimals-*",
             "torch's round overflows as it scales: round(3e38, decimals=1) is 3e38, and it gives infinity",
-            lambda x, decimals: (
-                np.isfinite(wide := tp.convert(x, tp.FP64)) & (np.abs(wide) * 10.0**decimals > tp.FP32.max)
-            ),
+            _scaling_overflows,
             surely=1,
         )
     ],

@@ -116,6 +116,7 @@ def _check_node(program: Program, stage: Stage, node: Node) -> None:
             _check_type("transpose", node.dtype, (*FLOATS, INT16, INT32))
         case Take():
             _check_type("index_select", node.dtype, _SELECT_TYPES)
+            _check_aligned("a gather's tile", stage.tile[-1], INT32)
         case Expand() if not isinstance(node.args[0], Scalar):
             _check_type("expand_clone", node.dtype, _EXPAND_TYPES)
         case Matmul():
