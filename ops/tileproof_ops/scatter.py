@@ -339,6 +339,19 @@ class _Scaled(_Scattered):
         np.add.at(of_products, places, rounding * np.abs(values) + kind.smallest_subnormal)
         return np.asarray(super().slack(problem, expected) + of_products.reshape(expected.shape))
 
+    def second_look(self, problem: tp.budgets.Problem, suspects: tp.budgets.Suspects) -> Any:
+        """A product may overflow where the sum does not, and gives NaN if it then meets the other infinity."""
+        expected, slack = super().second_look(problem, suspects)
+        places, values = self.writes(*problem.operands, **problem.attributes)
+        wanted, actual = np.ravel_multi_index(suspects.index, problem.operands[0].shape), suspects.actual
+        up, down = (np.isin(wanted, places[sign * values > problem.output.max]) for sign in (1, -1))
+        reached = np.where(
+            np.isnan(actual),
+            (up & (expected == -np.inf)) | (down & (expected == np.inf)),
+            np.isfinite(expected) & ((up & (actual == np.inf)) | (down & (actual == -np.inf))),
+        )
+        return np.where(reached, actual, expected), slack
+
 
 def _scaled_type(data: tp.TensorType, indices: Any, updates: Any, alpha: Any, axis: Axes) -> tp.TensorType:
     if not isinstance(alpha, tp.Element):
@@ -359,7 +372,7 @@ def _torch_scaled(data: Any, indices: Any, updates: Any, alpha: float, axis: Axe
 
 def _scaled_samples(kind: tp.DType) -> Iterator[tp.Sample]:
     for each in _added_samples(kind):
-        yield replace(each, operands=(*each.operands, tp.Element(tp.FP32, 1.0038)))  # almost a tie in bf16
+        yield replace(each, operands=(*each.operands, tp.Element(tp.FP32, 1.01165)))  # almost a tie in bf16
     yield tp.sample(RAGGED, (19,), (19, 100), tp.Element(tp.FP32, 65521), data=[None, None, tp.data.POSITIVE], **TILED)
 
 

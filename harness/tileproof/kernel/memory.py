@@ -79,7 +79,9 @@ def _each_operation_alone(stage: Stage) -> Iterator[Allocation]:
         end = 0
         for held in dict.fromkeys(node.args if _written_over(node, step, last_use) else (*node.args, node)):
             if _is_in_ub(stage, held):
-                yield (place := _in_ub(stage, held, end))
+                # PyPTO writes out an operand that an elementwise operation broadcasts.
+                spread = replace(held, shape=node.shape) if isinstance(node, Apply) else held
+                yield (place := _in_ub(stage, spread, end))
                 end = place.end
 
 
@@ -100,7 +102,7 @@ def _is_in_ub(stage: Stage, node: Node) -> bool:
 
 
 def _in_ub(stage: Stage, node: Node, start: int) -> Allocation:
-    shape = tuple(map(min, node.shape, stage.view, stage.tile))
+    shape = tuple(map(min, node.shape, stage.view, stage.vector_tile))
     size = math.prod(shape[:-1]) * align_up(shape[-1] * node.dtype.size, BLOCK_BYTES)
     return Allocation(f"{stage.name}.{node.label}", "UB", node.dtype, shape, start, size)
 

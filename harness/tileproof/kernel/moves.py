@@ -10,9 +10,9 @@ from tileproof.errors import BadInput
 from tileproof.kernel import schedules, tiles
 from tileproof.kernel.folding import Folding, fold
 from tileproof.kernel.primitives import REDUCTIONS
-from tileproof.kernel.program import Expand, Load, Node, Stage, Store, Swap, Take
+from tileproof.kernel.program import MOST_TILE_ELEMENTS, Expand, Load, Node, Stage, Store, Swap, Take
 from tileproof.kernel.soc import align_up
-from tileproof.kernel.tiling import MOST_TILE_ELEMENTS, Tiling
+from tileproof.kernel.tiling import Tiling
 from tileproof.kernel.tracing import Tensor, automatic_tiling, current_trace
 from tileproof.scalars.dtypes import INT32, Array, Shape
 from tileproof.scalars.element import Element

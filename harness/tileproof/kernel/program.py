@@ -14,6 +14,8 @@ from tileproof.scalars.rounding import Mode
 
 Item = TypeVar("Item")
 Location = Literal["input", "output", "constant", "scratch"]
+# PyPTO's docs allow a reduction at most 64 KB a tile.
+MOST_TILE_ELEMENTS = 16_384
 
 
 @dataclass(eq=False)
@@ -188,6 +190,14 @@ class Stage:
     def whole_axes(self) -> frozenset[int]:
         """The axes that no view may split."""
         return frozenset(node.axis for node in self.nodes if isinstance(node, AlongRows))
+
+    @property
+    def vector_tile(self) -> Shape:
+        """After a product, the vector unit takes a large cube tile a few rows at a time."""
+        if not any(isinstance(node, Matmul) for node in self.nodes):
+            return self.tile
+        *batches, rows, columns = self.tile
+        return (*batches, min(rows, max(MOST_TILE_ELEMENTS // columns, 1)), columns)
 
     @property
     def windows(self) -> list[Window]:

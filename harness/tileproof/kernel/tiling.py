@@ -6,12 +6,11 @@ from dataclasses import dataclass, replace
 
 from tileproof.errors import TilingError
 from tileproof.kernel.memory import check_fits, plan_stage
-from tileproof.kernel.program import Matmul, Scalar, Scan, Sort, Stage
+from tileproof.kernel.program import MOST_TILE_ELEMENTS, Matmul, Scalar, Scan, Sort, Stage
 from tileproof.kernel.soc import BLOCK_BYTES, Soc, align_up
 from tileproof.scalars.dtypes import Shape, format_shape
 
-# PyPTO's docs allow a reduction at most 64 KB a tile, and 255 on its second-last axis.
-MOST_TILE_ELEMENTS = 16_384
+# PyPTO's docs allow a reduction at most 255 on its second-last axis.
 _MOST_TILE_ROWS = 128
 # PyPTO unrolls the tiles of a view, so this bounds its compile time.
 _TILES_PER_VIEW = 32

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from tileproof.backends.sim.machine import Batch, simulate
-from tileproof.errors import Unsupported
+from tileproof.errors import TilingError, Unsupported
 from tileproof.kernel.folding import HIGHEST_RANK
+from tileproof.kernel.memory import check_fits
 from tileproof.kernel.primitives import Trait
 from tileproof.kernel.program import (
     Apply,
@@ -44,6 +45,7 @@ from tileproof.scalars.rounding import widen
 
 _MOST_ELEMENTS = 2**31 - 1
 _LONGEST_MATRIX_ROW = 65_535
+_ROWS_TO_TRANSPOSE = 16
 _SELECT_TYPES = (*FLOATS, INT8, INT16, INT32)
 _EXPAND_TYPES = (*_SELECT_TYPES, UINT8, UINT16, UINT32, BOOL)
 _CUBE_TYPES = {"910B": (*FLOATS, INT8), "950": (*FLOATS, INT8, dtype("fp8e4m3"), dtype("fp8e5m2"))}
@@ -61,6 +63,10 @@ def check_program(program: Program) -> None:
     for stage in program.stages:
         if len(stage.extent) > HIGHEST_RANK:
             raise Unsupported(f"PyPTO takes {HIGHEST_RANK} axes, and this needs {len(stage.extent)} after folding")
+        try:
+            check_fits(stage, program.soc)
+        except TilingError as error:
+            raise Unsupported(f"in PyPTO's operations, {error}") from None
         for node in stage.nodes:
             _check_node(program, stage, node)
         for store in stage.stores:
@@ -109,6 +115,11 @@ def _check_node(program: Program, stage: Stage, node: Node) -> None:
                 _check_aligned("a reduction's tile", stage.tile[-1], node.dtype)
         case Scan():
             _check_type("cumsum", node.args[0].dtype, (*FLOATS, INT16, INT32))
+            spare = _ROWS_TO_TRANSPOSE * min(stage.tile[-1], stage.view[-1]) * node.args[0].dtype.size
+            if node.axis == len(stage.extent) - 1 and spare > program.soc.memories["UB"]:
+                raise Unsupported(
+                    f"pypto.cumsum transposes a tile of the last axis in {spare:,} bytes, more than UB has"
+                )
         case Sort():
             if stage.tile[node.axis] % 32 or (len(node.shape) == 4 and node.axis == 0):
                 raise Unsupported("pypto.argsort needs a multiple of 32 as its tile, and no first axis of four")

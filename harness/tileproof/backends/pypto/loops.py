@@ -64,7 +64,7 @@ class LoopNest:
         if len(self.stage.extent) > 2 or len(self.stage.nodes) > sum(
             1 + self.leaves_cube_as_cast(node) for node in on_cube
         ):
-            self.call(None, "set_vec_tile_shapes", *self.stage.tile)
+            self.call(None, "set_vec_tile_shapes", *self.stage.vector_tile)
 
     def open_loops(self, alone: bool) -> None:
         stage = self.stage
