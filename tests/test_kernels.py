@@ -91,6 +91,19 @@ def test_a_tile_that_does_not_fit_is_refused_with_the_figures():
         program_of(case_of("matmul", tp.FP16, (512, 512), (512, 512), tile=(256, 64, 256)))
 
 
+@pytest.mark.parametrize(("operator", "most_rows"), [("gelu", 64), ("softmax", 96)])
+def test_the_memory_check_agrees_with_pyptos_compiler(pypto_cpu, monkeypatch, operator, most_rows):
+    """gelu's live buffers overflow UB, and PyPTO spills them. softmax's broadcast maximum takes a whole tile."""
+    fits, overflows = (case_of(operator, tp.FP32, (rows, 256), tile=(rows, 256)) for rows in (most_rows, most_rows + 1))
+    assert verdict_on(fits, pypto_cpu.prepare(fits.call, fits.tiling))
+    with pytest.raises(tp.TilingError, match="does not fit UB"):
+        program_of(overflows)
+    for module in ("kernel.tiling", "backends.pypto.limits"):
+        monkeypatch.setattr(f"tileproof.{module}.check_fits", lambda stage, soc: None)
+    with pytest.raises(tp.KernelError, match="exceeds MEM_UB"):
+        verdict_on(overflows, pypto_cpu.prepare(overflows.call, overflows.tiling))
+
+
 def test_the_plan_clips_tiles_and_reuses_dead_buffers():
     plan = plan_memory(program_of(case_of("softmax", tp.FP16, (8, 64), tile=(999, 9984))))
     on_chip = [place for place in plan if place.location == "UB"]

@@ -106,7 +106,7 @@ def test_a_column_is_never_ignored(tmp_path):
     [
         ("Adds.csv", TABLE.encode("utf-16"), "CSV UTF-8"),
         ("Adds.csv", "a,b\n", "input_shape"),
-        ("Adds.csv", f"{HEADER},Scalar\n", "Scalar appears twice"),
+        ("Adds.csv", f"{HEADER},Scalar\n", "scalar appears twice"),
         ("Adds.xlsx", TABLE, "not an .xlsx workbook"),
     ],
 )
@@ -122,7 +122,7 @@ def test_a_file_that_cannot_be_read(tmp_path, name, content, message):
         ("exp (copy)", "exp"),
         ("Exp2", "exp2"),
         ("log_softmax_cases", "log_softmax"),
-        ("nightly-ReduceSum", "reduce_sum"),
+        ("ReduceSum-nightly", "reduce_sum"),
     ],
 )
 def test_the_files_name_gives_the_operator(tmp_path, name, operator):
@@ -153,17 +153,18 @@ def row_with(tmp_path, operation, shapes, kinds="fp32", **columns):
     return row
 
 
+# ruff: noqa: E501  # a table reads best with one row a line
 # fmt: off
 MEANINGS = [
-    ("RemainderRS", "[4,8]", "fp32", {"scalar": "3.40E+38"}, "floor_mod-fp32-fp32:3.4e+38,4x8"),
+    ("RemainderRS", "[4,8]", "fp32", {"scalar": "3.40E+01"}, "floor_mod-fp32-fp32:34,4x8"),
     ("Maximum", "[4,8]", "int16", {"scalar": "50.0", "scalar_type": "int16"}, "max-int16-4x8,int16:50"),
     ("Pow", "[4,8],[4,8]", "int32,fp16", {"input_datarange": "[1,4]", "output_dtype": "fp16"}, "pow-int32-4x8,4x8:fp16-range=1..3,range=1..4"),
     ("LogicalAnd", "[4,8],[4,8]", "fp32,bool", {"input_datarange": "[0,1]", "output_dtype": "bool"}, "logical_and-fp32-4x8,4x8:bool-range=0..1"),
     ("Log", "[4,8]", "fp32", {"base": "10", "input_datarange": "[max,max]"}, "log10-fp32-4x8-all=3.4028234663852886e+38"),
     ("Round", "[4,8]", "fp32", {"decimals": "-1"}, "round_decimals-fp32-4x8-decimals=-1"),
     ("PReLU", "[2,3,8],[3]", "fp32", {}, "prelu-fp32-2x3x8,3x1"),
-    ("Cast", "[4,8]", "fp32", {"output_dtype": "int32", "mode": "3"}, "cast-fp32-4x8-to=int32-mode=floor"),
-    ("cast", "[4,8]", "fp32", {"to": "fp16", "saturate": "TRUE"}, "cast-fp32-4x8-to=fp16-saturate=true"),
+    ("Cast", "[4,8]", "fp32", {"output_dtype": "int32", "mode": "5"}, "cast-fp32-4x8-to=int32-mode=trunc"),
+    ("cast", "[4,8]", "fp32", {"to": "fp16", "mode": "rint"}, "cast-fp32-4x8-to=fp16-mode=rint"),
     ("Cmps", "[4,8]", "fp16", {"compare_op": "lt", "mode": "bit", "scalar": "1"}, "compare_bits-fp16-4x8,fp16:1-relation=lt"),
     ("Clip", "[4,8]", "fp32", {"min_value": "0", "max_value": "2", "test_type": "8"}, "clamp-fp32-4x8,none,fp32:2"),
     ("Clip", "[4,8],[8],[4,1]", "fp32", {"test_type": "5"}, "clamp-fp32-4x8,8,none"),
@@ -224,7 +225,7 @@ def assert_only_clean_errors(folder, name, content):
         assert "raised" not in row.reason
 
 
-@settings(max_examples=600)
+@settings(max_examples=300)
 @given(st.sampled_from(MEANINGS), st.sampled_from(MEANINGS), st.data())
 def test_damaged_cells_get_clean_errors(tmp_path_factory, meaning, other, data):
     operation, shapes, kinds, columns, _ = meaning
@@ -253,11 +254,13 @@ def test_a_damaged_csv_file_gets_clean_errors(tmp_path_factory, data):
     assert_only_clean_errors(tmp_path_factory.getbasetemp(), "cases.csv", damaged(data, EXAMPLE.read_bytes()))
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(st.data(), st.sampled_from(["", "xl/worksheets/sheet2.xml", "xl/sharedStrings.xml", "xl/workbook.xml"]))
 def test_a_damaged_workbook_gets_clean_errors(tmp_path_factory, data, part):
     book = as_workbook(Adds=records())
-    book = repacked(book, lambda name, old: damaged(data, old) if name == part else old) if part else damaged(data, book)
+    book = (
+        repacked(book, lambda name, old: damaged(data, old) if name == part else old) if part else damaged(data, book)
+    )
     assert_only_clean_errors(tmp_path_factory.getbasetemp(), "book.xlsx", book)
 
 

@@ -254,6 +254,8 @@ def _within_the_classes(indices: tp.Array, classes: int, to: tp.DType) -> None:
 def _one_hot_type(indices: tp.TensorType, classes: int, to: tp.DType) -> tp.TensorType:
     if classes < 1:
         raise tp.BadInput("needs at least one class")
+    if to.min > 0:
+        raise tp.BadInput(f"{to} has no zero")
     return tp.TensorType((*indices.shape, classes), to)
 
 

@@ -337,7 +337,8 @@ class _Scaled(_Scattered):
         kind, of_products = problem.output, np.zeros(expected.size)
         rounding = kind.unit_roundoff + 2 * problem.compute.unit_roundoff
         np.add.at(of_products, places, rounding * np.abs(values) + kind.smallest_subnormal)
-        return np.asarray(super().slack(problem, expected) + of_products.reshape(expected.shape))
+        of_sums: Any = super().slack(problem, expected)
+        return np.asarray(of_sums + of_products.reshape(expected.shape))
 
     def second_look(self, problem: tp.budgets.Problem, suspects: tp.budgets.Suspects) -> Any:
         """A product may overflow where the sum does not, and gives NaN if it then meets the other infinity."""

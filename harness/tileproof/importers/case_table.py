@@ -17,6 +17,7 @@ from tileproof.importers.table_file import SAVE_AS_UTF8, UNREADABLE, Row, read_t
 from tileproof.importers.table_forms import FORMS, Step, scalar_if_given
 from tileproof.importers.table_matmul import cube_tile
 from tileproof.importers.table_row import Columns, Draft, Input
+from tileproof.kernel.tiling import Tiling
 from tileproof.kernel.tracing import TensorType
 from tileproof.scalars.dtypes import INT32, Shape, format_shape
 from tileproof.scalars.rounding import convert
@@ -36,7 +37,7 @@ _MOST_NAME_WORDS = 12
 
 
 def read_table(path: Path, seed: int = 0) -> Iterator[Imported]:
-    labels: Counter[str] = Counter()
+    labels: Counter[tuple[str, str]] = Counter()
     for table in read_tables(path):
         source = ":".join(filter(None, [path.name, table.sheet]))
         place = path.name + f", sheet {table.sheet}" * bool(table.sheet)
@@ -46,10 +47,10 @@ def read_table(path: Path, seed: int = 0) -> Iterator[Imported]:
         operation = _operation_in(table.sheet) or _operation_in(path.stem) or table.sheet or _words(path.stem)[0]
         for row in table.rows:
             entry = _read_row(row, operation, f"{place}, line {row.line}", seed)
+            labels[key := (table.sheet and entry.operator, entry.label)] += 1
+            label = entry.label + f".{labels[key]}" * (labels[key] > 1)
             # Without a case there are no shapes in the id to set it apart from a row of another file.
-            label = entry.label if entry.case else f"{entry.label}-{_as_label(source)}"
-            labels[key := f"{entry.operator}-{label}"] += 1
-            label += f".{labels[key]}" * (labels[key] > 1)
+            label += f"-{_as_label(path.name)}" * (entry.case is None)
             case = entry.case and replace(entry.case, label=label)
             yield replace(entry, source=f"{source}:{row.line}", label=label, case=case)
 
@@ -63,9 +64,9 @@ def _words(name: str) -> list[str]:
 
 
 def _operation_in(name: str) -> str | None:
-    """The first and longest run of words that names one: `Add_st_test_cases` holds Add, `my reduce_sum` reduce_sum."""
+    """As many of its first words as name one: `Add_st_test_cases` holds Add, and `log_softmax (2)` log_softmax."""
     words = _words(name)
-    runs = ("_".join(words[start:end]) for start in range(len(words)) for end in range(len(words), start, -1))
+    runs = ("_".join(words[:end]) for end in range(len(words), 0, -1))
     return next((run for run in runs if run.lower() in _forms()), None)
 
 
@@ -87,6 +88,8 @@ def _read_row(row: Row, operation: str, where: str, seed: int) -> Imported:
             "enable", cells.flag, not columns.has_heading("enable")
         ):
             return replace(entry, status="skipped", reason=f"{where}: the table marks it as skipped")
+        if form is None and columns.has_heading("operation") and "operation" not in columns:
+            raise BadInput("column operation: is empty")
         if form is None:
             raise Unsupported(
                 f"no operator reads tables of {cells.shown(operation)}; "
@@ -119,7 +122,7 @@ def _drafted(columns: Columns, operator: str, *steps: Step) -> Draft:
 
 
 def _tile(text: str) -> Shape | None:
-    return cube_tile(text) if text.count("[") > 1 else cells.integers(text) or None
+    return Tiling(tile=cube_tile(text) if text.count("[") > 1 else cells.integers(text) or None).tile
 
 
 def _plain_layout(text: str) -> None:

@@ -4,12 +4,14 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import starmap, zip_longest
 from typing import Any, cast
 
 from tileproof.errors import BadInput, Unsupported
 from tileproof.importers import cells
 from tileproof.importers.cells import Value
 from tileproof.importers.table_file import SAVE_AS_UTF8, UNREADABLE, column_key
+from tileproof.kernel.tiling import Tiling
 from tileproof.scalars.dtypes import BOOL, DType, Shape
 from tileproof.scalars.element import Element
 from tileproof.spec.data import Data, between
@@ -93,8 +95,8 @@ class Draft:
         kinds = self.for_each_input("input_dtype", cells.each(cells.data_type), len(shapes))
         ranges = self.for_each_input("input_datarange", cells.lists, len(shapes), [])
         with columns.blaming("input_datarange"):
-            bounds = [self.drawn_range(*pair) for pair in zip(ranges, kinds, strict=False)] or [None] * len(shapes)
-        self.inputs = list(map(Input, shapes, kinds, bounds))
+            bounds = [self.drawn_range(*pair) for pair in zip(ranges, kinds, strict=False)]
+        self.inputs = list(starmap(Input, zip_longest(shapes, kinds, bounds)))
         self.operands: list[Input | Element | None] = list(self.inputs)
         self.output_shapes = columns.get("output_shape", cells.shapes, [])
         self.output_types = columns.get("output_dtype", cells.each(cells.data_type), [])
@@ -153,4 +155,5 @@ class Draft:
 
 def _view(text: str) -> Shape | None:
     """Some tables give one for each input; PyPTO's driver takes the first."""
-    return (tuple(map(cells.integer, cells.lists(text)[0])) if text.count("[") > 1 else cells.integers(text)) or None
+    sizes = tuple(map(cells.integer, cells.lists(text)[0])) if text.count("[") > 1 else cells.integers(text)
+    return Tiling(view=sizes or None).view
