@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tileproof as tp
-from support import case_of, program_of, simulated_verdict
+from support import case_of, program_of, simulated_verdict, verdict_on
 from tileproof import tl
 from tileproof.kernel.memory import plan_memory
 from tileproof.kernel.program import Reduce
