@@ -91,8 +91,10 @@ def _last_uses(stage: Stage) -> dict[Node, int]:
 
 
 def _written_over(node: Node, step: int, last_use: dict[Node, int]) -> set[Node]:
-    """An elementwise operation may write over an argument that nothing reads after it."""
-    return {arg for arg in node.args if isinstance(node, Apply) and last_use[arg] == step and _alike(arg, node)}
+    """An elementwise operation may write over an argument that nothing reads after it. PyPTO's copysign can't."""
+    if not isinstance(node, Apply) or node.primitive.name == "copysign":
+        return set()
+    return {arg for arg in node.args if last_use[arg] == step and _alike(arg, node)}
 
 
 def _is_in_ub(stage: Stage, node: Node) -> bool:
