@@ -113,7 +113,8 @@ isnan = _test("isnan", lambda x: x != x, np.isnan, _KEPT)
 
 
 def _to_decimals(x: tp.Array, decimals: int) -> Any:
-    return np.rint(x * 10.0**decimals) / 10.0**decimals
+    scaled = x * 10.0**decimals
+    return np.where(np.isfinite(scaled), np.rint(scaled) / 10.0**decimals, x)
 
 
 def _decimals_body(x: tl.Tile, decimals: int) -> tl.Tile:
