@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tileproof as tp
-from support import case_of, program_of, simulated_verdict
+from support import case_of, program_of, simulated_verdict, verdict_on
 from tileproof import tl
 from tileproof.kernel.memory import plan_memory
 from tileproof.kernel.program import Reduce
@@ -89,6 +89,19 @@ def test_a_tile_that_does_not_fit_is_refused_with_the_figures():
     assert program_of(case, SOCS["950"]).stages[0].tile == (100, 256)
     with pytest.raises(tp.TilingError, match=r"L0C on 910B.*262,144.*131,072"):
         program_of(case_of("matmul", tp.FP16, (512, 512), (512, 512), tile=(256, 64, 256)))
+
+
+@pytest.mark.parametrize(("operator", "most_rows"), [("gelu", 64), ("softmax", 96)])
+def test_the_memory_check_agrees_with_pyptos_compiler(pypto_cpu, monkeypatch, operator, most_rows):
+    """gelu's live buffers overflow UB, and PyPTO spills them. softmax's broadcast maximum takes a whole tile."""
+    fits, overflows = (case_of(operator, tp.FP32, (rows, 256), tile=(rows, 256)) for rows in (most_rows, most_rows + 1))
+    assert verdict_on(fits, pypto_cpu.prepare(fits.call, fits.tiling))
+    with pytest.raises(tp.TilingError, match="does not fit UB"):
+        program_of(overflows)
+    for module in ("kernel.tiling", "backends.pypto.limits"):
+        monkeypatch.setattr(f"tileproof.{module}.check_fits", lambda stage, soc: None)
+    with pytest.raises(tp.KernelError, match="exceeds MEM_UB"):
+        verdict_on(overflows, pypto_cpu.prepare(overflows.call, overflows.tiling))
 
 
 def test_the_plan_clips_tiles_and_reuses_dead_buffers():

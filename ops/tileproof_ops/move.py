@@ -254,12 +254,14 @@ def _within_the_classes(indices: tp.Array, classes: int, to: tp.DType) -> None:
 def _one_hot_type(indices: tp.TensorType, classes: int, to: tp.DType) -> tp.TensorType:
     if classes < 1:
         raise tp.BadInput("needs at least one class")
+    if to.min > 0:
+        raise tp.BadInput(f"{to} has no zero")
     return tp.TensorType((*indices.shape, classes), to)
 
 
 def _one_hot_kernel(indices: tl.Tensor, classes: int, to: tp.DType) -> Any:
-    column = indices.reshape((indices.size, 1))
-    return tl.map(lambda index, at: (index.to(tp.INT32) == at).to(to), column, positions((1, classes), 1))
+    column = indices.reshape((*indices.shape, 1))
+    return tl.map(lambda index, at: (index.to(tp.INT32) == at).to(to), column, positions((classes,), 0))
 
 
 def _one_hot_samples(kind: tp.DType) -> Iterator[tp.Sample]:
@@ -325,3 +327,48 @@ def _triangle(name: str, lower: bool) -> tp.Spec:
 
 
 tril, triu = _triangle("tril", lower=True), _triangle("triu", lower=False)
+
+# PyPTO's patterns: every second element, every fourth, or all, as (first, step).
+_PATTERNS = {1: (0, 2), 2: (1, 2), 3: (0, 4), 4: (1, 4), 5: (2, 4), 6: (3, 4), 7: (0, 1)}
+
+
+def _thinned(x: tp.TensorType, pattern: int) -> tp.TensorType:
+    if pattern not in _PATTERNS:
+        raise tp.BadInput(f"pattern is {pattern}, and must be from 1 to 7")
+    step = _PATTERNS[pattern][1]
+    if not x.ndim or x.shape[-1] % step:
+        raise tp.BadInput(f"pattern {pattern} needs a last axis that is a multiple of {step}, not {x}")
+    return tp.TensorType((*x.shape[:-1], x.shape[-1] // step), x.dtype)
+
+
+def _thinning_kernel(x: tl.Tensor, pattern: int) -> tl.Tensor:
+    first, step = _PATTERNS[pattern]
+    return tl.move(x, [*[None] * (x.ndim - 1), first + step * np.arange(x.shape[-1] // step)])
+
+
+def _every_nth(x: Any, pattern: int) -> Any:
+    return x if pattern == 7 else x[..., pattern - 1 :: 2] if pattern < 3 else x[..., pattern - 3 :: 4]
+
+
+def _thinning_samples(kind: tp.DType) -> Iterator[tp.Sample]:
+    yield from (tp.sample((*shape[:-1], 2 * shape[-1]), **options) for shape, options in one_shape(kind, 1))
+    yield from (tp.sample((37, 400), pattern=pattern, **TILED) for pattern in _PATTERNS)
+
+
+gather_mask = _moving(
+    "gather_mask",
+    attributes={"pattern": tp.attributes.integer(1)},
+    output=_thinned,
+    reference=_every_nth,
+    kernel=_thinning_kernel,
+    torch=lambda x, pattern: _every_nth(x, pattern).clone(),
+    samples=_thinning_samples,
+    expected_failures=[
+        tp.ExpectedFailure(
+            "gather_mask-*-view*",
+            "pypto-cpu",
+            "PyPTO 0.2.0's interpreter (Gather in calc_torch.cpp) stops on a result of one row that is cut short",
+            when=lambda x, pattern: None if x.ndim > 2 else False,
+        )
+    ],
+)
