@@ -38,5 +38,5 @@ def jit(function: Function) -> Function:
 
 
 def jit_sums(function: Function) -> Function:
-    """As `jit`, but sums may be reordered, which lets them use vector instructions."""
-    return cast(Function, _Loop(function, {"reassoc"}))
+    """As `jit`, but sums may be reordered and fused, which lets them use vector instructions."""
+    return cast(Function, _Loop(function, {"reassoc", "contract"}))

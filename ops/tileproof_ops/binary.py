@@ -125,12 +125,12 @@ def _quotients(a: tp.Array, b: tp.Array) -> Any:
 
 
 _QUOTIENT_OVERFLOWS = torch_cpu_fault(
-    "*-*f*",
+    "*-[bf][fp][13][26]-*",
     "torch's vector fmod gives NaN where a / b overflows fp32: fmod(1, 2^-149) is 0",
     lambda a, b: np.isfinite(_quotients(a, b)) & (_quotients(a, b) > tp.FP32.max / 4),
 )
 _STEPS_IN_16_BITS = torch_cpu_fault(
-    "floor_div-*f*16-*",
+    "floor_div-??16-*",
     "torch rounds each step of a 16-bit floor_divide: -10.359375 // -0.00539016724 is 1921 in fp16, and it gives 1920",
     lambda a, b: (
         (a.dtype == b.dtype) & np.isfinite(_quotients(a, b)) & (_quotients(a, b) > 0.125 / tp.dtype(a.dtype).epsilon)

@@ -121,7 +121,7 @@ arange = tp.Spec(
     equivalent_faults=NEVER_WRAPS | dict.fromkeys((NO_INFINITY, NO_NAN), "every result lies between finite bounds"),
     expected_failures=[
         torch_cpu_fault(
-            "arange-*f*16-*",
+            "arange-??16-*",
             "torch rounds the start of each vector to 16 bits: arange(0, 5000) in bf16 has 4096 at 4127, not 4128",
             lambda *bounds: (
                 (exact := _arange(*(tp.convert(each, tp.FP64) for each in bounds)))

@@ -85,7 +85,7 @@ log_softmax = tp.Spec(
     equivalent_faults={NO_SUBNORMALS: "the logarithm's own rounding is far larger than any subnormal"},
     expected_failures=[
         torch_cpu_fault(
-            "log_softmax-*16-*",
+            "log_softmax-??16-*",
             "along the last axis torch rounds the sum of the exponentials to 16 bits: a result of -0.04611 is -0.04581",
             lambda x, axis: (
                 (len(axis) > 1 or x.ndim - 1 in axis) & (np.abs(_log_softmax(tp.convert(x, tp.FP64), axis) + 1) < 1)

@@ -250,7 +250,7 @@ def erf_of(x: tl.Tile) -> tl.Tile:
 
 tanh = _unary("tanh", _tanh, np.tanh, Ulps(6), equivalent_faults=BOUNDED)
 _ERF_NEAR_ZERO = torch_cpu_fault(
-    "erf-*16-*",
+    "erf-??16-*",
     "torch's 16-bit erf errs by up to 3e-7 near zero: erf(-5.69e-5) is -6.423e-5 in fp16, and it gives -6.396e-5",
     lambda x: (x != 0) & (np.abs(tp.convert(x, tp.FP32)) < 1e-3),
     surely=1000,

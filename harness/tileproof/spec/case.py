@@ -67,9 +67,10 @@ class Case:
 
     def expected_failure(self, backend: str, device: str) -> tuple[ExpectedFailure, bool] | None:
         """The one that covers this case, and whether the case is sure to fail."""
+        unlabelled = self.id.replace(f"-{self.label}-", "-", 1)  # a row's name may hold anything
         for known in self.call.spec.expected_failures:
             on_device = known.device in (None, device.partition(":")[0])
-            if known.backend == backend and on_device and fnmatchcase(self.id, known.pattern):
+            if known.backend == backend and on_device and fnmatchcase(unlabelled, known.pattern):
                 with np.errstate(all="ignore"):
                     meets = not known.when or known.when(*self.call.arrays(self.draw_inputs()), **self.call.attributes)
                 if meets or meets is None:

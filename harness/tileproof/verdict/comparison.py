@@ -10,13 +10,12 @@ from tileproof.budget.base import Suspects
 from tileproof.golden.compute import BLOCK_ELEMENTS
 from tileproof.scalars.dtypes import FP64, Array, DType
 from tileproof.scalars.rounding import convert, to_fp64, ulp, widen
-from tileproof.verdict.loops import CHUNK, SUMS
+from tileproof.verdict.loops import CHUNK, SUMS, WORST_KEPT
 from tileproof.verdict.measure import Measured, Rule, Totals, measure
 
 SecondLook: TypeAlias = Callable[[Suspects], tuple[Array, Array] | None]
 
 _SECOND_LOOK_VALUES = 1 << 22
-_WORST_KEPT = 5
 _SAMPLE_SIZE = 2048
 _TRUNCATION_WITNESSES = 24
 _TRUNCATION_EVERY = 4  # blocks
@@ -86,13 +85,13 @@ class Comparison:
             self.wrong[start : start + wrong.size] = wrong
         some = _some_of(wrong, totals.wrong, max(_SAMPLE_SIZE * wrong.size // self.actual.size, 8))
         self._sampled.append((start + some, self._widened(expected[some]), self._room(expected, slack, some)))
-        floor = self.worst[-1].ulps if len(self.worst) == _WORST_KEPT else -1
+        floor = self.worst[-1].ulps if len(self.worst) == WORST_KEPT else -1
         if worst is None:
             if totals.unbounded or totals.figures[SUMS + 2] > floor:
                 self._keep_worst(start, actual, expected, slack, np.flatnonzero(wrong))
         elif worst.max() > floor + 1:
             chunks = sorted(
-                at for at in (-worst).argsort(kind="stable")[:_WORST_KEPT].tolist() if worst[at] > floor + 1
+                at for at in (-worst).argsort(kind="stable")[:WORST_KEPT].tolist() if worst[at] > floor + 1
             )
             places = [at * CHUNK + wrong[at * CHUNK : (at + 1) * CHUNK].nonzero()[0] for at in chunks]
             self._keep_worst(start, actual, expected, slack, np.concatenate(places))
@@ -145,12 +144,12 @@ class Comparison:
         else:
             unsigned = f"u{a.itemsize}"
             ulps = (np.maximum(a, g).view(unsigned) - np.minimum(a, g).view(unsigned)).astype(np.float64)
-        order = (-ulps).argsort(kind="stable")[:_WORST_KEPT]
+        order = (-ulps).argsort(kind="stable")[:WORST_KEPT]
         kept = places[order]
         self.worst += map(
             Miss, (start + kept).tolist(), g[order], self._room(expected, slack, kept).tolist(), ulps[order].tolist()
         )
-        self.worst = sorted(self.worst, key=lambda miss: -miss.ulps)[:_WORST_KEPT]
+        self.worst = sorted(self.worst, key=lambda miss: -miss.ulps)[:WORST_KEPT]
 
 
 def _some_of(mask: Array, count: int, most: int) -> Array:

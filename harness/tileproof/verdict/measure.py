@@ -9,7 +9,7 @@ import numpy as np
 
 from tileproof.scalars.dtypes import Array, DType
 from tileproof.scalars.rounding import widen
-from tileproof.verdict.loops import CHUNK, CODES, MAXIMA, SUMS, measure_floats
+from tileproof.verdict.loops import CHUNK, CODES, MAXIMA, SUMS, Numbers, measure_floats
 
 METRICS = (
     "max_abs_error",
@@ -29,7 +29,7 @@ METRICS = (
 class Rule:
     """How elements of one type are accepted. `rounded` rounds the interval's ends to that type.
 
-    `rtol` and `atol` count only where no slack is given.
+    `rtol` and `atol` are for comparisons that have no slack.
     """
 
     dtype: DType
@@ -39,7 +39,7 @@ class Rule:
     atol: float = 0.0
 
     @cached_property
-    def numbers(self) -> tuple[float, float, float, float, float]:
+    def numbers(self) -> Numbers:
         return self.dtype.epsilon, self.dtype.smallest_normal, self.dtype.max, self.rtol, self.atol
 
 
