@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any, TypeVar
 
 Item = TypeVar("Item")
@@ -21,6 +22,7 @@ def in_parallel(function: Callable[[Item], Answer], items: Sequence[Item]) -> li
     """Answers in the order of `items`, or the error of the first that raises. OMP_NUM_THREADS limits the threads."""
     if len(items) < 2 or getattr(_inside, "is_working", False):
         return list(map(function, items))
+    _keep_freed_memory()
     allowed = os.environ.get("OMP_NUM_THREADS", "")
     count = min(int(allowed) if allowed.isdecimal() else core_count(), _MOST_THREADS, len(items))
     answers: list[Any] = [None] * len(items)
@@ -48,3 +50,10 @@ def in_parallel(function: Callable[[Item], Answer], items: Sequence[Item]) -> li
     if errors:
         raise errors[min(errors)]
     return answers
+
+
+@cache
+def _keep_freed_memory() -> None:
+    """glibc hands each block's temporaries back to the system, which triples their cost, until it has seen a large
+    block freed. Its pages are never touched."""
+    bytes(30 << 20)

@@ -75,7 +75,7 @@ class Device:
         blocks = []
         for output in outputs:
             bits = output.dtype.bits
-            if self.kind != "cpu" or output.size * output.dtype.size <= _LARGEST_REUSED_BLOCK:
+            if self.kind != "cpu" or output.size * output.dtype.size < _LARGEST_REUSED_BLOCK:
                 signed = (poison_bits(output.dtype, poison) + (1 << bits - 1)) % (1 << bits) - (1 << bits - 1)
                 kind = getattr(self.torch, f"int{bits}")
                 blocks.append(self.torch.full(output.shape, signed, dtype=kind, device=self.name))

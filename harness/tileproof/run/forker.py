@@ -27,6 +27,7 @@ from tileproof.errors import BackendUnavailable
 
 _BOOT = "import sys; sys.path[:] = sys.argv[3:]; from tileproof.run.forker import serve; serve(*sys.argv[1:3])"
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+_HUGE_PAGES = {"THP_MEM_ALLOC_ENABLE": "1"}  # for torch's large tensors on the CPU, as numpy has them by default
 _PR_SET_PDEATHSIG = 1
 
 
@@ -39,7 +40,7 @@ class Forker:
         self._busy = True
         self._process = subprocess.Popen(
             [sys.executable, "-c", _BOOT, str(theirs.fileno()), self.scratch, *sys.path],
-            env={**dict.fromkeys(_THREAD_VARIABLES, str(threads)), **os.environ, "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"},
+            env={**dict.fromkeys(_THREAD_VARIABLES, str(threads)), **_HUGE_PAGES, **os.environ, "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"},
             stdin=subprocess.DEVNULL,
             pass_fds=[theirs.fileno()],
             start_new_session=True,  # beyond the reach of Ctrl-C, and of a kill of the run's process group
