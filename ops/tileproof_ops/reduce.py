@@ -289,12 +289,16 @@ def _order(x: tp.Array, axis: Axes, descending: bool) -> Any:
     return np.argsort(-rank if descending else rank, axis[0], kind="stable")
 
 
+def _argsort_kernel(x: tl.Tensor, axis: Axes, descending: bool, index_type: tp.DType = tp.INT64) -> Any:
+    return tl.rows(lambda tile: tl.argsort(tile, descending).to(index_type), x, axis=axis)
+
+
 argsort = _along_one_axis(
     "argsort",
     attributes={"descending": tp.attributes.flag()},
     output=lambda x, **_: tp.TensorType(x.shape, tp.INT64),
     reference=_order,
-    kernel=lambda x, axis, descending: tl.rows(lambda tile: tl.argsort(tile, descending).to(tp.INT64), x, axis=axis),
+    kernel=_argsort_kernel,
     torch=lambda x, axis, descending: x.argsort(*axis or [0], descending),
     samples=lambda kind: [
         *tp.suites.rows(kind, False),
@@ -315,10 +319,10 @@ def _topk(x: tp.Array, axis: Axes, k: int, largest: bool) -> Any:
     return np.take_along_axis(x, first, *axis), first
 
 
-def _topk_kernel(x: tl.Tensor, axis: Axes, k: int, largest: bool) -> Any:
+def _topk_kernel(x: tl.Tensor, axis: Axes, k: int, largest: bool, index_type: tp.DType = tp.INT64) -> Any:
     order = tl.rows(lambda tile: tl.argsort(tile, largest), x, axis=axis)
     first = tl.move(order, [np.arange(k) if at in axis else None for at in range(x.ndim)])
-    return gather_along(x, first, *axis), tl.map(lambda tile: tile.to(tp.INT64), first)
+    return gather_along(x, first, *axis), tl.map(lambda tile: tile.to(index_type), first)
 
 
 def _topk_samples(kind: tp.DType) -> Iterator[tp.Sample]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from tileproof.kernel import schedules
@@ -36,8 +36,7 @@ def promoting(spec: Spec, kinds: tuple[DType, ...], to: DType) -> Spec:
 
 @cache
 def with_index_type(spec: Spec, to: DType) -> Spec:
-    """`spec` with its last output, which holds positions, in the type `to`."""
-    kernel, torch = spec.kernel, spec.torch
+    """`spec` with its last output, which holds positions, in the type `to`. Its kernel takes `index_type`."""
 
     def last_changed(function: Any, change: Any) -> Any:
         def changed(*given: Any, **how: Any) -> Any:
@@ -49,8 +48,8 @@ def with_index_type(spec: Spec, to: DType) -> Spec:
     return replace(
         spec,
         output=last_changed(spec.output, lambda x: TensorType(x.shape, to)),
-        kernel=last_changed(kernel, lambda x: _converted(x, to)),
-        torch=last_changed(torch, lambda x: x.to(torch_dtype(to))),
+        kernel=spec.kernel and partial(spec.kernel, index_type=to),
+        torch=last_changed(spec.torch, lambda x: x.to(torch_dtype(to))),
     )
 
 

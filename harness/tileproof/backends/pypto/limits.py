@@ -109,6 +109,8 @@ def _check_node(program: Program, stage: Stage, node: Node) -> None:
             last = node.args[-1]
             if Trait.FINITE_SECOND in primitive.traits and isinstance(last, Scalar) and not _finite(last.value):
                 raise Unsupported(_not_finite(node))
+            if primitive.name == "copysign":
+                _check_room_for_copysign(program, stage, node)
         case Reduce():
             _check_type(node.reduction.pypto, node.dtype, node.reduction.types)
             if node.axis == len(stage.extent) - 1:
@@ -144,6 +146,13 @@ def _check_node(program: Program, stage: Stage, node: Node) -> None:
                 raise Unsupported(
                     f"PyPTO needs a cube tile's k, n and transposed m to be multiples of {multiple} for {operand}"
                 )
+
+
+def _check_room_for_copysign(program: Program, stage: Stage, node: Node) -> None:
+    """It needs a temporary tile, and on more than two axes may pad its result instead of overwriting an operand."""
+    sizes = [size for size in map(min, node.shape, stage.view, stage.tile) if size > 1]
+    if len(sizes) > 2 and 4 * math.prod(sizes) * node.dtype.size >= program.soc.memories["UB"]:
+        raise Unsupported("on more than two axes pypto.copysign needs room for over four tiles, which UB lacks")
 
 
 def _check_type(operation: str, kind: DType, allowed: Sequence[DType]) -> None:
