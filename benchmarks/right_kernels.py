@@ -51,7 +51,7 @@ def matrix(x, layout, transposed):
     return np.asarray(x.swapaxes(-1, -2) if transposed else x, x.dtype if x.dtype.kind == "f" else np.int32)
 
 
-def matmul(a, b, bias, scale, transpose_a, transpose_b, a_layout, b_layout):
+def matmul(a, b, bias, scale, transpose_a, transpose_b, a_layout, b_layout, wide):
     total = product_in_order(matrix(a, a_layout, transpose_a), matrix(b, b_layout, transpose_b))
     total = total if bias is None else total + bias
     return total if scale is None else total.astype(np.float32) * scale

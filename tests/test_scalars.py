@@ -189,3 +189,11 @@ def test_text_never_passes_through_a_float():
     for text in ("1.5", "nan", "1e999999999", "abc"):
         with pytest.raises(tp.BadInput):
             Element.parse("int32", text)
+
+
+def test_exp_agrees_with_numpy_to_the_last_place():
+    random = np.random.default_rng(0)
+    special = [0, -0.0, np.inf, -np.inf, np.nan, 709.78, 709.79, -745.13, -745.14, 1e308, -1e308, 5e-324]
+    x = np.concatenate([special, random.uniform(-750, 712, 200_000), random.normal(0, 1, 200_000)])
+    with np.errstate(all="ignore"):
+        assert tp.compare(tp.exp(x), np.exp(x), atol=5e-324) and tp.exp(x)[0] == 1

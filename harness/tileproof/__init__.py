@@ -39,6 +39,7 @@ if TYPE_CHECKING:
         dtype,
     )
     from tileproof.scalars.element import Element
+    from tileproof.scalars.exponential import exp
     from tileproof.scalars.fixed_point import (
         FixedMul,
         bit_mask,
@@ -75,6 +76,7 @@ _HOMES = (
     "scalars.element",
     "scalars.rounding",
     "scalars.tensors",
+    "scalars.exponential",
     "kernel.tracing",
     "spec.sample",
     "spec.spec",
@@ -142,6 +144,7 @@ __all__ = [
     "dtype",
     "elementwise",
     "execute",
+    "exp",
     "import_torch",
     "indices",
     "judge",

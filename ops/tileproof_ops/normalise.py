@@ -14,8 +14,9 @@ from tileproof_ops.shared import BOUNDED, NO_SUBNORMALS, RAGGED, TILED, torch_cp
 
 
 def _softmax(x: tp.Array, axis: Axes) -> Any:
-    weights = np.exp(x - x.max(axis, keepdims=True, initial=-np.inf))
-    return weights / weights.sum(axis, keepdims=True)
+    weights = tp.exp(x - x.max(axis, keepdims=True, initial=-np.inf))
+    weights /= weights.sum(axis, keepdims=True)
+    return weights
 
 
 def _softmax_body(x: tl.Tile) -> tl.Tile:
@@ -57,7 +58,7 @@ softmax = tp.Spec(
 
 def _log_softmax(x: tp.Array, axis: Axes) -> Any:
     shifted = x - x.max(axis, keepdims=True, initial=-np.inf)
-    return shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))
+    return shifted - np.log(tp.exp(shifted).sum(axis, keepdims=True))
 
 
 def _log_softmax_body(x: tl.Tile) -> tl.Tile:
@@ -69,7 +70,7 @@ def _log_softmax_body(x: tl.Tile) -> tl.Tile:
 def _log_softmax_error(r: Rounding, x: tp.Array, axis: Axes) -> Any:
     """The logarithm turns the sum's relative error into an absolute one. x - (max + log) is right too."""
     most = x.max(axis, keepdims=True, initial=-np.inf)
-    weights = np.exp(x - most)
+    weights = tp.exp(x - most)
     of_the_sum = r.sum(weights, axis) / weights.sum(axis, keepdims=True)
     return of_the_sum + r.u * (8 + 8 * np.log(count(x, axis) + 1) + 3 * np.abs(r.g) + np.abs(most))
 
@@ -120,19 +121,28 @@ def _norm(name: str, parameters: list[str], centred: bool) -> tp.Spec:
         weight, bias = lined_up(x, given, axis)
         deviation = x - exact_mean(x, axis) if centred else x
         normal = deviation / np.sqrt(exact_mean(np.square(deviation), axis) + eps)
-        return normal * (1 if weight is None else weight) + (0 if bias is None else bias)
+        normal *= 1 if weight is None else weight
+        normal += 0 if bias is None else bias
+        return normal
 
     def error(r: Rounding, x: tp.Array, *given: Any, axis: Axes, eps: float) -> Any:
-        """x / sigma - mean / sigma is right too, and cancels."""
+        """x / sigma - mean / sigma is right too, and cancels. What is alike along a row is worked out first."""
         weight, bias = lined_up(x, given, axis)
-        deviation = x - exact_mean(x, axis) if centred else x
-        spread = exact_mean(np.square(deviation), axis) + eps
-        of_spread = variance_error(r, x, axis) if centred else mean_error(r, np.square(x), axis)
-        of_deviation = mean_error(r, x, axis) + 4 * r.u * (np.abs(x) + np.abs(x - deviation)) if centred else 0
-        normal = (of_deviation + np.abs(deviation) * (of_spread / spread + 12 * r.u)) / np.sqrt(spread)
-        size = 1 if weight is None else np.abs(weight)
-        total = (normal + r.compute.smallest_subnormal) * size + (0 if bias is None else 2 * r.u * np.abs(bias))
-        return tp.budgets.Bound(total, undefined=r.overflows(4 * np.square(x), axis))
+        mean, of_mean = (exact_mean(x, axis), mean_error(r, x, axis)) if centred else (0, 0)
+        total = np.abs(x - mean)
+        squares = np.square(total)
+        variance = exact_mean(squares, axis)
+        of_variance = (
+            variance_error(r, squares, axis, mean, of_mean, variance) if centred else mean_error(r, squares, axis)
+        )
+        sigma = np.sqrt(variance + eps)
+        total *= (of_variance / (variance + eps) + 12 * r.u) / sigma
+        total += np.abs(x) * (4 * r.u / sigma) if centred else 0
+        total += (of_mean + 4 * r.u * np.abs(mean)) / sigma + r.compute.smallest_subnormal
+        total *= 1 if weight is None else np.abs(weight)
+        total += 0 if bias is None else 2 * r.u * np.abs(bias)
+        # Only the second look reads where an overflow may be.
+        return tp.budgets.Bound(total, undefined=r.measured and r.overflows(4 * np.square(x), axis))
 
     def kernel(x: tl.Tensor, *given: tl.Tensor | None, axis: Axes, eps: float) -> Any:
         weight, bias = lined_up(x, given, axis)

@@ -81,12 +81,12 @@ def mean_error(r: Rounding, x: tp.Array, axis: Axes) -> Any:
     return r.sum(x, axis) / max(count(x, axis), 1) + 2 * r.u * np.abs(exact_mean(x, axis))
 
 
-def variance_error(r: Rounding, x: tp.Array, axis: Axes) -> Any:
-    """An error d in the mean adds d² in two passes, and up to 2·d·sigma in Welford's single pass."""
-    squares, drift = np.square(x - exact_mean(x, axis)), mean_error(r, x, axis)
-    variance = exact_mean(squares, axis)
-    drift = drift + 2 * r.u * np.sqrt(exact_mean(np.square(x), axis))
-    return r.sum(squares, axis) / max(count(x, axis), 1) + drift * (drift + 2 * np.sqrt(variance)) + 6 * r.u * variance
+def variance_error(r: Rounding, squares: tp.Array, axis: Axes, mean: Any, of_mean: Any, variance: Any) -> Any:
+    """`squares` are those of the deviations. An error d in the mean adds d² in two passes, and up to 2·d·sigma in
+    Welford's single pass."""
+    drift = of_mean + 2 * r.u * np.sqrt(variance + mean * mean)
+    of_sum = r.sum(squares, axis) / max(count(squares, axis), 1)
+    return of_sum + drift * (drift + 2 * np.sqrt(variance)) + 6 * r.u * variance
 
 
 def _without_kept_axes(r: Rounding, error: Any, overflows: Any) -> tp.budgets.Bound:
@@ -117,7 +117,10 @@ def _variance(x: tp.Array, axis: Axes, keepdims: bool, correction: int) -> Any:
 
 
 def _variance_error(r: Rounding, x: tp.Array, axis: Axes, keepdims: bool, correction: int) -> Any:
-    error = variance_error(r, x, axis) * count(x, axis) / max(count(x, axis) - correction, 1)
+    mean = exact_mean(x, axis)
+    squares = np.square(x - mean)
+    error = variance_error(r, squares, axis, mean, mean_error(r, x, axis), exact_mean(squares, axis))
+    error *= count(x, axis) / max(count(x, axis) - correction, 1)
     return _without_kept_axes(r, error, r.overflows(4 * np.square(x), axis))
 
 

@@ -181,7 +181,7 @@ cbrt = _unary(
     torch=lambda x: x.float().abs().pow(1 / 3).copysign(x).to(x.dtype),
 )
 # Through exp2, both log2(e) and x * log2(e) are rounded, and exp magnifies each error by |x|.
-exp = _unary("exp", tl.exp, np.exp, Ulps(3, lambda x: 2 * x), domain=(-10, 10))
+exp = _unary("exp", tl.exp, tp.exp, Ulps(3, lambda x: 2 * x), domain=(-10, 10))
 exp2 = _unary(
     "exp2",
     lambda x: tl.pow(2, x),

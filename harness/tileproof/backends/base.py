@@ -3,12 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeAlias
 
 import numpy as np
 
 from tileproof.backends.poison import FIRST_POISON, SECOND_POISON, long_runs, poison_bits
 from tileproof.errors import OutOfBounds
+from tileproof.jit import jit
 from tileproof.kernel.program import Program
 from tileproof.kernel.soc import Soc
 from tileproof.kernel.tiling import Tiling
@@ -26,6 +28,7 @@ class Backend(ABC):
     name: str
     soc: Soc
     device = "cpu"
+    may_change_inputs = True
 
     @property
     @abstractmethod
@@ -58,13 +61,14 @@ class Launch:
     out_of_bounds: str = ""
 
 
-def launch(kernel: Kernel, inputs: Sequence[Array]) -> Launch:
-    before = [in_parallel(checksum, long_runs(array)) for array in inputs]
+def launch(kernel: Kernel, inputs: Sequence[Array], may_change_inputs: bool = True) -> Launch:
+    watched = inputs if may_change_inputs else ()
+    before = [in_parallel(checksum, long_runs(array)) for array in watched]
     try:
         outputs = kernel(inputs, FIRST_POISON)
     except OutOfBounds as error:
         return Launch([], [], out_of_bounds=str(error))
-    changed = [at for at, array in enumerate(inputs) if in_parallel(checksum, long_runs(array)) != before[at]]
+    changed = [at for at, array in enumerate(watched) if in_parallel(checksum, long_runs(array)) != before[at]]
     unwritten = [_still_poisoned(output, FIRST_POISON) for output in outputs]
     if changed:
         unwritten = [None] * len(outputs)
@@ -85,4 +89,16 @@ def differing(one: Launch, other: Launch) -> int:
 
 def _still_poisoned(output: Array, which: int) -> Array | None:
     bits, poison = bits_of(output), poison_bits(dtype(output.dtype), which)
-    return np.asarray(bits == poison) if any(in_parallel(lambda run: poison in run, long_runs(bits))) else None
+    return (
+        np.asarray(bits == poison)
+        if any(in_parallel(partial(_holds, bits.dtype.type(poison)), long_runs(bits)))
+        else None
+    )
+
+
+@jit
+def _holds(value: np.generic, values: Array) -> bool:
+    found = False
+    for i in range(values.size):
+        found |= values[i] == value
+    return found

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from tileproof.budget.automatic import Automatic
 from tileproof.budget.base import Problem
 from tileproof.errors import BadInput, running_spec_code
 from tileproof.kernel.tracing import TensorType
@@ -19,9 +20,12 @@ from tileproof.scalars.tensors import to_numpy
 from tileproof.spec.call import Call
 
 Answer = TypeVar("Answer")
-BLOCK_ELEMENTS = 1 << 16
+# Small enough to stay in the last cache, and large enough that threads seldom wait for the GIL.
+BLOCK_ELEMENTS = 1 << 18
+# The automatic budget draws its trials for each block, so stored goldens depend on this size.
+_AUTOMATIC_BLOCK = 1 << 16
 _LARGEST_SLICE = 1 << 19
-_PARTS_AT_ONCE = 64
+_PARTS_AT_ONCE = 32
 
 
 @dataclass(frozen=True)
@@ -149,13 +153,14 @@ def _cuts(call: Call, operands: list[Any]) -> Iterator[tuple[tuple[slice, ...], 
     axes = [axis for axis in range(batch_axes) if shapes[0][axis] > 1]
     given = [operand for operand in operands if operand is not None]
     largest = max(*(operand.size for operand in given), *map(math.prod, shapes))
-    if not axes or largest <= BLOCK_ELEMENTS:
+    block = _AUTOMATIC_BLOCK if isinstance(call.spec.budget, Automatic) else BLOCK_ELEMENTS
+    if not axes or largest <= block:
         yield (), shapes
         return
     spans = [[slice(None)] for _ in range(max(operand.ndim for operand in given))]
     for axis in axes:
         length = shapes[0][axis]
-        step = max(BLOCK_ELEMENTS * length // largest, 1)
+        step = max(block * length // largest, 1)
         spans[axis] = [slice(start, min(start + step, length)) for start in range(0, length, step)]
         if (largest := largest // length) <= _LARGEST_SLICE:
             break

@@ -42,10 +42,10 @@ def execute(
 ) -> Any:
     """The kernel's output. A kernel that changes an input, or leaves an element unwritten, is a KernelError."""
     call, inputs = _bind(operator, operands, attributes)
-    kernel = open_backend(backend or backend_for([call.spec.own_kernel]), device, soc).prepare(call, Tiling(view, tile))
-    launched = launch(
-        lambda *given: call.only_valid(call.arrays(inputs), kernel(*given)), [array.copy() for array in inputs]
-    )
+    opened = open_backend(backend or backend_for([call.spec.own_kernel]), device, soc)
+    kernel, at_risk = opened.prepare(call, Tiling(view, tile)), opened.may_change_inputs
+    lent = [array.copy() for array in inputs] if at_risk else inputs
+    launched = launch(lambda *given: call.only_valid(call.arrays(inputs), kernel(*given)), lent, at_risk)
     if launched.out_of_bounds:
         raise KernelError(f"{call.spec.name}: {launched.out_of_bounds}")
     for at in launched.changed_inputs:

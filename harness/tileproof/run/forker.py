@@ -40,7 +40,12 @@ class Forker:
         self._busy = True
         self._process = subprocess.Popen(
             [sys.executable, "-c", _BOOT, str(theirs.fileno()), self.scratch, *sys.path],
-            env={**dict.fromkeys(_THREAD_VARIABLES, str(threads)), **_HUGE_PAGES, **os.environ, "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"},
+            env={
+                **dict.fromkeys(_THREAD_VARIABLES, str(threads)),
+                **_HUGE_PAGES,
+                **os.environ,
+                "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",
+            },
             stdin=subprocess.DEVNULL,
             pass_fds=[theirs.fileno()],
             start_new_session=True,  # beyond the reach of Ctrl-C, and of a kill of the run's process group

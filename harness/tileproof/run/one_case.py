@@ -85,9 +85,10 @@ def judge_kernel(
     program: Callable[[], Program | None],
     repeat: int = 1,
     dump: Path | None = None,
+    may_change_inputs: bool = True,
 ) -> Verdict:
     """Launches the kernel `repeat` times, and once more after a failure, to see whether it varies."""
-    call, first = case.call, launch(kernel, inputs)
+    call, first = case.call, launch(kernel, inputs, may_change_inputs)
     if first.changed_inputs:
         inputs = case.draw_inputs()
 
@@ -134,7 +135,9 @@ def _run(
 
     program = partial(backend.program, call, case.tiling)
     criteria = replace(criteria_of(settings), wants_picture=True)
-    verdict = judge_kernel(case, kernel, inputs, stored, criteria, program, settings.repeat, dump)
+    verdict = judge_kernel(
+        case, kernel, inputs, stored, criteria, program, settings.repeat, dump, backend.may_change_inputs
+    )
     timing = {}
     if settings.measure and verdict.passed:
         timing = in_turn(partial(backend.measure, call, case.tiling, prepared, inputs))

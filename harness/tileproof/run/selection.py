@@ -49,11 +49,11 @@ def select(
 
 
 def check_distinct(entries: Iterable[Entry]) -> list[Entry]:
-    """Each id once. One spec may be reached by two ways, but two sources may not give the same id."""
+    """Each id once. A spec may be reached by two ways, and two tables may hold one row; two specs may not clash."""
     by_id: dict[str, Entry] = {}
     for entry in entries:
         ours, theirs = entry.origin, by_id.setdefault(entry.id, entry).origin
-        if ours != theirs and not (ours.operator and theirs.operator and ours.spec() is theirs.spec()):
+        if ours != theirs and ours.operator and theirs.operator and ours.spec() is not theirs.spec():
             raise BadInput(f"{theirs.arguments} and {ours.arguments} both give the case {entry.id}")
     return list(by_id.values())
 

@@ -13,7 +13,7 @@ from tileproof.parallel import LONG_RUN, in_parallel
 from tileproof.scalars.dtypes import FP32, FP64, INT64, Array, DType
 from tileproof.scalars.rounding import convert
 
-_BLOCK = 1 << 16
+_BLOCK = 1 << 18
 
 
 class Stream:

@@ -18,7 +18,6 @@ SecondLook: TypeAlias = Callable[[Suspects], tuple[Array, Array] | None]
 _SECOND_LOOK_VALUES = 1 << 22
 _SAMPLE_SIZE = 2048
 _TRUNCATION_WITNESSES = 24
-_TRUNCATION_EVERY = 4  # blocks
 _NOTHING = Totals()
 
 
@@ -57,10 +56,10 @@ class Comparison:
     def _widened(self, values: Array) -> Array:
         return convert(values, FP64) if self.rule.dtype.is_float else widen(values)
 
-    def first_look(self, start: int, expected: Array, slack: Array | None, marks: Array | None = None) -> Measured:
+    def first_look(self, start: int, expected: Array, slack: Array | None) -> Measured:
         """It changes nothing, so threads may take several at once."""
         actual = self.actual.reshape(-1)[start : start + expected.size]
-        measured = measure(actual, expected, slack, self.rule, marks)
+        measured = measure(actual, expected, slack, self.rule)
         if measured.wrong is None and self._truncation(start, expected, slack) is not None:
             return measured._replace(wrong=np.zeros(0, bool))
         return measured
@@ -80,8 +79,9 @@ class Comparison:
         if wrong is None:
             return
         if self.wrong is None:
-            self.wrong = np.zeros(self.actual.size, bool) if wrong.base is None else wrong.base
-        if wrong.base is not self.wrong:
+            is_part_of_one = isinstance(wrong.base, np.ndarray) and wrong.base.size == self.actual.size
+            self.wrong = wrong.base if is_part_of_one else np.zeros(self.actual.size, bool)
+        if self.wrong is not None and wrong.base is not self.wrong:
             self.wrong[start : start + wrong.size] = wrong
         some = _some_of(wrong, totals.wrong, max(_SAMPLE_SIZE * wrong.size // self.actual.size, 8))
         self._sampled.append((start + some, self._widened(expected[some]), self._room(expected, slack, some)))
@@ -90,9 +90,7 @@ class Comparison:
             if totals.unbounded or totals.figures[SUMS + 2] > floor:
                 self._keep_worst(start, actual, expected, slack, np.flatnonzero(wrong))
         elif worst.max() > floor + 1:
-            chunks = sorted(
-                at for at in (-worst).argsort(kind="stable")[:WORST_KEPT].tolist() if worst[at] > floor + 1
-            )
+            chunks = sorted(at for at in (-worst).argsort(kind="stable")[:WORST_KEPT].tolist() if worst[at] > floor + 1)
             places = [at * CHUNK + wrong[at * CHUNK : (at + 1) * CHUNK].nonzero()[0] for at in chunks]
             self._keep_worst(start, actual, expected, slack, np.concatenate(places))
 
@@ -104,7 +102,8 @@ class Comparison:
         )
 
     def _truncation(self, start: int, expected: Array, slack: Array | None) -> Array | None:
-        if not self.watch_truncation or slack is None or start // BLOCK_ELEMENTS % _TRUNCATION_EVERY:
+        watched = self.watch_truncation and -start % BLOCK_ELEMENTS < expected.size
+        if not watched or slack is None or expected.size < _TRUNCATION_WITNESSES:
             return None
         with np.errstate(all="ignore"):
             return _truncated(self.actual.reshape(-1)[start : start + expected.size], expected, self.rule.dtype)
@@ -144,7 +143,12 @@ class Comparison:
         else:
             unsigned = f"u{a.itemsize}"
             ulps = (np.maximum(a, g).view(unsigned) - np.minimum(a, g).view(unsigned)).astype(np.float64)
-        order = (-ulps).argsort(kind="stable")[:WORST_KEPT]
+        order = (
+            (ulps >= np.partition(ulps, -WORST_KEPT)[-WORST_KEPT]).nonzero()[0]
+            if ulps.size > 64
+            else np.arange(ulps.size)
+        )
+        order = order[(-ulps[order]).argsort(kind="stable")[:WORST_KEPT]]
         kept = places[order]
         self.worst += map(
             Miss, (start + kept).tolist(), g[order], self._room(expected, slack, kept).tolist(), ulps[order].tolist()

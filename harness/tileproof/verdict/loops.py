@@ -13,7 +13,7 @@ from tileproof.jit import jit, jit_sums
 from tileproof.scalars.dtypes import BF16, FP16, FP32, FP64, Array
 from tileproof.scalars.rounding import _decode_fp16, scalar_round, scalar_ulp
 
-CHUNK = 1024
+CHUNK = 4096
 CODES = {FP16.numpy: 0, BF16.numpy: 1, FP32.numpy: 2, FP64.numpy: 3}
 SUMS, MAXIMA, WORST_KEPT = 7, 5, 5
 # Of a type: its epsilon, smallest normal and largest value. Then rtol and atol.
@@ -66,7 +66,9 @@ def measure_floats(
             plain = _sum_in_fp64(a, g, room, rule, grace, part)
             all_finite = part[0] + part[SUMS + 4] < math.inf
             if not (plain and all_finite):
-                count = _mark_outside_rounded(a, g, room, rule, marks) if rounds else _mark_outside(a, g, room, rule, marks)
+                count = (
+                    _mark_outside_rounded(a, g, room, rule, marks) if rounds else _mark_outside(a, g, room, rule, marks)
+                )
             if signed_zero:
                 count = _mark_other_zeros(a, g, room, count, marks)
             if count:

@@ -1,9 +1,9 @@
 """The verdict on a kernel's outputs."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cache, lru_cache
-from typing import Any
+from dataclasses import dataclass, field
+from functools import cache, cached_property, lru_cache, partial, reduce
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -25,12 +25,14 @@ from tileproof.verdict.comparison import Comparison
 from tileproof.verdict.diagnosis import describe_causes, describe_misses, describe_unwritten
 from tileproof.verdict.leniency import Leniency
 from tileproof.verdict.loops import CODES
-from tileproof.verdict.measure import Measured, Rule
+from tileproof.verdict.measure import Measured, Rule, Totals, measure
 from tileproof.verdict.picture import picture
 from tileproof.verdict.region import Region
 from tileproof.verdict.standards import Outputs, apply_standard, standard_names
 
+Account: TypeAlias = tuple[str, tuple[str, ...]]
 OUR_STANDARD = "tileproof"
+_CHEAP_TO_COPY = 1 << 16
 _NONE = np.zeros(0)
 
 
@@ -57,15 +59,27 @@ class Criteria:
 
 @dataclass(frozen=True, repr=False)
 class Verdict:
-    """True where it passed. `diagnosis` is then empty; else its first line sums the failure up."""
+    """True where it passed. `account` is the diagnosis and its causes, or a function that writes them."""
 
     passed: bool
     metrics: dict[str, float]
-    diagnosis: str = ""
-    causes: tuple[str, ...] = ()
+    account: Account | Callable[[], Account] = field(default=("", ()), compare=False)
     standards: dict[str, bool | None] = field(default_factory=dict)
     accepted: str = ""
     picture: dict[str, Any] = field(default_factory=dict)
+
+    @cached_property
+    def _account(self) -> Account:
+        return self.account() if callable(self.account) else self.account
+
+    @property
+    def diagnosis(self) -> str:
+        """Empty where it passed; else its first line sums the failure up."""
+        return self._account[0]
+
+    @property
+    def causes(self) -> tuple[str, ...]:
+        return self._account[1]
 
     def __bool__(self) -> bool:
         return self.passed
@@ -95,9 +109,9 @@ def judge_launch(
     """`inputs` are those from before the launch. `program` gives the tiles, and is called only on a failure."""
     criteria = criteria or Criteria()
     if launch.out_of_bounds:
-        return Verdict(False, {}, f"{launch.out_of_bounds}\n{describe_causes(['out of bounds'])}", ("out of bounds",))
+        return Verdict(False, {}, _account([launch.out_of_bounds], ["out of bounds"]))
     if mismatch := _type_mismatch(launch.outputs, call.outputs):
-        return Verdict(False, {}, mismatch)
+        return Verdict(False, {}, (mismatch, ()))
     accepted = Acceptance.parse([*call.spec.accept, *criteria.accept])
     names = [name for name in (criteria.standard, *criteria.also) if name != OUR_STANDARD]
     golden = joined(golden, call.outputs) if names else golden
@@ -128,26 +142,36 @@ def judge_launch(
             causes += found
             if criteria.wants_picture and not drawn:
                 drawn = picture(evidence, unwritten)
-    return replace(_verdict(comparisons, faults, causes, standards, str(accepted)), picture=drawn)
+    metrics = _metrics([each.totals for each in comparisons], sum(each.actual.size for each in comparisons))
+    return Verdict(not faults, metrics, _account(faults, causes), standards, str(accepted), drawn)
 
 
 def judge_plainly(actual: Array, expected: Array, rtol: float, atol: float) -> Verdict:
     """Accepts |actual - expected| <= atol + rtol * |expected|."""
     kind = dtype(expected.dtype)
     if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
-        return Verdict(False, {}, _type_mismatch([actual], [TensorType(expected.shape, kind)]) or "")
-    comparison, flat = Comparison(actual, _plain_rule(kind, float(rtol), float(atol))), expected.reshape(-1)
+        return Verdict(False, {}, (_type_mismatch([actual], [TensorType(expected.shape, kind)]) or "", ()))
+    rule, a, g = _plain_rule(kind, float(rtol), float(atol)), actual.reshape(-1), expected.reshape(-1)
     # The fused loops need no memory of their own, so they take longer runs than numpy does.
-    step = LONG_RUN if kind.numpy in CODES else BLOCK_ELEMENTS
-    starts, marks = range(0, flat.size, step), np.zeros(flat.size, bool)
-    looks = in_parallel(lambda at: comparison.first_look(at, flat[at : at + step], None, marks[at : at + step]), starts)
-    text, causes = "", list[str]()
+    step, marks = LONG_RUN if kind.numpy in CODES else BLOCK_ELEMENTS, np.zeros(g.size, bool)
+    runs = [slice(at, at + step) for at in range(0, g.size, step)]
+    looks = in_parallel(lambda run: measure(a[run], g[run], None, rule, marks[run]), runs)
+    metrics = _metrics([each.totals for each in looks], g.size)
+    if not metrics["wrong_elements"]:
+        return Verdict(True, metrics)
+    if g.size > _CHEAP_TO_COPY:
+        return Verdict(False, metrics, _plain_account(actual, g, rule, runs, looks))
+    # Here the words cost several times the comparison, and copies next to nothing, so they wait until they are read.
+    return Verdict(False, metrics, partial(_plain_account, actual.copy(), g.copy(), rule, runs, looks))
+
+
+def _plain_account(actual: Array, expected: Array, rule: Rule, runs: list[slice], looks: list[Measured]) -> Account:
+    comparison = Comparison(actual, rule)
     with np.errstate(all="ignore"):
-        for start, measured in zip(starts, looks, strict=True):
-            comparison.add(start, flat[start : start + step], None, measured)
-        if comparison.wrong is not None:
-            text, causes = _diagnose(Evidence(comparison), None)
-    return _verdict([comparison], [text] * bool(text), causes, {}, "")
+        for run, measured in zip(runs, looks, strict=True):
+            comparison.add(run.start, expected[run], None, measured)
+        text, causes = _diagnose(Evidence(comparison), None)
+    return _account([text], causes)
 
 
 @lru_cache(16)
@@ -230,17 +254,11 @@ def _type_mismatch(outputs: Sequence[Array], wanted: Sequence[TensorType]) -> st
     return None
 
 
-def _verdict(
-    comparisons: Sequence[Comparison],
-    faults: Sequence[str],
-    causes: Sequence[str],
-    standards: dict[str, bool | None],
-    accepted: str,
-) -> Verdict:
-    totals, elements = comparisons[0].totals, comparisons[0].actual.size
-    for comparison in comparisons[1:]:
-        totals, elements = totals.plus(comparison.totals), elements + comparison.actual.size
-    metrics = {"elements": elements, "wrong_elements": totals.wrong, **totals.metrics()}
-    causes = tuple(dict.fromkeys(causes))
-    diagnosis = "\n".join([*faults, describe_causes(causes)]) if faults else ""
-    return Verdict(not faults, metrics, diagnosis, causes, standards, accepted)
+def _metrics(parts: Sequence[Totals], elements: int) -> dict[str, float]:
+    totals = reduce(Totals.plus, parts) if parts else Totals()
+    return {"elements": elements, "wrong_elements": totals.wrong, **totals.metrics()}
+
+
+def _account(faults: Sequence[str], causes: Sequence[str]) -> Account:
+    distinct = tuple(dict.fromkeys(causes))
+    return "\n".join([*faults, describe_causes(distinct)]) if faults else "", distinct

@@ -13,6 +13,7 @@ from tileproof.spec.call import Call
 
 class Simulator(Backend):
     name = "sim"
+    may_change_inputs = False  # a program stores only to its outputs and its scratch tensors
 
     def __init__(self, soc: Soc | None = None) -> None:
         self.soc = soc or DEFAULT_SOC

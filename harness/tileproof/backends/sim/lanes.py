@@ -15,7 +15,7 @@ from tileproof.kernel.program import Matmul, Stage
 from tileproof.scalars.dtypes import Array
 
 # Small enough for a few live values to stay in cache; a product wants larger panels.
-_BATCH_LANES = 1 << 16
+_BATCH_LANES = 1 << 18
 _PRODUCT_BATCH_LANES = 1 << 20
 
 

@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from tileproof.backends.poison import PAD_POISON, poisoned
+from tileproof.backends.poison import PAD_POISON, poison_bits, poisoned
 from tileproof.backends.sim.lanes import Lanes, batches
 from tileproof.errors import KernelError, OutOfBounds
+from tileproof.jit import jit
 from tileproof.kernel.program import (
     Apply,
     Buffer,
@@ -28,10 +29,10 @@ from tileproof.kernel.program import (
     Window,
 )
 from tileproof.parallel import in_parallel
-from tileproof.scalars.dtypes import Array, Shape, dtype, format_shape
+from tileproof.scalars.dtypes import Array, Shape, bits_of, dtype, format_shape
 from tileproof.scalars.rounding import convert, widen
 
-_BATCHES_AT_ONCE = 8
+_BATCHES_AT_ONCE = 4
 
 
 def simulate(
@@ -115,7 +116,9 @@ class Batch:
 
     def pad(self, block: Array, shape: Shape) -> Array:
         for axis, run in self.ragged_axes(shape):
-            wider = poisoned(_resized(block.shape, axis, run.count), dtype(block.dtype), PAD_POISON)
+            wider = np.empty(_resized(block.shape, axis, run.count), block.dtype)
+            past_the_data = slice(run.valid.stop if isinstance(run.valid, slice) else 0, None)
+            bits_of(wider)[_along(axis, past_the_data)] = poison_bits(dtype(block.dtype), PAD_POISON)
             wider[_along(axis, run.valid)] = block
             block = wider
         return block
@@ -135,7 +138,7 @@ class Batch:
         for axis, (span, lookup) in enumerate(zip(spans, node.indices, strict=True)):
             if lookup is not None:
                 positions = self.region(lookup, [range(1), span])[0]
-                block = block[_along(axis, _checked(positions, node.window, axis))]
+                block = _taken(block, _checked(positions, node.window, axis), axis)
         return block
 
     def operands(self, node: Matmul) -> tuple[Array, Array]:
@@ -216,6 +219,28 @@ def _along(axis: int, index: slice | Array) -> tuple[Any, ...]:
 
 def _resized(shape: Shape, axis: int, size: int) -> Shape:
     return (*shape[:axis], size, *shape[axis + 1 :])
+
+
+def _taken(block: Array, positions: Array, axis: int) -> Array:
+    """A long run of rising positions, as in the middle of a padded row, is copied as one."""
+    start, stop = _longest_run(positions.astype(np.int64))
+    if 2 * (stop - start) <= len(positions):
+        return block.take(positions, axis)
+    run = block[_along(axis, slice(positions[start], positions[stop - 1] + 1))]
+    if stop - start == len(positions):
+        return run
+    return np.concatenate([block[_along(axis, positions[:start])], run, block[_along(axis, positions[stop:])]], axis)
+
+
+@jit
+def _longest_run(positions: Array) -> tuple[int, int]:
+    start = best_start = best_stop = 0
+    for at in range(positions.size):
+        if at and positions[at] != positions[at - 1] + 1:
+            start = at
+        if at + 1 - start > best_stop - best_start:
+            best_start, best_stop = start, at + 1
+    return best_start, best_stop
 
 
 def _checked(positions: Array, window: Window, axis: int) -> Array:

@@ -1,0 +1,43 @@
+"""e^x for references. Without AVX-512, numpy takes one fp64 element at a time, and is most of a golden's cost."""
+
+import math
+
+import numpy as np
+
+from tileproof.jit import jit
+from tileproof.scalars.dtypes import Array
+
+_TAYLOR = tuple(1 / math.factorial(n) for n in range(2, 14))
+# ln 2 in two parts. The first ends in zeros, so that its product with any exponent is exact.
+_LN2_HIGH, _LN2_LOW = float.fromhex("0x1.62e42feep-1"), float.fromhex("0x1.a39ef35793c76p-33")
+# Adding it leaves a number's nearest whole number in the low bits.
+_SHIFTER = 1.5 * 2.0**52
+
+
+def exp(x: Array) -> Array:
+    """Within one ULP of fp64, and the same bits on every machine."""
+    x = np.asarray(x)
+    out = np.empty(x.shape, x.dtype)
+    _fill_exp(x.ravel(), out.reshape(-1))
+    return out
+
+
+@jit
+def _fill_exp(values: Array, out: Array) -> None:
+    c = _TAYLOR
+    for i in range(values.size):
+        x = np.float64(values[i])
+        x = -746.0 if x < -746.0 else 710.0 if x > 710.0 else x
+        shifted = np.float64(x * (1 / _LN2_HIGH) + _SHIFTER)
+        whole = shifted - _SHIFTER
+        r = (x - whole * _LN2_HIGH) - whole * _LN2_LOW
+        r2 = r * r
+        low = (c[0] + c[1] * r) + r2 * (c[2] + c[3] * r)
+        middle = (c[4] + c[5] * r) + r2 * (c[6] + c[7] * r)
+        high = (c[8] + c[9] * r) + r2 * (c[10] + c[11] * r)
+        near_one = 1 + (r + r2 * (low + r2 * r2 * (middle + r2 * r2 * high)))
+        # Two factors, since 2^whole alone may overflow or be subnormal.
+        biased = np.uint64(shifted.view(np.int64) + 2046 & 0xFFF)
+        half = biased >> np.uint64(1)
+        first, second = np.uint64(half << np.uint64(52)), np.uint64(biased - half << np.uint64(52))
+        out[i] = near_one * first.view(np.float64) * second.view(np.float64)
