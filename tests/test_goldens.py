@@ -241,3 +241,11 @@ def test_an_upstream_manifest(outside_data, tmp_path):
     with (tmp_path / "data").open("wb") as file:
         file.truncate(max(entry.byteOffset + entry.byteLength for entry in manifest.tensors.values()))
     assert map_tensors(manifest, tmp_path / "data")["operand_1"].shape == (32, 3, 3, 3)
+
+
+@pytest.mark.parametrize("count", [0, 1, 2, 37])
+def test_four_bit_goldens_are_packed_and_read_back(tmp_path, count):
+    case, store = case_of("quantize", tp.FP32, (count,), (), tp.TensorType((), tp.dtype("int4"))), Store(tmp_path)
+    store.save(case, {})
+    assert read_manifest(store.manifest_path(case)).tensors["expected0"].byteLength == (count + 1) // 2
+    assert store.load(case)[0].values.tolist() == tp.reference("quantize", *case.draw_inputs()).tolist()

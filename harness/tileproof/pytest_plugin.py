@@ -35,13 +35,12 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> CaseFile | None:
-    named = parent.session.isinitpath(file_path)
     if is_imported(file_path):
-        wanted = named
+        wanted = parent.session.isinitpath(file_path)
     elif file_path.suffix == ".py" and b"tileproof" in file_path.read_bytes():
         from tileproof.spec.discovery import is_spec_file
 
-        wanted = is_spec_file(file_path, named)
+        wanted = is_spec_file(file_path, named=parent.session.isinitpath(file_path))
     else:
         wanted = False
     return CaseFile.from_parent(parent, path=file_path) if wanted else None

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from tileproof.run.entries import Entry
     from tileproof.run.runner import Runner
 
-_CASES_AHEAD = 8  # for each worker
+_CASES_AHEAD = 64  # for each worker: enough to keep the others busy during one long case
 
 
 class CaseRun:
@@ -129,7 +129,8 @@ class CaseRun:
         entry, done = next(upcoming), self.recalled.done
         if self.header and entry.id in done:
             return done[entry.id]
-        for each in (entry, *itertools.islice(upcoming, _CASES_AHEAD * self.runner.lanes)):
+        most = _CASES_AHEAD * self.runner.lanes
+        for each in (entry, *itertools.islice(upcoming, 2 * most if len(self.ahead) <= most else 0)):
             if each.id not in self.ahead and each.id not in done:
                 self.ahead[each.id] = self.runner.submit(each)
         with _ending_the_session():

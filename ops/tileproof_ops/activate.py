@@ -162,7 +162,7 @@ def _sigmoid_body(x: tl.Tile) -> tl.Tile:
 
 
 def _sigmoid(x: tp.Array) -> Any:
-    return 1 / (1 + np.exp(-x))
+    return 1 / (1 + tp.exp(-x))
 
 
 def _sigmoid_budget(factor: Any) -> tp.budgets.Budget:

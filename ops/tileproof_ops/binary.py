@@ -52,7 +52,7 @@ power = _exact(
 exp_diff = _exact(
     "exp_diff",
     lambda a, b: tl.exp(a - b),
-    lambda a, b: np.exp(a - b),
+    lambda a, b: tp.exp(a - b),
     lambda a, b: (a.float() - b.float()).exp().to(a.dtype),
     dtypes=tp.FLOATS,
     budget=tp.budgets.Ulps(3, lambda a, b: 3 * np.clip(a - b, -200, 200)),

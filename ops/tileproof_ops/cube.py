@@ -174,7 +174,7 @@ def _scale(q: Any, scale: float) -> float:
 def _weights(q: tp.Array, k: tp.Array, causal: bool, scale: float) -> Any:
     scores = q @ k.swapaxes(-1, -2) * _scale(q, scale)
     scores = np.where(np.tri(q.shape[-2], k.shape[-2], dtype=np.bool_), scores, -np.inf) if causal else scores
-    weights = np.exp(scores - scores.max(-1, keepdims=True))
+    weights = tp.exp(scores - scores.max(-1, keepdims=True))
     return weights / weights.sum(-1, keepdims=True)
 
 
@@ -185,7 +185,7 @@ def _attention_error(r: tp.budgets.Rounding, q: tp.Array, k: tp.Array, v: tp.Arr
     underflow = r.output.smallest_subnormal * np.abs(v).sum(-2, keepdims=True)
     weights = _weights(q, k, causal, scale)
     # A weight that underflows makes NaN of an infinite value, and unnormalised weights can overflow large ones.
-    vanishes = (weights < r.output.smallest_normal) @ np.isinf(v)
+    vanishes = np.isinf(v).any() and (weights < r.output.smallest_normal) @ np.isinf(v)
     return tp.budgets.Bound(relative * (weights @ np.abs(v)) + underflow, vanishes | r.overflows(v, (v.ndim - 2,)))
 
 

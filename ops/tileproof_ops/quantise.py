@@ -80,10 +80,11 @@ def _near_a_tie(
     """One step, where rounding the quotient can carry it across a tie. Dividing by a power of two is exact."""
     scale, zero = _repeated(x, scale, axis), _repeated(x, zero_point, axis) * float(zero_first)
     steps = x / scale
-    inexact = (np.abs(np.frexp(scale)[0]) != 0.5) * 4 * np.abs(steps) + (
-        tp.convert(steps + zero, tp.FP32) != steps + zero
-    ) * np.abs(steps + zero)
-    return (np.abs(steps % 1 - 0.5) < r.u * inexact) & (np.abs(steps) < 2**17)
+    size, shifted = np.abs(steps), steps + zero
+    inexact = (np.abs(np.frexp(scale)[0]) != 0.5) * 4 * size + (tp.convert(shifted, tp.FP32) != shifted) * np.abs(
+        shifted
+    )
+    return (np.abs(steps - np.floor(steps) - 0.5) < r.u * inexact) & (size < 2**17)
 
 
 def _quantize_kernel(x: tl.Tensor, scale: tl.Tensor, zero_point: tl.Tensor, axis: int | None, zero_first: bool) -> Any:

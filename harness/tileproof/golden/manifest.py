@@ -60,13 +60,15 @@ def map_tensors(manifest: Manifest, path: Path) -> dict[str, Array]:
         try:
             kind = dtype(entry.dataType)
             count = min(math.prod(entry.shape), _MOST_ELEMENTS)
-            needed, end = -(-count * kind.bits // 8), entry.byteOffset + entry.byteLength
+            # The first stored goldens gave each 4-bit value a byte.
+            packed = kind.bits == 4 and not (manifest.tileproof and entry.byteLength == count)
+            needed, end = -(-count // 2) if packed else count * kind.size, entry.byteOffset + entry.byteLength
             if needed != entry.byteLength:
                 raise BadInput(f"byteLength is {entry.byteLength}, and {count} {kind} elements take {needed}")
             if end > size:
                 raise BadInput(f"ends at byte {end}, and the file has {size}")
             raw = data[entry.byteOffset : end]
-            if kind.bits == 4:  # two to a byte, the first in the low half
+            if packed:  # two to a byte, the first in the low half
                 raw = np.stack([raw & 15, raw >> 4], -1).reshape(-1)[:count]
             tensors[name] = raw.view(kind.numpy).reshape(entry.shape)
         except ValueError as error:
@@ -78,12 +80,15 @@ def write_tensors(file: BinaryIO, tensors: Mapping[str, Array]) -> Manifest:
     """Writes a data file and returns its manifest. Wider types go first, which keeps each one aligned."""
     offset, entries = file.write(HEADER), {}
     for name, array in sorted(tensors.items(), key=lambda item: -item[1].itemsize):
+        raw = array.reshape(-1).view(np.uint8)
+        if dtype(array.dtype).bits == 4:
+            raw = raw[::2] & 15 | np.append(raw[1::2], np.zeros(raw.size % 2, np.uint8)) << 4
         entries[name] = Entry(
             dataType=array.dtype.name,
             shape=list(array.shape),
             byteOffset=offset,
-            byteLength=array.nbytes,
+            byteLength=raw.size,
             layout="row-major",
         )
-        offset += file.write(array.reshape(-1).view(np.uint8).data)
+        offset += file.write(np.ascontiguousarray(raw).data)
     return Manifest(format="wg-weights-manifest", version=1, endianness="little", tensors=entries)

@@ -6,7 +6,7 @@ The manifest is renamed into place last, so a reader sees the old golden or the 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import cache
 from importlib import metadata
@@ -22,6 +22,7 @@ from tileproof.files import replacing
 from tileproof.golden.compute import Block, compute_golden, joined
 from tileproof.golden.fingerprint import fingerprint
 from tileproof.golden.manifest import map_tensors, read_manifest, write_tensors
+from tileproof.golden.migrations import REWRITTEN
 from tileproof.scalars.dtypes import Array
 from tileproof.scalars.stream import Stream
 from tileproof.scalars.tensors import checksum
@@ -171,9 +172,13 @@ def _provenance(stored: dict[str, Any] | None, path: Path) -> Provenance:
 
 
 def _check_fresh(case: Case, provenance: Provenance, inputs: Sequence[Array] | None) -> None:
-    if provenance.code != _golden_code(case.call.spec):
+    if _golden_code(case.call.spec) not in (provenance.code, REWRITTEN.get(provenance.code)):
         raise Unusable("stale", "the code of its reference or budget changed")
-    if (provenance.case, provenance.seed, provenance.call) != (case.description, case.seed, _signature(case)):
+    if (provenance.case, provenance.seed, provenance.call) != (
+        case.description,
+        case.seed,
+        _signature(case, provenance.call),
+    ):
         raise Unusable("stale", "its case changed")
     if inputs is None and provenance.input_code == _input_code(case.call.spec, case.data):
         return
@@ -181,8 +186,12 @@ def _check_fresh(case: Case, provenance: Provenance, inputs: Sequence[Array] | N
         raise Unusable("stale", "its inputs changed")
 
 
-def _signature(case: Case) -> str:
-    return f"{case.call} in {case.call.compute}"
+def _signature(case: Case, stored: str | None = None) -> str:
+    """An attribute that the operator gained after `stored` was written does not count while it has its default."""
+    call = case.call
+    gained = [name for name in call.attributes if stored and f" {name}=" not in stored and case.has_default(name)]
+    known = replace(call, attributes={name: value for name, value in call.attributes.items() if name not in gained})
+    return f"{known} in {call.compute}"
 
 
 def _checksums(tensors: Mapping[str, Array]) -> dict[str, str]:

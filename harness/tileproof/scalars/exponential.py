@@ -26,7 +26,7 @@ def exp(x: Array) -> Array:
 def _fill_exp(values: Array, out: Array) -> None:
     c = _TAYLOR
     for i in range(values.size):
-        x = np.float64(values[i])
+        x = float(np.float64(values[i]))
         x = -746.0 if x < -746.0 else 710.0 if x > 710.0 else x
         shifted = np.float64(x * (1 / _LN2_HIGH) + _SHIFTER)
         whole = shifted - _SHIFTER

@@ -10,8 +10,8 @@ import xxhash
 
 from tileproof.jit import jit
 from tileproof.parallel import LONG_RUN, in_parallel
-from tileproof.scalars.dtypes import FP32, FP64, INT64, Array, DType
-from tileproof.scalars.rounding import convert
+from tileproof.scalars.dtypes import BF16, FP16, FP32, FP64, INT64, Array, DType, bits_of
+from tileproof.scalars.rounding import _encode_16_bits, convert
 
 _BLOCK = 1 << 18
 
@@ -28,9 +28,13 @@ class Stream:
 
     def uniform(self, low: float, high: float, count: int, dtype: DType = FP64) -> Array:
         def draw(first: int, out: Array) -> None:
-            values = out if dtype in (FP32, FP64) else np.empty(out.size)
-            _fill_uniform(self._key, first, float(low), float(high), values)
-            if values is not out:
+            ends = (self._key, first, float(low), float(high))
+            if dtype in (FP32, FP64):
+                _fill_uniform(*ends, out)
+            elif dtype in (FP16, BF16):
+                _fill_16_bits(*ends, dtype.mantissa_bits, dtype.min_exponent, bits_of(out))
+            else:
+                _fill_uniform(*ends, values := np.empty(out.size))
                 out[...] = convert(values, dtype)
 
         return self._filled(count, dtype, draw)
@@ -86,3 +90,15 @@ def _fill_uniform(key: np.uint64, first: int, low: float, high: float, out: Arra
         one_to_two = np.uint64(_mix(key, first + i) >> np.uint64(12) | np.uint64(0x3FF << 52))
         share = one_to_two.view(np.float64) - 1
         out[i] = low * (1 - share) + high * share
+
+
+@jit
+def _fill_16_bits(
+    key: np.uint64, first: int, low: float, high: float, mantissa_bits: int, min_exponent: int, out: Array
+) -> None:
+    """In runs that stay in the first cache."""
+    values = np.empty(2048)
+    for at in range(0, out.size, values.size):
+        part = out[at : at + values.size]
+        _fill_uniform(key, first + at, low, high, values[: part.size])
+        _encode_16_bits(values[: part.size], mantissa_bits, min_exponent, part)

@@ -14,7 +14,7 @@ from tileproof.kernel.grid import tiles_along
 from tileproof.kernel.program import Matmul, Stage
 from tileproof.scalars.dtypes import Array
 
-# Small enough for a few live values to stay in cache; a product wants larger panels.
+# Of four bytes each. Small enough for a few live values to stay in cache; a product wants larger panels.
 _BATCH_LANES = 1 << 18
 _PRODUCT_BATCH_LANES = 1 << 20
 
@@ -37,6 +37,7 @@ class Lanes:
 def batches(stage: Stage) -> Iterator[tuple[Lanes, ...]]:
     axes = [tiles_along(stage, axis) for axis in range(len(stage.extent))]
     lanes = _PRODUCT_BATCH_LANES if any(isinstance(node, Matmul) for node in stage.nodes) else _BATCH_LANES
+    lanes *= 4 // min(max(node.dtype.size for node in stage.nodes), 4)
     room = lanes // math.prod(tile for tile, _, _ in axes)
     room //= math.prod(max(len(axes[axis][1]), 1) for axis in stage.whole_axes)
     runs: list[list[Lanes]] = []

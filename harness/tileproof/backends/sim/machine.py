@@ -226,10 +226,11 @@ def _taken(block: Array, positions: Array, axis: int) -> Array:
     start, stop = _longest_run(positions.astype(np.int64))
     if 2 * (stop - start) <= len(positions):
         return block.take(positions, axis)
-    run = block[_along(axis, slice(positions[start], positions[stop - 1] + 1))]
+    run: Array = block[_along(axis, slice(positions[start], positions[stop - 1] + 1))]
     if stop - start == len(positions):
         return run
-    return np.concatenate([block[_along(axis, positions[:start])], run, block[_along(axis, positions[stop:])]], axis)
+    before, after = (block[_along(axis, part)] for part in (positions[:start], positions[stop:]))
+    return np.asarray(np.concatenate([before, run, after], axis))
 
 
 @jit
