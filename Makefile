@@ -2,12 +2,14 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: run test lint conformance
+.PHONY: run test lint conformance bench
 
 run: .venv/.installed
 	$(BIN)/tileproof run
 
+# The tests start the command many times, and write no bytecode themselves.
 test: lint
+	$(BIN)/python -m compileall -q harness ops
 	$(BIN)/pytest -n 2 --dist worksteal
 
 lint: .venv/.installed-dev
@@ -20,6 +22,9 @@ conformance: .venv/.installed-dev
 	$(BIN)/pytest tests/test_webnn.py -q -s
 	$(BIN)/pytest tests -m conformance -n 2 --dist worksteal -q -rP
 	$(BIN)/python benchmarks/verdicts.py
+
+bench: .venv/.installed-dev
+	$(BIN)/python benchmarks/speed.py
 
 .venv/.installed: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

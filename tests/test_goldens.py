@@ -13,10 +13,12 @@ from support import DOUBLE_SPEC, case_of
 from tileproof.golden.compute import Block
 from tileproof.golden.fingerprint import fingerprint
 from tileproof.golden.manifest import HEADER, map_tensors, read_manifest, write_tensors
+from tileproof.golden.migrations import ReleasedStream
 from tileproof.golden.store import Store, Unusable
 from tileproof.run import goldens
 from tileproof.run.selection import select
 from tileproof.run.settings import Drawing
+from tileproof.scalars.stream import Stream
 from tileproof.spec.loading import specs_in_file
 
 SPEC = textwrap.dedent("""
@@ -249,3 +251,14 @@ def test_four_bit_goldens_are_packed_and_read_back(tmp_path, count):
     store.save(case, {})
     assert read_manifest(store.manifest_path(case)).tensors["expected0"].byteLength == (count + 1) // 2
     assert store.load(case)[0].values.tolist() == tp.reference("quantize", *case.draw_inputs()).tolist()
+
+
+@pytest.mark.parametrize("kind", [*tp.NUMBERS, tp.FP64, tp.BOOL, tp.dtype("e4m3")], ids=str)
+def test_the_stream_gives_the_values_that_were_released(kind):
+    def drawn(stream):
+        if kind.is_float:
+            return [stream.uniform(-3, 5, count, kind).tobytes() for count in (7, 1_300_001, 0, 9)]
+        ranges = [(kind.min, kind.max, 1_300_001), (0, 1, 9), (kind.max // 3, kind.max, 999)]
+        return [stream.integers(*each, kind).tobytes() for each in ranges]
+
+    assert drawn(Stream("name")) == drawn(ReleasedStream("name"))

@@ -24,7 +24,9 @@ import numpy as np
 import xxhash
 
 from tileproof.errors import BadInput
+from tileproof.golden.migrations import ReleasedStream
 from tileproof.scalars.dtypes import DType
+from tileproof.scalars.stream import Stream
 from tileproof.scalars.tensors import checksum, is_tensor, to_numpy
 
 _LIBRARIES = {"numpy", "torch", "scipy", "ml_dtypes", "numba", "mpmath", "xxhash", *sys.stdlib_module_names}
@@ -77,7 +79,7 @@ class _Describer:
             if isinstance(inner, FunctionType) and not _from_library(inner.__module__):
                 return self.describe(inner)
         if inspect.isclass(value) and not _from_library(value.__module__):
-            return self.describe_class(value)
+            return self.describe_class(ReleasedStream if value is Stream else value)
         if hasattr(value, "__name__"):
             return str(value.__name__)
         return self.describe([type(value), _state(value)])

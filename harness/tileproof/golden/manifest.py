@@ -80,7 +80,7 @@ def write_tensors(file: BinaryIO, tensors: Mapping[str, Array]) -> Manifest:
     """Writes a data file and returns its manifest. Wider types go first, which keeps each one aligned."""
     offset, entries = file.write(HEADER), {}
     for name, array in sorted(tensors.items(), key=lambda item: -item[1].itemsize):
-        raw = array.reshape(-1).view(np.uint8)
+        raw: Array = array.reshape(-1).view(np.uint8)
         if dtype(array.dtype).bits == 4:
             raw = raw[::2] & 15 | np.append(raw[1::2], np.zeros(raw.size % 2, np.uint8)) << 4
         entries[name] = Entry(

@@ -1,9 +1,14 @@
-"""Keeping stored goldens usable where a release rewrote a reference or a budget and left its values alone.
+"""Keeping stored goldens usable where a release rewrote code and left its values alone."""
 
-Each row is a digest of released code, and that of the code which stands for it today. Add one only after
-`tileproof golden check` finds no drift in a store of that release. A later change to the code ends the row's effect.
-"""
+import numpy as np
+import xxhash
 
+from tileproof.scalars.dtypes import FP64, INT64, Array, DType
+from tileproof.scalars.rounding import convert
+from tileproof.scalars.stream import _fill_bits, _fill_uniform
+
+# A digest of a released reference and budget, and that of the code which stands for them today. Add a row only after
+# `tileproof golden check` finds no drift in a store of that release. A later change to the code ends its effect.
 REWRITTEN = {
     "baf2d0c567cfcb900fa8c59692d3ae09": "82410be53609f583ec81b82d8a14c4ee",  # attention
     "0854606832245156affe4bc32abeccf6": "4baaba50a38ad9782ab0da202a4bc5be",  # exp
@@ -17,3 +22,44 @@ REWRITTEN = {
     "69065eb0ff56a1c2b91515ebd3654da0": "13751e3e52036ed25a599af595933e4c",  # swiglu
     "84f8975a530725a3e66159905484f774": "4b041bc999646365bfd41ca27f208680",  # variance
 }
+_BLOCK = 1 << 15
+
+
+class ReleasedStream:
+    """Stands for `Stream` in every digest, since the automatic budget of each user's spec refers to it.
+
+    `Stream` may get faster, but its values may never change; a test holds the two equal. Never edit this one.
+    """
+
+    def __init__(self, name: str) -> None:
+        self._key = np.uint64(xxhash.xxh64_intdigest(name.encode()))
+        self._drawn = 0
+
+    def bits(self, count: int) -> Array:
+        out = np.empty(count, np.uint64)
+        _fill_bits(self._key, self._advance(count), out)
+        return out
+
+    def uniform(self, low: float, high: float, count: int, dtype: DType = FP64) -> Array:
+        out = np.empty(count, dtype.numpy)
+        block = np.empty(min(count, _BLOCK))
+        for start in range(0, count, _BLOCK):
+            part = block[: count - start]
+            _fill_uniform(self._key, self._advance(part.size), float(low), float(high), part)
+            out[start : start + _BLOCK] = convert(part, dtype)
+        return out
+
+    def integers(self, low: int, high: int, count: int, dtype: DType = INT64) -> Array:
+        """From `low` to `high`, both included."""
+        bits = self.bits(count)
+        if high - low + 1 < 2**64:
+            bits %= np.uint64(high - low + 1)
+        bits += np.uint64(low % 2**64)
+        return convert(bits.view(np.int64), dtype)
+
+    def permutation(self, count: int) -> Array:
+        return np.argsort(self.bits(count), kind="stable")
+
+    def _advance(self, count: int) -> int:
+        self._drawn += count
+        return self._drawn - count
