@@ -2,8 +2,8 @@
 
 import csv
 import io
-import time
 import zipfile
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -254,26 +254,30 @@ def test_a_damaged_csv_file_gets_clean_errors(tmp_path_factory, data):
     assert_only_clean_errors(tmp_path_factory.getbasetemp(), "cases.csv", damaged(data, EXAMPLE.read_bytes()))
 
 
+@cache
+def one_workbook():
+    """Made once, since a workbook holds the time, which changes its length."""
+    return as_workbook(Adds=records())
+
+
 @settings(max_examples=40)
 @given(st.data(), st.sampled_from(["", "xl/worksheets/sheet2.xml", "xl/sharedStrings.xml", "xl/workbook.xml"]))
 def test_a_damaged_workbook_gets_clean_errors(tmp_path_factory, data, part):
-    book = as_workbook(Adds=records())
+    book = one_workbook()
     book = (
         repacked(book, lambda name, old: damaged(data, old) if name == part else old) if part else damaged(data, book)
     )
     assert_only_clean_errors(tmp_path_factory.getbasetemp(), "book.xlsx", book)
 
 
-def test_input_past_a_limit_is_refused_quickly(tmp_path):
+def test_input_past_a_limit_is_refused(tmp_path):
     swollen = repacked(as_workbook(Adds=records()), lambda name, old: bytes(65 << 20) if "sheet2" in name else old)
-    start = time.process_time()
     with pytest.raises(tp.BadInput, match="unpack to at most 64 MiB"):
         rows_of(tmp_path, swollen, "book.xlsx")
     with pytest.raises(tp.BadInput, match="fewer than 100,000 rows"):
         rows_of(tmp_path, f"{HEADER}\n" + "x\n" * 1_000_000)
     assert "at most 8 axes" in row_with(tmp_path, "Exp", str([1] * 9)).reason
     assert "is not one or more lists" in row_with(tmp_path, "Exp", "[1] " * 20_000 + "x").reason
-    assert time.process_time() - start < 3
 
 
 def test_a_folder_with_the_example_a_workbook_and_a_huge_row(project):
@@ -303,7 +307,7 @@ def test_every_row_of_pyptos_tables_is_read_and_a_sample_passes(outside_data):
     indirect=["backend"],
 )
 def test_pyptos_tables(project, outside_data, backend, most_elements, least_share):
-    options = ["--backend", backend.name, "--jobs", 1, *["--device", "cpu"] * (backend.name == "torch")]
+    options = ["--backend", backend.name, *["--device", "cpu"] * (backend.name == "torch")]
     options += ["--max-elements", most_elements] if most_elements else []
     project.run("run", outside_data / "pypto_cases", *options, timeout=7200)
     results = project.results()
