@@ -78,3 +78,27 @@ def test_torch_npu_without_cann(project):
     assert "12 written" in project.run("golden", "regen", "mine.py", double="no_cann")
     printed = project.run("run", "--backend", "pypto", double="no_cann", code=2)
     assert len(printed.splitlines()) == 1 and "libhccl.so" in printed and "CANN" in printed
+
+
+def test_cases_that_differ_only_in_their_data_share_one_compilation(project):
+    words = (
+        "--backend",
+        "pypto",
+        "--device",
+        "0",
+        "--dtype",
+        "fp32",
+        "-k",
+        "37x100 and not axis and not masked and not rare",
+    )
+    on_card(project, "softmax", *words, CARD_LOG="compiled")
+    assert list(project.results().status) == ["passed"] * 3
+    assert (project.root / "compiled").read_text() == "softmax_kernel\n"
+
+
+def test_a_users_jit_kernel_runs_on_the_card(project):
+    source = project.run("kernel", "exp", *ONE)
+    project.write("mine.py", source + "\n\ndef adapted(x, out):\n    assert pypto\n    exp_kernel(x, out)\n")
+    words = ("exp", "--kernel", "mine.py:adapted", "--backend", "pypto", *ONE)
+    on_card(project, *words)
+    assert "never written" in on_card(project, *words, fault="idle", code=1)

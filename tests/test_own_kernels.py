@@ -1,6 +1,7 @@
 """A user's kernel and a user's operator."""
 
 import os
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -66,6 +67,57 @@ def test_a_store_out_of_bounds(shift, place):
 
     with pytest.raises(AssertionError, match=f"wrote 1 elements {place}"):
         tp.assert_kernel("exp", spills, **SMALL)
+
+
+@pytest.mark.parametrize("kind", ["fp32", "int32"])
+def test_a_missing_tail_mask_that_copies_poison(kind):
+    def unmasked(x, out):
+        wide = [each.as_strided((64,), (1,)) for each in (x, out)]
+        torch.clamp(wide[0], min=0, out=wide[1])
+
+    with pytest.raises(AssertionError, match="4 elements past the end"):
+        tp.assert_kernel("relu", tp.adapter(strided=False)(unmasked), dtype=kind, shape=(5, 12))
+
+
+def test_a_later_launch_that_spills():
+    launches = []
+
+    def spills(x, out):
+        launches.append(out.copy_(x.exp()))
+        out.as_strided((len(launches) - 1,), (1,), out.storage_offset() + out.numel()).zero_()
+
+    with pytest.raises(AssertionError, match="out of bounds"):
+        tp.assert_kernel("exp", tp.adapter(strided=False)(spills), repeat=2, **SMALL)
+
+
+FACTOR = 1
+
+
+def scaled_exp(x):
+    return x.exp() * FACTOR
+
+
+def test_the_kernel_that_is_tested_is_the_one_that_the_test_holds(monkeypatch):
+    assert tp.assert_kernel("exp", scaled_exp, timeout=60, **SMALL)  # only a worker takes a timeout
+    monkeypatch.setitem(globals(), "FACTOR", 2)
+    with pytest.raises(AssertionError, match="constant factor"):
+        tp.assert_kernel("exp", scaled_exp, **SMALL)
+
+
+@dataclass(frozen=True)
+class Configuration:
+    axis: int = -1
+
+
+def test_tuning_parameters_and_configurations():
+    def add(x, y, block: int = 1024):
+        return x + y
+
+    def softmax(x, how: "Configuration" = Configuration()):
+        return x.softmax(how.axis)
+
+    assert tp.assert_kernel("add", add, dtype="fp32")
+    assert any("axis=0" in result.case_id for result in tp.assert_kernel("softmax", softmax, dtype="fp32"))
 
 
 def test_pad_lanes_in_a_sum_are_diagnosed():

@@ -184,6 +184,7 @@ def test_a_full_disk_loses_nothing_and_then_only_failures_rerun(project):
     assert "nothing to resume" in project.run("run", "--resume", code=2)
     project.run("run", "--last-failed", code=1)
     assert verdicts(project.results()) == [pair for pair in fates(60, hangs=False) if pair[1] != "passed"]
+    assert "51 passed" in project.run("report", "--gate", code=1)
 
 
 def on_cards(project, *words, fault="", cards="0,1,2", **options):
@@ -233,6 +234,7 @@ def test_shards_merge_and_a_missing_one_is_noticed(project):
     for shard in (1, 2):
         project.run("run", "exp", "--shard", f"{shard}/2", "--report", f"parts/{shard}", "--also", "torch")
     assert "shard 2/2 is missing" in project.run("report", "merge", "parts/1", code=1)
+    assert "only shard 1/2" in project.run("report", "--gate", "--report", "parts/1", code=2)
     project.run("report", "merge", "parts")
     merged = project.results()
     parts = pd.concat([tp.load_results(project.root / "parts" / shard) for shard in "12"], ignore_index=True)

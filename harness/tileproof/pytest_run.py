@@ -191,6 +191,9 @@ class CaseRun:
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if self.run is None or self.journal is None:
+            is_narrowed = self.given["shard"] or self.given["last_failed"]
+            if is_narrowed and session.exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED:
+                session.exitstatus = pytest.ExitCode.OK
             return
         from tileproof.report.publish import PAGE, conclude
 

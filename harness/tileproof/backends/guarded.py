@@ -6,25 +6,32 @@ from typing import Any
 
 import numpy as np
 
-from tileproof.backends.poison import PAD_POISON, poison_bits, poisoned
+from tileproof.backends.poison import PAD_POISON, poison_bits
 from tileproof.errors import OutOfBounds
 from tileproof.scalars.dtypes import Array, bits_of, dtype
 from tileproof.scalars.tensors import to_numpy
 
 # Wide enough to hold a whole tile, and a multiple of every alignment that a card asks for.
 _GUARD_BYTES = 1 << 16
+# Around a tensor that the kernel writes. Poison would not do: read past an input, it comes out of most arithmetic
+# unchanged, and would be stored over its like.
+_FINITE_BYTES = 0x4747474747474747
 
 
 class Guarded:
     """`tensor` holds `array` on a device. "offset" starts it off its alignment; "strided" spaces its elements."""
 
-    def __init__(self, name: str, array: Array, upload: Callable[[Array], Any], layout: str = "") -> None:
-        self.name, self._kind, self._shape = name, dtype(array.dtype), array.shape
+    def __init__(
+        self, name: str, array: Array, upload: Callable[[Array], Any], written: bool, layout: str = ""
+    ) -> None:
+        self.name, self._shape = name, array.shape
         self._step = 2 if layout == "strided" else 1
         guard = _GUARD_BYTES // array.itemsize
         self._start = guard + (layout == "offset")
         self._stop = self._start + array.size * self._step
-        host = poisoned((self._stop + guard,), self._kind, PAD_POISON)
+        kind = dtype(array.dtype)
+        self._band = _FINITE_BYTES >> 64 - kind.bits if written else poison_bits(kind, PAD_POISON)
+        host = np.full(self._stop + guard, self._band, f"u{kind.size}").view(array.dtype)
         host[self._start : self._stop : self._step] = array.reshape(-1)
         self._memory = upload(host)
         strides = [self._step * math.prod(array.shape[axis + 1 :]) for axis in range(array.ndim)]
@@ -33,14 +40,14 @@ class Guarded:
     def read(self) -> Array:
         """What the tensor holds now. Raises OutOfBounds if anything around it was written."""
         host = to_numpy(self._memory)
-        bits, poison = bits_of(host), poison_bits(self._kind, PAD_POISON)
+        bits = bits_of(host)
         places = {
             "before the start": bits[: self._start][::-1],
             "past the end": bits[self._stop :],
             "between the elements": bits[self._start + 1 : self._stop : 2] if self._step > 1 else bits[:0],
         }
         for where, band in places.items():
-            if (written := np.flatnonzero(band != poison)).size:
+            if (written := np.flatnonzero(band != self._band)).size:
                 raise OutOfBounds(
                     f"out of bounds: the kernel wrote {written.size:,} elements {where} of {self.name}, "
                     f"as far as {written[-1] + 1:,} from its edge"

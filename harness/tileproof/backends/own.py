@@ -31,7 +31,9 @@ def workspace(shape: int | Shape, dtype: Any = "uint8") -> Any:
         raise BadInput("tp.workspace works only in a kernel that tileproof is launching")
     device, made = launching
     sizes = tuple(np.atleast_1d(shape).tolist())
-    made.append(Guarded("its workspace", poisoned(sizes, dtypes.dtype(dtype), FIRST_POISON), device.upload))
+    made.append(
+        Guarded("its workspace", poisoned(sizes, dtypes.dtype(dtype), FIRST_POISON), device.upload, written=True)
+    )
     return made[-1].tensor
 
 
@@ -71,10 +73,11 @@ def _launch(
     plan, in_place = own.plan(call, tiling), call.spec.in_place
     device.check_values(inputs)
     given = {
-        name: Guarded(name, x, device.upload, call.layout) for name, x in zip(call.input_names, inputs, strict=True)
+        name: Guarded(name, x, device.upload, name in in_place.values(), call.layout)
+        for name, x in zip(call.input_names, inputs, strict=True)
     }
     made = {
-        at: Guarded(f"output {at}", poisoned(out.shape, out.dtype, poison), device.upload)
+        at: Guarded(f"output {at}", poisoned(out.shape, out.dtype, poison), device.upload, written=True)
         for at, out in enumerate(call.outputs)
         if plan.takes_outputs and at not in in_place
     }
@@ -114,8 +117,8 @@ def _explained(own: OwnKernel, call: Call, error: Exception) -> Exception:
     """A kernel may decline a case by raising NotImplementedError, or by checking that a tensor is contiguous."""
     if isinstance(error, MemoryError):
         return error
-    lines = " ".join(frame.line or "" for frame in traceback.extract_tb(error.__traceback__)[-1:])
-    declines = isinstance(error, NotImplementedError) or (call.layout and "contiguous" in f"{error} {lines}".lower())
+    asserted = traceback.extract_tb(error.__traceback__)[-1].line if isinstance(error, AssertionError) else ""
+    declines = isinstance(error, NotImplementedError) or (call.layout and "contiguous" in f"{error} {asserted}".lower())
     return (Unsupported if declines else KernelError)(
         f"{own.name} raised {first_line(error)}{place_in_user_code(error)}"
     )

@@ -28,7 +28,7 @@ def report(arguments: Namespace) -> int:
             journal.add(results if run.unfinished else [])
             summary, folder = conclude(run, results, settings.report, settings.baseline), journal.folder
     else:
-        stored = find_run(settings.report, named) if named else _newest(settings.report)
+        stored = find_run(settings.report, named) if named else _newest(settings.report, arguments.gate)
         summary, folder = summarise(stored.run, stored.table(), settings.report, settings.baseline), stored.folder
     folder, run = arguments.out or folder, summary.run
     publish(summary, folder, arguments.xlsx)
@@ -45,12 +45,15 @@ def report(arguments: Namespace) -> int:
     )
 
 
-def _newest(root: Path) -> Stored:
+def _newest(root: Path, whole: bool) -> Stored:
     """A damaged newest run is an error, since the one before it would pass for it."""
-    runs = stored_runs(root, _RECENT_RUNS, unreadable=[])
+    runs = [each for each in stored_runs(root, _RECENT_RUNS, []) if not (whole and each.run.option("last_failed"))]
     for folder in sorted(filter(is_run, root.glob("*")))[-1:]:
         open_run(folder)
     if not runs:
         raise BadInput(f"there is no run in {root}")
     # A merged run is dated by its first shard, and stands for them all.
-    return max(runs, key=lambda each: (each.run.id[:15], not each.run.option("shard"), each.run.started))
+    newest = max(runs, key=lambda each: (each.run.id[:15], not each.run.option("shard"), each.run.started))
+    if whole and (shard := newest.run.option("shard")):
+        raise BadInput(f"the last run, {newest.run.id}, is only shard {shard}; merge the shards first, or name the run")
+    return newest

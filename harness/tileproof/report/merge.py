@@ -36,14 +36,17 @@ def merged(folders: Sequence[Path]) -> tuple[Run, list[Result]]:
         planned=newest.option("cases_in_all_shards"),
         digest="",  # which keeps --resume off it
         notes=tuple(dict.fromkeys(note for each in shards.values() for note in each.run.notes)),
-        unfinished="; ".join(faults),
+        # A shard that has no case may leave no run.
+        unfinished=""
+        if len(results) == newest.option("cases_in_all_shards")
+        else "; ".join(faults) or "cases are missing",
     )
     return run, results
 
 
 def _shards_in(folder: Path) -> list[Stored]:
     runs = [open_run(each) for each in (folder, *sorted(folder.rglob("*/"))) if is_run(each.absolute())]
-    shards = [each for each in runs if each.run.option("shard")]
+    shards = [each for each in runs if each.run.option("shard") and not each.run.option("last_failed")]
     if not shards:
         raise BadInput(f"{folder}: holds no run that was made with --shard")
     return shards

@@ -112,16 +112,17 @@ def entries_or_none(origin: Origin) -> dict[str, Entry]:
 
 
 @cache
-def entries_of(origin: Origin) -> dict[str, Entry]:
+def entries_of(origin: Origin, spec: Spec | None = None) -> dict[str, Entry]:
+    """`spec` stands in for the origin's own."""
     kinds = [dtype(name) for names in origin.drawing.dtype for name in names.split(",")]
     entries: dict[str, Entry] = {}
-    for entry in (_from_spec if origin.operator else _from_file)(origin, kinds):
+    for entry in _from_spec(origin, kinds, spec) if origin.operator else _from_file(origin, kinds):
         entries.setdefault(entry.id, entry)
     return entries
 
 
-def _from_spec(origin: Origin, kinds: list[DType]) -> Iterator[Entry]:
-    spec = with_kernel(origin.spec(), origin.drawing.kernel) if origin.drawing.kernel else origin.spec()
+def _from_spec(origin: Origin, kinds: list[DType], spec: Spec | None) -> Iterator[Entry]:
+    spec = spec or (with_kernel(origin.spec(), origin.drawing.kernel) if origin.drawing.kernel else origin.spec())
     suite, remark = draw_suite(spec, kinds, origin.drawing)
     for drawn in suite:
         case = _retiled(drawn.case, origin.drawing)

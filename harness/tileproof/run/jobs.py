@@ -21,7 +21,9 @@ from tileproof.run.shrinking import Smaller
 from tileproof.scalars.dtypes import FP32
 from tileproof.scalars.stream import Stream
 from tileproof.spec.case import make_case
-from tileproof.spec.loading import catalogue
+from tileproof.spec.declared import python_function
+from tileproof.spec.loading import catalogue, load_kernel
+from tileproof.spec.own_kernel import own_kernel
 from tileproof.verdict.measure import Rule, measure
 from tileproof.verdict.verdict import OUR_STANDARD
 
@@ -79,6 +81,16 @@ def run(
         case = smaller.of(entry.case)
         entry = replace(entry, id=case.id, case=case)
     return run_case(entry, open_backend(settings.backend, settings.device, settings.soc), settings, dump, in_turn)
+
+
+def kernel_state(kernel: Any) -> str | None:
+    """A digest of a user's kernel and all that it refers to, if one can be taken."""
+    from tileproof.golden.fingerprint import fingerprint
+
+    with suppress(Exception):
+        own = load_kernel(kernel) if isinstance(kernel, str) else own_kernel(kernel)
+        return fingerprint(python_function(own.function))
+    return None
 
 
 def write_bug_report(origin: Origin, case_id: str, settings: Settings, smaller: Smaller, failure: str) -> str:

@@ -5,24 +5,28 @@ import sys
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from tileproof.backends.choose import backend_for, open_backend
 from tileproof.errors import BadInput
-from tileproof.run.entries import Entry, Origin
+from tileproof.run.entries import Origin, entries_of
+from tileproof.run.jobs import kernel_state, open_platform
+from tileproof.run.known_failures import excused, read_known_failures
 from tileproof.run.one_case import run_case
 from tileproof.run.result import WENT_WRONG, Result, exit_code
 from tileproof.run.runner import Runner
 from tileproof.run.selection import select
-from tileproof.run.settings import OPTIONS, Settings, load_settings
-from tileproof.run.suites import draw_suite
-from tileproof.scalars.dtypes import dtype, format_shape
+from tileproof.run.settings import OPTIONS, load_settings
+from tileproof.scalars.dtypes import format_shape
 from tileproof.spec.declared import python_function
 from tileproof.spec.loading import with_kernel
 from tileproof.spec.own_kernel import own_kernel
 from tileproof.spec.spec import Spec
 
+Ran: TypeAlias = tuple[str, list[Result]]
 _FAILURES_SHOWN = 3
+_OF_WHOLE_RUNS = {"shard", "resume", "last_failed", "baseline", "report", "kernel"}
+_OF_WORKERS = {"timeout", "time_limit", "jobs"}
 
 
 def assert_kernel(operator: str | Spec, kernel: Any, **options: Any) -> list[Result]:
@@ -34,15 +38,11 @@ def assert_kernel(operator: str | Spec, kernel: Any, **options: Any) -> list[Res
         options["shape"] = format_shape(shape)
     if isinstance(options.get("attr"), dict):
         options["attr"] = [f"{name}={value}" for name, value in options["attr"].items()]
+    for name in options.keys() & _OF_WHOLE_RUNS:
+        raise BadInput(f"assert_kernel records no run, so it does not take {name}")
     reference = kernel if isinstance(kernel, str) else _where_to_load(kernel)
-    if reference and isinstance(operator, str):
-        settings = load_settings({"jobs": 1, **options, "kernel": reference})
-        with Runner(settings) as runner:
-            entries = select([operator], settings.drawing)
-            backend = runner.open(entries).backend
-            results = list(runner.run_all(entries))
-    else:
-        backend, results = _run_here(with_kernel(operator, kernel), load_settings(options))
+    ran = _run_isolated(operator, kernel, reference, options) if reference and isinstance(operator, str) else None
+    backend, results = ran or _run_here(with_kernel(operator, kernel), options)
     if exit_code(results):
         raise AssertionError(f"on {backend}, {_account(results)}")
     return results
@@ -58,17 +58,27 @@ def _where_to_load(kernel: Any) -> str | None:
     return next((f"{file}:{name}" for name, value in vars(module).items() if value is kernel), None)
 
 
-def _run_here(spec: Spec, settings: Settings) -> tuple[str, list[Result]]:
+def _run_isolated(operator: str, kernel: Any, reference: str, options: dict[str, Any]) -> Ran | None:
+    """None if a worker would get another kernel than the caller holds, as after a monkeypatch."""
+    settings = load_settings({"jobs": 1, **options, "kernel": reference})
+    with Runner(settings) as runner:
+        if not isinstance(kernel, str) and runner.call("kernel_state", reference) != (
+            kernel_state(kernel) or "unknown"
+        ):
+            return None
+        entries = select([operator], settings.drawing)
+        return runner.open(entries).backend, list(runner.run_all(entries))
+
+
+def _run_here(spec: Spec, options: dict[str, Any]) -> Ran:
+    for name in options.keys() & _OF_WORKERS:
+        raise BadInput(f"{name} needs a worker, which can't load this kernel; name it as FILE.py:NAME")
+    settings = load_settings(options)
     settings = replace(settings, backend=settings.backend or backend_for({spec.own_kernel}))
-    backend, origin = (
-        open_backend(settings.backend, settings.device, settings.soc),
-        Origin(spec.name, None, settings.drawing),
-    )
-    kinds = [dtype(name) for names in settings.drawing.dtype for name in names.split(",")]
-    cases = {drawn.case.id: drawn.case for drawn in draw_suite(spec, kinds, settings.drawing)[0]}
-    return backend.name, [
-        run_case(Entry(name, spec.name, origin, case), backend, settings) for name, case in cases.items()
-    ]
+    backend, platform = open_backend(settings.backend, settings.device, settings.soc), open_platform(settings)
+    entries = entries_of(Origin(spec.name, None, settings.drawing), spec).values()
+    known = read_known_failures(settings.known_failures)
+    return backend.name, [excused(run_case(entry, backend, settings), known, platform) for entry in entries]
 
 
 def _account(results: Iterable[Result]) -> str:

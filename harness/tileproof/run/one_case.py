@@ -98,6 +98,9 @@ def judge_kernel(
     verdict, shown = judged(first), first
     for _ in range(max(repeat - 1, not verdict.passed)):
         again = launch(kernel, [array.copy() for array in inputs])
+        if verdict.passed and (again.out_of_bounds or again.changed_inputs):
+            verdict, shown = judged(again), again
+            break
         if varied := differing(first, again):
             # A kernel may vary where any of several results is right, and then each launch must be right.
             shown = first if not verdict.passed else again

@@ -1,5 +1,6 @@
 """From targets and options to cases."""
 
+import inspect
 import zlib
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
@@ -13,6 +14,7 @@ from tileproof.run.entries import Entry, Origin, entries_of
 from tileproof.run.parsing import parse_keyword
 from tileproof.run.settings import Drawing, shard_of
 from tileproof.run.suites import DoesNotApply
+from tileproof.spec.declared import python_function
 from tileproof.spec.discovery import is_spec_file
 from tileproof.spec.loading import catalogue, find_spec, specs_in_file
 
@@ -73,13 +75,15 @@ def narrowed(entries: Sequence[Entry], shard: str | None, only: Collection[str] 
 
 def digest(entries: Iterable[Entry]) -> str:
     """Of the cases' ids and the user's files that they come from: equal where two runs may be taken as one."""
-    ids, files = [], set()
+    ids, paths, kernels = [], set(), set()
     for entry in entries:
         ids.append(entry.id)
-        files.add((entry.origin.file, entry.origin.drawing.kernel))
-    paths = {Path(each) for file, kernel in files for each in (file, kernel and kernel.rpartition(":")[0]) if each}
-    contents = [xxhash.xxh3_64_hexdigest(path.read_bytes()) for path in paths if path.is_file()]
-    return xxhash.xxh3_64_hexdigest("\n".join(sorted(ids) + sorted(contents)).encode())
+        paths.add(entry.origin.file)
+        kernels.add(entry.case.call.spec.own_kernel if entry.case else None)
+    functions = [python_function(own.function) for own in kernels if own]
+    paths |= {Path(each.__code__.co_filename) for each in functions if inspect.isfunction(each)}
+    contents = [xxhash.xxh3_64_hexdigest(path.read_bytes()) for path in paths if path and path.is_file()]
+    return xxhash.xxh3_64_hexdigest("\n".join(sorted(ids) + sorted(set(contents))).encode())
 
 
 def origins_in(targets: Sequence[str], drawing: Drawing, project: Sequence[str]) -> list[Origin]:

@@ -23,6 +23,7 @@ from tileproof.run import jobs
 def serve(connection: Connection) -> NoReturn:
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)  # shows where a case hangs
+    os.register_at_fork(after_in_child=connection.close)  # else a kernel's child would hide this process's death
     worker = _Serving(connection)
     threading.Thread(target=worker.receive, daemon=True).start()
     while True:

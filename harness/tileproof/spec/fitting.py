@@ -71,10 +71,11 @@ def _suited(case: Case, own: OwnKernel, chosen: Collection[str], as_tensors: Col
     for name in call.attributes:
         if not (own.takes(name) or name in chosen or case.has_default(name)):
             raise Unsupported(f"{own.name} does not take {name}; give its value with --attr")
-    takes_scalars = any(map(own.is_scalar, own.parameters or ()))
+    numbers = [each for each in own.parameters or () if own.is_scalar(each) and not own.takes_by_name(each, call)]
     for declared, operand in zip(call.declared, call.operands, strict=True):
-        if isinstance(operand, Element) and declared.name in as_tensors and not takes_scalars:
-            raise Unsupported(f"{own.name} has no parameter that is annotated as a number")
+        takes_a_number = any(each.default is each.empty or each.name == declared.name for each in numbers)
+        if isinstance(operand, Element) and declared.name in as_tensors and not takes_a_number:
+            raise Unsupported(f"{own.name} takes {declared.name} as a tensor")
         if operand is None and declared.name in as_tensors and _requires(own, call, len(as_tensors)):
             raise Unsupported(f"{own.name} needs {declared.name}")
     is_elementwise = (

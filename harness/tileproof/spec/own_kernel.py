@@ -5,10 +5,11 @@ from __future__ import annotations
 import dataclasses
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from inspect import Parameter
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from tileproof.errors import BadInput, Unsupported
 from tileproof.kernel.tiling import Tiling
@@ -51,9 +52,12 @@ class OwnKernel:
     def parameters(self) -> list[Parameter] | None:
         """None where they are unknown, as a compiled extension's are."""
         try:
-            listed = list(inspect.signature(python_function(self.function)).parameters.values())
+            signature = inspect.signature(python_function(self.function))
         except (TypeError, ValueError):
             return None
+        with suppress(Exception):  # an annotation may name what only a type checker imports
+            signature = inspect.signature(python_function(self.function), eval_str=True)
+        listed = list(signature.parameters.values())
         if any(each.kind is Parameter.VAR_POSITIONAL for each in listed):
             return None
         return [each for each in listed if each.kind is not Parameter.VAR_KEYWORD]
@@ -97,13 +101,13 @@ class OwnKernel:
                 values[parameter.name] = named[parameter.name]
             elif parameter.name in scalars:
                 values[parameter.name] = scalars.pop(parameter.name)
-            elif (fields := _configuration_fields(parameter)) and parameter.default is Parameter.empty:
-                values[parameter.name] = parameter.annotation(
-                    **{f.name: named[f.name] for f in fields if f.name in named}
-                )
+            elif fields := _configuration_fields(parameter):
+                usual = parameter.default if dataclasses.is_dataclass(parameter.default) else parameter.annotation()
+                changes = {each.name: named[each.name] for each in fields if each.name in named}
+                values[parameter.name] = dataclasses.replace(cast(Any, usual), **changes)
         free = [each for each in self.parameters if each.name not in (*values, "tile", "view")]
         for parameter in filter(self.is_scalar, free):
-            if scalars:
+            if scalars and parameter.default is Parameter.empty:  # one with a default is for tuning, as a block's size
                 values[parameter.name] = scalars.pop(next(iter(scalars)))
         slots = [each for each in free if not self.is_scalar(each) and each.kind is not Parameter.KEYWORD_ONLY]
         tensors = iter(map(_Tensor, range(len(call.inputs) + len(call.outputs))))

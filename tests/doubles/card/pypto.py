@@ -2,6 +2,7 @@
 
 import builtins
 import os
+from pathlib import Path
 from types import SimpleNamespace
 
 import torch
@@ -19,6 +20,9 @@ index_select = torch.index_select
 
 
 def _jit(function):
+    with Path(os.environ.get("CARD_LOG", os.devnull)).open("a") as log:
+        print(function.__name__, file=log)
+
     def launch(*tensors):
         for tensor, declared in zip(tensors, function.__annotations__.values(), strict=True):
             assert isinstance(tensor, NpuTensor) and tensor.is_contiguous()

@@ -72,7 +72,7 @@ class PyptoCard(Backend):
             device.check_values(inputs)
             arrays = [*inputs, *(poisoned(out.shape, out.dtype, poison) for out in call.outputs)]
             names = [*call.input_names, *(f"output {at}" for at in range(len(call.outputs)))]
-            tensors = [Guarded(name, array, device.upload) for name, array in zip(names, arrays, strict=True)]
+            tensors = [Guarded(names[at], x, device.upload, written=at >= len(inputs)) for at, x in enumerate(arrays)]
             try:
                 with device.running():
                     self._launcher(generated)(*(each.tensor for each in tensors))
