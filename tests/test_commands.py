@@ -144,3 +144,7 @@ def test_the_real_torch_npu_without_cann(project):
     printed = project.run("run", "--backend", "pypto", code=2, **site)
     print(printed)
     assert len(printed.splitlines()) == 1 and "CANN" in printed
+
+
+def test_a_large_golden_whose_reference_loads_torch(project):
+    project.run("run", "erf", "--shape", "1024x1024", "--dtype", "fp32", "--jobs", "1", OMP_NUM_THREADS="4")

@@ -17,10 +17,8 @@ from tileproof.spec.spec import Spec
 
 
 def judge(arguments: Namespace) -> int:
-    settings, (target, *files) = (
-        load_settings({k: v for k, v in vars(arguments).items() if k not in ("targets", "shape", "dtype")}),
-        arguments.targets,
-    )
+    settings = load_settings({name: getattr(arguments, name) for name in ("attr", "standard", "also", "accept")})
+    target, *files = arguments.targets
     spec = _spec(target, settings.project_targets)
     operands = _operands(spec, files, arguments.shape, arguments.dtype and dtype(arguments.dtype))
     attributes = dict(map(parse_attribute, settings.drawing.attr))

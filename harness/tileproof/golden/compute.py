@@ -64,8 +64,9 @@ class Golden:
 
     def map(self, function: Callable[[Block], Answer]) -> Iterator[Answer]:
         """The answer for each block, in order. Only a few parts are in memory at once."""
-        for at in range(0, len(self.parts), _PARTS_AT_ONCE):
-            for answers in in_parallel(lambda part: list(map(function, part())), self.parts[at : at + _PARTS_AT_ONCE]):
+        # The first runs alone, since a reference may load or set up something at its first call.
+        for start, stop in itertools.pairwise([0, *range(1, len(self.parts), _PARTS_AT_ONCE), len(self.parts)]):
+            for answers in in_parallel(lambda part: list(map(function, part())), self.parts[start:stop]):
                 yield from answers
 
     def __iter__(self) -> Iterator[Block]:
