@@ -46,7 +46,7 @@ def batches(stage: Stage) -> Iterator[tuple[Lanes, ...]]:
             runs.insert(0, [_run(tile, starts, sizes)])
             continue
         step = max(min(len(starts), room), 1)
-        room //= step
+        room = -(-room // step)
         cuts = range(0, len(starts), step)
         runs.insert(0, [_run(tile, starts[at : at + step], sizes[at : at + step]) for at in cuts])
     return itertools.product(*runs)
