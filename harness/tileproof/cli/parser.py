@@ -12,9 +12,7 @@ from tileproof.errors import TileproofError
 from tileproof.run.settings import DRAWING_OPTIONS, OPTIONS, REPLAYED_OPTIONS, add_options
 
 _TARGETS = "an operator, spec file, case table, ONNX model or folder (default: the project's, else all operators)"
-_TENSORS = (
-    "then each operand: a .npy, .bin, .pt, .safetensors or manifest file, FILE:NAME, or a scalar such as fp32:0.5"
-)
+_TENSORS = "the operator, then each operand: a .npy, .bin, .pt, .safetensors or manifest file, FILE:NAME or a scalar"
 _STORE_OPTIONS = (*DRAWING_OPTIONS, "golden", "max_elements")
 
 
@@ -87,14 +85,16 @@ def _parser() -> argparse.ArgumentParser:
     add_options(replay.add_argument, (*REPLAYED_OPTIONS, "report", "seed"))
 
     judge = _command(commands, "judge", "judge:judge", "judge the dumped output of any kernel")
-    judge.add_argument("targets", nargs="+", metavar="OPERATOR INPUT", help=_TENSORS)
+    judge.usage = "%(prog)s OPERATOR OPERAND... --actual FILE... [options]"
+    judge.add_argument("targets", nargs="+", metavar="OPERATOR OPERAND", help=_TENSORS)
     judge.add_argument("--actual", nargs="+", action="extend", required=True, metavar="FILE", help="the outputs")
     judge.add_argument("--shape", help="of raw inputs: 37x100,100x64, or one that the operator spreads, such as MxKxN")
     judge.add_argument("--dtype", metavar="TYPE", help="of raw inputs, and of .npy files that stand for bf16 or fp8")
     add_options(judge.add_argument, ("attr", "standard", "also", "accept"))
 
     report = _command(commands, "report", "report:report", "compare a run with its baseline, or merge shards")
-    report.add_argument("run", nargs="*", metavar="RUN | merge DIR", help="a run's id or folder (default: the last)")
+    report.usage = "%(prog)s [RUN] [options]\n       %(prog)s merge DIR... [options]"
+    report.add_argument("run", nargs="*", metavar="RUN", help="a run's id or folder (default: the last)")
     report.add_argument(
         "--gate", action="store_true", help="exit with 1 on a regression, or an unfinished or stale run"
     )
