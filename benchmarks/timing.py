@@ -1,5 +1,6 @@
 """Timing two things side by side."""
 
+import math
 import os
 import statistics
 import subprocess
@@ -29,7 +30,8 @@ class Row:
     def __str__(self) -> str:
         ratio, target = self.ours / self.theirs, self.most
         said = f"{1 / ratio:.3g}× faster | {1 / target:.3g}×" if target < 1 else f"{ratio:.2f}× | at most {target:g}×"
-        cells = (self.work, self._figure(self.ours), self._figure(self.theirs), said, "yes" if self.met else "**no**")
+        end = (f"{ratio:.2f}× | none", "") if target == math.inf else (said, "yes" if self.met else "**no**")
+        cells = (self.work, self._figure(self.ours), self._figure(self.theirs), *end)
         return f"| {' | '.join(cells)} |"
 
     def _figure(self, value: float) -> str:
