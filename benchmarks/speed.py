@@ -215,8 +215,12 @@ def start(folder: Path) -> Iterator[Row]:
 
 
 def memory(folder: Path) -> Iterator[Row]:
-    """The largest process is the worker; the run's own process and the forker are added at their peaks."""
-    watch = "import resource as r, tileproof.cli as c; c.main(); print(*(r.getrusage(w).ru_maxrss for w in (0, -1)))"
+    """The worker's peak, which includes what it shares with the forker, plus that of the run's own process."""
+    # A process inherits ru_maxrss from whatever started it, so its own peak is read from /proc.
+    watch = (
+        "import resource, tileproof.cli; tileproof.cli.main(); status = open('/proc/self/status').read();"
+        "print(status.split('VmHWM:')[1].split()[0], resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+    )
     for backend in ("sim", "torch"):
         for name, tensors in (("add", 3), ("softmax", 2)):
             words = ("run", name, "--dtype", "fp32", "--shape", "16384x16384", "--backend", backend)

@@ -29,7 +29,11 @@ class Row:
 
     def __str__(self) -> str:
         ratio, target = self.ours / self.theirs, self.most
-        said = f"{1 / ratio:.3g}× faster | {1 / target:.3g}×" if target < 1 else f"{ratio:.2f}× | at most {target:g}×"
+        said = (
+            f"{float(f'{1 / ratio:.3g}'):,g}× faster | {1 / target:.3g}×"
+            if target < 1
+            else f"{ratio:.2f}× | at most {target:g}×"
+        )
         end = (f"{ratio:.2f}× | none", "") if target == math.inf else (said, "yes" if self.met else "**no**")
         cells = (self.work, self._figure(self.ours), self._figure(self.theirs), *end)
         return f"| {' | '.join(cells)} |"

@@ -318,6 +318,6 @@ def test_pyptos_tables(project, outside_data, backend, most_elements, least_shar
     share, within = 1 - len(rest) / len(results), f" of at most {most_elements:,} elements" if most_elements else ""
     print(f"PyPTO's tables on {backend.name}: {len(results) - len(rest):,} of {len(results):,} rows{within} pass")
     print(f"That is {share:.1%}. The others:")
-    reasons = rest.status + ": " + rest.reason.str.replace(r"^\S+, line \d+[,:] |: its largest.*", "", regex=True)
+    reasons = rest.status + ": " + rest.reason.str.replace(r"^\S+(, line |:)\d+[,:] |: its largest.*", "", regex=True)
     print("\n".join(f"{count:5} {reason}" for reason, count in reasons.value_counts().items()))
     assert share >= least_share and rest.reason.str.len().all()
