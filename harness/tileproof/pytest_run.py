@@ -91,7 +91,7 @@ class CaseRun:
 
     def start_loading(self) -> None:
         if not self.config.option.collectonly:
-            self.runner.preload()
+            _ = self.runner  # making it starts the forker
 
     def mark(self, name: str) -> pytest.MarkDecorator:
         if name not in self.marks:

@@ -3,7 +3,6 @@
 import shutil
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 from rich.filesize import decimal
@@ -66,8 +65,7 @@ def check(arguments: Namespace) -> int:
 
 def prune(arguments: Namespace) -> int:
     settings = load_settings(vars(arguments))
-    suite = "nightly" if settings.drawing.suite == "nightly" else "full"
-    store, drawing = Store(settings.golden), replace(settings.drawing, suite=suite)
+    store, drawing = Store(settings.golden), goldens.kept_by_prune(settings.drawing)
     if not store.root.is_dir():
         raise BadInput(f"{store.root}: there is no golden store here")
     if arguments.keyword:

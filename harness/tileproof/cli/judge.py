@@ -56,14 +56,7 @@ def _operands(spec: Spec, texts: list[str], shapes: str | None, kind: DType | No
     operands: list[Array | Element | None] = []
     for text, declared in zip(texts, [*spec.operands_for(len(texts)), *[None] * len(texts)], strict=False):
         if not is_tensor_file(text):
-            head, colon, value = text.partition(":")
-            operands.append(
-                None
-                if text == "none"
-                else Element.parse(head, value)
-                if colon
-                else Element.of(parse_attribute(f"_={text}")[1])
-            )
+            operands.append(_scalar(text))
             continue
         given = listed.pop(0) if listed else None
         if isinstance(given, TensorType):
@@ -72,3 +65,11 @@ def _operands(spec: Spec, texts: list[str], shapes: str | None, kind: DType | No
             own = declared and declared.dtypes
             operands.append(read_tensor(text, given, (own[0] if len(own) == 1 else None) if own else kind, strict=True))
     return operands
+
+
+def _scalar(text: str) -> Element | None:
+    """As an attribute's value is written: `0.5`, `fp16:0.5` or `none`."""
+    kind, colon, value = text.partition(":")
+    if colon:
+        return Element.parse(kind, value)
+    return None if text == "none" else Element.of(parse_attribute(f"_={text}")[1])

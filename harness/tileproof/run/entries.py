@@ -82,9 +82,7 @@ class Entry:
     @property
     def working_bytes(self) -> int:
         """About the most memory that its case takes. A golden that is not made in blocks needs fp64 copies."""
-        if self.case is None:
-            return 0
-        call = self.case.call
+        call = self.its_case.call
         in_blocks = call.spec.batch_axes and call.spec.batch_axes(*call.operands, **call.attributes)
         return sum(x.size * (4 * x.dtype.size + (0 if in_blocks else 32)) for x in (*call.inputs, *call.outputs))
 

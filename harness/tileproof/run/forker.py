@@ -108,7 +108,6 @@ def serve(descriptor: str, scratch: str) -> NoReturn:
                 sys.path[:], handle = argument, recv_handle(connection)
                 gc.freeze()
                 if not (pid := os.fork()):
-                    workers.clear()
                     connection.close()
                     _become_a_worker(serving.serve, Connection(handle))
                 with suppress(OSError):

@@ -14,7 +14,7 @@ from tileproof.golden.export import Format, export_case
 from tileproof.golden.store import Store, Unusable
 from tileproof.run.entries import Entry, Origin, entries_or_none
 from tileproof.run.selection import origins_in_file
-from tileproof.run.settings import Settings
+from tileproof.run.settings import Drawing, Settings
 from tileproof.scalars.dtypes import FP64, Array, DType, bits_of
 from tileproof.scalars.element import Element
 from tileproof.scalars.rounding import convert, to_fp64
@@ -112,8 +112,12 @@ def _source(origin: Origin) -> object:
 def _recorded(record: dict[str, Any], store: Store) -> Origin:
     origin = Origin.from_json(record, store.root)
     # Random cases are drawn for one night, so their goldens are kept only while their seed is named.
-    suite = "nightly" if origin.drawing.suite == "nightly" else "full"
-    return replace(origin, drawing=replace(origin.drawing, suite=suite, cases=0, random_seed=None))
+    return replace(origin, drawing=replace(kept_by_prune(origin.drawing), cases=0, random_seed=None))
+
+
+def kept_by_prune(drawing: Drawing) -> Drawing:
+    """At least the full suite."""
+    return drawing if drawing.suite == "nightly" else replace(drawing, suite="full")
 
 
 def _in_reach(origin: Origin) -> bool:

@@ -9,8 +9,6 @@ from pathlib import Path
 from tileproof.errors import BadInput
 from tileproof.run.result import WENT_WRONG, Platform, Result
 
-_BACKENDS = ("sim", "pypto-cpu", "pypto", "torch")
-
 
 @dataclass(frozen=True)
 class KnownFailure:
@@ -43,6 +41,8 @@ def read_known_failures(path: Path | None) -> list[KnownFailure]:
 
 
 def _checked(entry: dict[str, object], where: str) -> KnownFailure:
+    from tileproof.backends.choose import BACKENDS  # it loads numpy, which must wait until the forker has started
+
     names = [each.name for each in fields(KnownFailure)]
     given = {key.lower(): value.strip() if isinstance(value, str) else value for key, value in entry.items()}
     for key, value in given.items():
@@ -54,8 +54,8 @@ def _checked(entry: dict[str, object], where: str) -> KnownFailure:
         if not given.get(key):
             raise BadInput(f"{where}: needs a {key}")
     known = KnownFailure(**given)  # type: ignore[arg-type]
-    if not any(fnmatchcase(name, known.backend.lower()) for name in _BACKENDS):
-        raise BadInput(f"{where}: {known.backend!r} is none of the back ends {', '.join(_BACKENDS)}")
+    if not any(fnmatchcase(name, known.backend.lower()) for name in BACKENDS):
+        raise BadInput(f"{where}: {known.backend!r} is none of the back ends {', '.join(BACKENDS)}")
     return known
 
 

@@ -50,7 +50,7 @@ class Runner(AbstractContextManager["Runner"]):
         self._platform: Future[Platform] = Future()
         self._stopped = False
         self._recipe = cache(self._recipe_of)
-        self.preload()
+        self._preload()
 
     def open(self, entries: Sequence[Entry] = ()) -> Platform:
         """Starts the workers. Raises BackendUnavailable or BadInput if none can."""
@@ -59,7 +59,7 @@ class Runner(AbstractContextManager["Runner"]):
 
             kernels = {entry.case.call.spec.own_kernel for entry in entries if entry.case}
             self.settings = replace(self.settings, backend=self.settings.backend or backend_for(kernels))
-            self.preload()
+            self._preload()
             self._start_lanes(len(entries) or 1)
         return self._platform.result()
 
@@ -98,7 +98,7 @@ class Runner(AbstractContextManager["Runner"]):
         self.stop()
         self._forker.close()
 
-    def preload(self) -> None:
+    def _preload(self) -> None:
         if self.settings.backend in ("torch", "pypto"):
             self._forker.preload("torch")
 

@@ -16,8 +16,9 @@ from multiprocessing.connection import Connection
 from queue import SimpleQueue
 from typing import Any, NoReturn
 
-from tileproof.errors import OutOfBounds, TileproofError, Unsupported, first_line
+from tileproof.errors import OutOfBounds, TileproofError, Unsupported
 from tileproof.run import jobs
+from tileproof.run.workers import describe_error
 
 
 def serve(connection: Connection) -> NoReturn:
@@ -54,11 +55,7 @@ class _Serving:
             answer = work()
         except (Exception, SystemExit) as error:
             ours = type(error).__module__ == TileproofError.__module__ or isinstance(error, OSError | MemoryError)
-            answer = (
-                error
-                if ours
-                else TileproofError(str(error) if isinstance(error, TileproofError) else first_line(error))
-            )
+            answer = error if ours else TileproofError(describe_error(error))
         sys.stdout.flush()
         self.send("answer", token, answer)
 

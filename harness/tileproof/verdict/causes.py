@@ -217,14 +217,14 @@ def _constant(e: Evidence, values: Array, room: Array) -> bool:
     g, values, room = e.g[known], values[known], room[known]
     if g.size < 3 or not any(map(_mostly, (values > 0, values < 0, values == 0))) or len(np.unique(g)) < 3:
         return False
-    sharpest = np.sort(values[room.argsort()[: max(g.size // 8, 3)]])
-    centre = (sharpest[(sharpest.size - 1) // 2] + sharpest[sharpest.size // 2]) / 2
+    sharpest = values[room.argsort()[: max(g.size // 8, 3)]]
+    centre = np.median(sharpest)
     spread = np.abs(values - centre) <= room + np.abs(sharpest - centre).max() * (room > 0) / 2
     return bool(np.count_nonzero(spread) >= 0.98 * g.size and _mostly(np.sign(values) == np.sign(centre)))
 
 
 def _factor(e: Evidence) -> bool:
-    return e.kind.is_float and e.a.size > 2 and bool(e.a.any()) and _constant(e, e.error / e.g, e.noise / np.abs(e.g))
+    return e.kind.is_float and bool(e.a.any()) and _constant(e, e.error / e.g, e.noise / np.abs(e.g))
 
 
 def _row_factor(e: Evidence) -> bool:
@@ -238,7 +238,7 @@ def _row_factor(e: Evidence) -> bool:
 
 
 def _offset(e: Evidence) -> bool:
-    return e.a.size > 2 and _constant(e, e.error, e.noise)
+    return _constant(e, e.error, e.noise)
 
 
 def _lower_precision(e: Evidence) -> bool:
