@@ -4,16 +4,17 @@ import shlex
 import shutil
 import textwrap
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
+import xxhash
 
 import tileproof as tp
 from support import DOUBLE_SPEC, case_of
-from tileproof.golden.compute import Block
+from tileproof.golden.compute import Block, compute_golden
 from tileproof.golden.fingerprint import fingerprint
 from tileproof.golden.manifest import HEADER, map_tensors, read_manifest, write_tensors
-from tileproof.golden.migrations import ReleasedStream
 from tileproof.golden.store import Store, Unusable
 from tileproof.run import goldens
 from tileproof.run.selection import select
@@ -21,6 +22,7 @@ from tileproof.run.settings import Drawing
 from tileproof.scalars.stream import Stream
 from tileproof.spec.loading import specs_in_file
 
+RELEASED = Path(__file__).parent / "released/v1"
 SPEC = textwrap.dedent("""
     import numpy as np
     import tileproof as tp
@@ -253,12 +255,30 @@ def test_four_bit_goldens_are_packed_and_read_back(tmp_path, count):
     assert store.load(case)[0].values.tolist() == tp.reference("quantize", *case.draw_inputs()).tolist()
 
 
-@pytest.mark.parametrize("kind", [*tp.NUMBERS, tp.FP64, tp.BOOL, tp.dtype("e4m3")], ids=str)
-def test_the_stream_gives_the_values_that_were_released(kind):
-    def drawn(stream):
-        if kind.is_float:
-            return [stream.uniform(-3, 5, count, kind).tobytes() for count in (7, 1_300_001, 0, 9)]
-        ranges = [(kind.min, kind.max, 1_300_001), (0, 1, 9), (kind.max // 3, kind.max, 999)]
-        return [stream.integers(*each, kind).tobytes() for each in ranges]
+RELEASED_DRAWS = {
+    "fp32": "174db7a3", "fp16": "399413d5", "bf16": "a9088818", "fp64": "441014aa", "fp8e4m3": "61339bf4",
+    "int8": "3bc5d6de", "int16": "eb66f53a", "int32": "f5b9a41c", "int64": "5f8fa1e2", "bool": "96a1a47d",
+    "uint8": "1a622542", "uint16": "3f09c658", "uint32": "eb6a5269", "uint64": "c3c790ef",
+}  # fmt: skip
 
-    assert drawn(Stream("name")) == drawn(ReleasedStream("name"))
+
+@pytest.mark.parametrize("kind", map(tp.dtype, RELEASED_DRAWS), ids=str)
+def test_the_stream_gives_the_values_that_were_released(kind):
+    stream = Stream("name")
+    if kind.is_float:
+        drawn = [stream.uniform(-3, 5, count, kind) for count in (7, 1_300_001, 0, 9)]
+    else:
+        ranges = [(kind.min, kind.max, 1_300_001), (0, 1, 9), (kind.max // 3, kind.max, 999)]
+        drawn = [stream.integers(*each, kind) for each in ranges]
+    assert xxhash.xxh32_hexdigest(b"".join(part.tobytes() for part in drawn)) == RELEASED_DRAWS[kind.name]
+
+
+@pytest.mark.parametrize("spec", specs_in_file(RELEASED / "budgets.py"), ids=lambda spec: spec.name)
+def test_a_users_released_golden_is_fresh_and_has_todays_budget(spec):
+    """Our budgets count by name in a digest, so nothing else notices a change in what one gives."""
+    (entry,) = select([str(RELEASED / "budgets.py")], Drawing(dtype=("fp16",), shape=("2x3",)), spec.name)
+    (stored,) = Store(RELEASED / "golden").load(entry.case)
+    (today,) = compute_golden(entry.case.call, entry.case.draw_inputs())
+    np.testing.assert_allclose(stored.values, today.values, rtol=1e-14)
+    if stored.slack is not None or today.slack is not None:
+        np.testing.assert_allclose(stored.slack, today.slack, rtol=1e-12)

@@ -24,9 +24,7 @@ import numpy as np
 import xxhash
 
 from tileproof.errors import BadInput
-from tileproof.golden.migrations import ReleasedStream
 from tileproof.scalars.dtypes import DType
-from tileproof.scalars.stream import Stream
 from tileproof.scalars.tensors import checksum, is_tensor, to_numpy
 
 _LIBRARIES = {"numpy", "torch", "scipy", "ml_dtypes", "numba", "mpmath", "xxhash", *sys.stdlib_module_names}
@@ -35,12 +33,15 @@ _Definition = ast.FunctionDef | ast.Lambda
 
 
 def fingerprint(*objects: object) -> str:
-    return xxhash.xxh3_128_hexdigest(_Describer().describe(objects).encode())
+    return Describer().digest(*objects)
 
 
-class _Describer:
+class Describer:
     def __init__(self) -> None:
         self.seen: dict[int, tuple[int, object]] = {}
+
+    def digest(self, *objects: object) -> str:
+        return xxhash.xxh3_128_hexdigest(self.describe(objects).encode())
 
     def describe(self, value: Any) -> str:
         if value is None or isinstance(value, bool | int | float | complex | bytes | DType | range | slice):
@@ -79,7 +80,7 @@ class _Describer:
             if isinstance(inner, FunctionType) and not _from_library(inner.__module__):
                 return self.describe(inner)
         if inspect.isclass(value) and not _from_library(value.__module__):
-            return self.describe_class(ReleasedStream if value is Stream else value)
+            return self.describe_class(value)
         if hasattr(value, "__name__"):
             return str(value.__name__)
         return self.describe([type(value), _state(value)])
@@ -108,6 +109,15 @@ class _Describer:
                 value = getattr(value, attributes.pop(0), None)
             used.append(value)
         return text + self.describe([used, function.__defaults__, function.__kwdefaults__])
+
+
+class OursByName(Describer):
+    """tileproof's own functions and classes count by name too, so that making one faster leaves goldens fresh."""
+
+    def describe_composite(self, value: Any) -> str:
+        is_ours = isinstance(value, FunctionType | type) and value.__module__.startswith("tileproof.")
+        # A lambda has no name, and a closure holds its caller's values.
+        return value.__qualname__ if is_ours and "<" not in value.__qualname__ else super().describe_composite(value)
 
 
 def _from_library(module: str | None) -> bool:

@@ -1,11 +1,14 @@
-"""Keeping stored goldens usable where a release rewrote code and left its values alone."""
+"""Keeping stored goldens fresh where a release rewrote code and left its values alone."""
 
-import numpy as np
-import xxhash
+import json
+import lzma
+from dataclasses import dataclass
+from functools import cache
+from importlib import resources
+from types import MethodType, ModuleType
+from typing import Any
 
-from tileproof.scalars.dtypes import FP64, INT64, Array, DType
-from tileproof.scalars.rounding import convert
-from tileproof.scalars.stream import _fill_bits, _fill_uniform
+from tileproof.golden.fingerprint import Describer
 
 # A digest of a released reference and budget, and that of the code which stands for them today. Add a row only after
 # `tileproof golden check` finds no drift in a store of that release. A later change to the code ends its effect.
@@ -22,44 +25,36 @@ REWRITTEN = {
     "69065eb0ff56a1c2b91515ebd3654da0": "13751e3e52036ed25a599af595933e4c",  # swiglu
     "84f8975a530725a3e66159905484f774": "4b041bc999646365bfd41ca27f208680",  # variance
 }
-_BLOCK = 1 << 15
 
 
-class ReleasedStream:
-    """Stands for `Stream` in every digest, since the automatic budget of each user's spec refers to it.
+@dataclass(frozen=True, eq=False)
+class _Recorded:
+    """A function, class or table as it was described: text, and the numbers of the others that it refers to."""
 
-    `Stream` may get faster, but its values may never change; a test holds the two equal. Never edit this one.
-    """
+    parts: list[str | int]
 
-    def __init__(self, name: str) -> None:
-        self._key = np.uint64(xxhash.xxh64_intdigest(name.encode()))
-        self._drawn = 0
 
-    def bits(self, count: int) -> Array:
-        out = np.empty(count, np.uint64)
-        _fill_bits(self._key, self._advance(count), out)
-        return out
+class AsFirstReleased(Describer):
+    """The first releases took tileproof's own code into a golden's digest. This gives those digests from a record."""
 
-    def uniform(self, low: float, high: float, count: int, dtype: DType = FP64) -> Array:
-        out = np.empty(count, dtype.numpy)
-        block = np.empty(min(count, _BLOCK))
-        for start in range(0, count, _BLOCK):
-            part = block[: count - start]
-            _fill_uniform(self._key, self._advance(part.size), float(low), float(high), part)
-            out[start : start + _BLOCK] = convert(part, dtype)
-        return out
+    def describe(self, value: Any) -> str:
+        return super().describe(_record()[0].get(_name_of(value), value))
 
-    def integers(self, low: int, high: int, count: int, dtype: DType = INT64) -> Array:
-        """From `low` to `high`, both included."""
-        bits = self.bits(count)
-        if high - low + 1 < 2**64:
-            bits %= np.uint64(high - low + 1)
-        bits += np.uint64(low % 2**64)
-        return convert(bits.view(np.int64), dtype)
+    def describe_composite(self, value: Any) -> str:
+        if not isinstance(value, _Recorded):
+            return super().describe_composite(value)
+        return "".join(part if isinstance(part, str) else self.describe(_record()[1][part]) for part in value.parts)
 
-    def permutation(self, count: int) -> Array:
-        return np.argsort(self.bits(count), kind="stable")
 
-    def _advance(self, count: int) -> int:
-        self._drawn += count
-        return self._drawn - count
+@cache
+def _record() -> tuple[dict[str, _Recorded], list[_Recorded]]:
+    stored = json.loads(lzma.decompress(resources.files(__package__).joinpath("released_code.json.xz").read_bytes()))
+    nodes = list(map(_Recorded, stored["nodes"]))
+    return {name: nodes[at] for name, at in stored["names"].items()}, nodes
+
+
+def _name_of(value: object) -> str:
+    if isinstance(value, MethodType | ModuleType):
+        return ""
+    package = str(getattr(value, "__module__", None) or type(value).__module__).partition(".")[0]
+    return f"{package}:{getattr(value, '__qualname__', None) or getattr(value, '__name__', None)}"

@@ -20,9 +20,9 @@ from pydantic import BaseModel, ValidationError
 from tileproof.errors import BadInput, GoldenError
 from tileproof.files import replacing
 from tileproof.golden.compute import Block, compute_golden, joined
-from tileproof.golden.fingerprint import fingerprint
+from tileproof.golden.fingerprint import Describer, OursByName, fingerprint
 from tileproof.golden.manifest import map_tensors, read_manifest, write_tensors
-from tileproof.golden.migrations import REWRITTEN
+from tileproof.golden.migrations import REWRITTEN, AsFirstReleased
 from tileproof.scalars.dtypes import Array
 from tileproof.scalars.stream import Stream
 from tileproof.scalars.tensors import checksum
@@ -100,7 +100,7 @@ class Store:
             case=case.description,
             seed=case.seed,
             call=_signature(case),
-            code=_golden_code(case.call.spec),
+            code=_golden_code(case.call.spec, OursByName),
             input_code=_input_code(case.call.spec, case.data),
             input_checksum=checksum(*inputs),
             checksums=_checksums(tensors),
@@ -172,7 +172,8 @@ def _provenance(stored: dict[str, Any] | None, path: Path) -> Provenance:
 
 
 def _check_fresh(case: Case, provenance: Provenance, inputs: Sequence[Array] | None) -> None:
-    if _golden_code(case.call.spec) not in (provenance.code, REWRITTEN.get(provenance.code)):
+    stored = (provenance.code, REWRITTEN.get(provenance.code))
+    if not any(_golden_code(case.call.spec, way) in stored for way in (OursByName, AsFirstReleased)):
         raise Unusable("stale", "the code of its reference or budget changed")
     if (provenance.case, provenance.seed, provenance.call) != (
         case.description,
@@ -199,8 +200,9 @@ def _checksums(tensors: Mapping[str, Array]) -> dict[str, str]:
 
 
 @cache
-def _golden_code(spec: Spec) -> str:
-    return fingerprint(spec.reference, spec.budget, *filter(None, [spec.valid]))
+def _golden_code(spec: Spec, way: type[Describer]) -> str:
+    """A release that changes what a budget or another of our functions gives must add a mark of that here."""
+    return way().digest(spec.reference, spec.budget, *filter(None, [spec.valid]))
 
 
 @cache
