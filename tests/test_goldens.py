@@ -262,7 +262,7 @@ RELEASED_DRAWS = {
 }  # fmt: skip
 
 
-@pytest.mark.parametrize("kind", map(tp.dtype, RELEASED_DRAWS), ids=str)
+@pytest.mark.parametrize("kind", list(map(tp.dtype, RELEASED_DRAWS)), ids=str)
 def test_the_stream_gives_the_values_that_were_released(kind):
     stream = Stream("name")
     if kind.is_float:

@@ -23,6 +23,7 @@ ROUNDINGS: dict[Mode, Callable[[Array], Array]] = {
     "trunc": np.trunc,
     "odd": lambda x: np.trunc(x) + np.copysign((x != np.trunc(x)) & (np.trunc(x) % 2 == 0), x),
 }
+HIGH_WORD_DIGITS = 20
 _EXPONENT_FIELD = 0x7FF << 52
 
 
@@ -31,13 +32,13 @@ def widen(values: Array) -> Array:
     if dtype(values.dtype).bits < 8:
         return values.astype(np.int8)
     if values.dtype == np.float16:
-        out = np.empty(values.shape, np.float32)
-        _decode_fp16(bits_of(values).ravel(), out.reshape(-1))
-        return out
+        return _from_fp16(values, np.float32)
     return values.astype(dtype(values.dtype).accumulator.numpy, copy=False)
 
 
 def to_fp64(values: Array) -> Array:
+    if values.dtype == np.float16:
+        return _from_fp16(values, np.float64)
     with np.errstate(invalid="ignore"):
         return widen(values).astype(np.float64, copy=False)
 
@@ -75,6 +76,12 @@ def ulp(values: Array, of: DType) -> Array:
     return out
 
 
+def _from_fp16(values: Array, kind: type) -> Array:
+    out: Array = np.empty(values.shape, kind)
+    _decode_fp16(bits_of(values).ravel(), out.reshape(-1))
+    return out
+
+
 def _round_by_mode(array: Array, to: DType, mode: Mode) -> Array:
     exact = to_fp64(array) if array.dtype.kind == "f" else _to_fp64_rounding_to_odd(array)
     gap = ulp(exact, to)
@@ -89,8 +96,13 @@ def _round_to_narrow_float(array: Array, to: DType) -> Array:
     if array.dtype.kind != "f":
         array = _to_fp64_rounding_to_odd(array)
     if to in (FP16, BF16):
-        out = np.empty(array.shape, to.numpy)
-        _encode_16_bits(array.ravel(), to.mantissa_bits, to.min_exponent, bits_of(out).reshape(-1))
+        out, flat = np.empty(array.shape, to.numpy), array.ravel()
+        if array.dtype == np.float32:
+            words, digits = bits_of(flat), FP32.mantissa_bits
+        else:
+            words, digits = np.empty(flat.size, np.uint32), HIGH_WORD_DIGITS
+            _fill_high_words(flat, words)
+        encode_16_bits(words, digits, to.mantissa_bits, to.min_exponent, bits_of(out).reshape(-1))
         return out
     gap = ulp(array, to)
     return np.asarray(np.rint(array / gap) * gap).astype(FP32.numpy).astype(to.numpy)
@@ -140,27 +152,51 @@ def _fill_ulps(values: Array, epsilon: float, smallest_normal: float, largest: f
 
 
 @jit
-def _encode_16_bits(values: Array, mantissa_bits: int, min_exponent: int, out: Array) -> None:
-    infinity = 0x7FFF >> mantissa_bits << mantissa_bits
-    lowest = min_exponent + 1023
+def high_word(value: float) -> np.uint32:
+    """An fp64's sign, exponent and first 20 digits. The last is set if any later one is, so it rounds the same way."""
+    bits = np.float64(value).view(np.uint64)
+    return np.uint32((bits | (bits & np.uint64(0xFFFFFFFF)) + np.uint64(0xFFFFFFFF)) >> np.uint64(32))
+
+
+@jit
+def _fill_high_words(values: Array, out: Array) -> None:
     for i in range(values.size):
-        value = np.float64(values[i])
-        bits = int(value.view(np.int64))
-        exponent = min(max(bits >> 52 & 0x7FF, lowest), 1023 + 128)
-        # The last place of `shifter` is one unit of the result, so adding it does the rounding.
-        shifter = np.int64(exponent + 52 - mantissa_bits << 52)
-        units = int(np.float64(abs(value) + shifter.view(np.float64)).view(np.int64) - shifter)
-        code = min((exponent - lowest << mantissa_bits) + units, infinity)
-        if value != value:
-            code = infinity | 1 << mantissa_bits - 1
-        out[i] = code | bits >> 48 & 0x8000
+        out[i] = high_word(values[i])
+
+
+@jit
+def encode_16_bits(words: Array, digits: int, mantissa_bits: int, min_exponent: int, out: Array) -> None:
+    """`words` are floats of 32 bits, with `digits` of them after the point.
+
+    numba's operators would widen each step to 64 bits, and halve the speed; its ufuncs don't.
+    """
+    u32, one, bias = np.uint32, np.uint32(1 << digits), (1 << 30 - digits) - 1
+    infinity, lowest = u32(0x7FFF >> mantissa_bits << mantissa_bits), u32(min_exponent + bias << digits)
+    nan, field, dropped = u32(infinity | 1 << mantissa_bits - 1), u32(2**31 - one), u32(digits - mantissa_bits)
+    for i in range(words.size):
+        size = u32(words[i] & 0x7FFFFFFF)
+        exponent = min(max(u32(size & field), one), lowest)
+        # A subnormal result drops more bits; a normal one keeps its exponent above them.
+        shift = min(np.add(np.right_shift(np.subtract(lowest, exponent), u32(digits & 31)), dropped), u32(31))
+        scaled = np.add(np.subtract(size, exponent), one)
+        short_of_half = np.right_shift(u32(0x3FFFFFFF), np.subtract(u32(31), shift))
+        odd = np.bitwise_and(np.right_shift(scaled, shift), u32(1))
+        code = np.right_shift(np.add(np.add(scaled, short_of_half), odd), shift)
+        out[i] = (nan if size > field else min(code, infinity)) | words[i] >> 16 & 0x8000
+
+
+@jit
+def fp16_value(code: int) -> np.float32:
+    """No step is subnormal, so a kernel that has made the CPU flush those changes nothing here."""
+    bits = np.int32(np.int32(np.int16(code)) << 13)
+    # Infinity and NaN land on their own exponent, and stay what they are.
+    normal = np.int32(bits & 0x0FFFE000 | 0x70000000).view(np.float32) * np.float32(2.0**-112)
+    subnormal = normal + normal - np.float32(2.0**-14)
+    size = np.float32(subnormal if subnormal < normal else normal)
+    return np.int32(size.view(np.int32) | bits & -0x80000000).view(np.float32)
 
 
 @jit
 def _decode_fp16(codes: Array, out: Array) -> None:
     for i in range(codes.size):
-        magnitude = np.int32(codes[i] & 0x7FFF)
-        rebias = 0x70000000 if magnitude >= 0x7C00 else 0x38000000
-        normal = np.int32((magnitude << 13) + rebias).view(np.float32)
-        value = np.float32(magnitude) * np.float32(2.0**-24) if magnitude < 0x400 else normal
-        out[i] = -value if codes[i] & 0x8000 else value
+        out[i] = fp16_value(codes[i])

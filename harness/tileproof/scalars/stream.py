@@ -11,9 +11,10 @@ import xxhash
 from tileproof.jit import jit
 from tileproof.parallel import LONG_RUN, in_parallel
 from tileproof.scalars.dtypes import BF16, FP16, FP32, FP64, INT64, Array, DType, bits_of
-from tileproof.scalars.rounding import _encode_16_bits, convert
+from tileproof.scalars.rounding import HIGH_WORD_DIGITS, convert, encode_16_bits, high_word
 
 _BLOCK = 1 << 18
+_STEP = np.uint64(0x9E3779B97F4A7C15)
 
 
 class Stream:
@@ -71,25 +72,33 @@ class Stream:
 
 
 @jit
-def _mix(key: np.uint64, position: int) -> np.uint64:
-    z = key + np.uint64(position + 1) * np.uint64(0x9E3779B97F4A7C15)
+def _mix(z: np.uint64) -> np.uint64:
     z = (z ^ z >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
     z = (z ^ z >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
     return z ^ z >> np.uint64(31)
 
 
 @jit
+def _between(state: np.uint64, low: float, high: float) -> float:
+    one_to_two = np.uint64(_mix(state) >> np.uint64(12) | np.uint64(0x3FF << 52))
+    share = one_to_two.view(np.float64) - 1
+    return float(low * (1 - share) + high * share)
+
+
+@jit
 def _fill_bits(key: np.uint64, first: int, out: Array) -> None:
+    state = key + np.uint64(first) * _STEP
     for i in range(out.size):
-        out[i] = _mix(key, first + i)
+        state += _STEP
+        out[i] = _mix(state)
 
 
 @jit
 def _fill_uniform(key: np.uint64, first: int, low: float, high: float, out: Array) -> None:
+    state = key + np.uint64(first) * _STEP
     for i in range(out.size):
-        one_to_two = np.uint64(_mix(key, first + i) >> np.uint64(12) | np.uint64(0x3FF << 52))
-        share = one_to_two.view(np.float64) - 1
-        out[i] = low * (1 - share) + high * share
+        state += _STEP
+        out[i] = _between(state, low, high)
 
 
 @jit
@@ -97,8 +106,10 @@ def _fill_16_bits(
     key: np.uint64, first: int, low: float, high: float, mantissa_bits: int, min_exponent: int, out: Array
 ) -> None:
     """In runs that stay in the first cache."""
-    values = np.empty(2048)
-    for at in range(0, out.size, values.size):
-        part = out[at : at + values.size]
-        _fill_uniform(key, first + at, low, high, values[: part.size])
-        _encode_16_bits(values[: part.size], mantissa_bits, min_exponent, part)
+    words, state = np.empty(4096, np.uint32), key + np.uint64(first) * _STEP
+    for at in range(0, out.size, words.size):
+        part = out[at : at + words.size]
+        for i in range(part.size):
+            state += _STEP
+            words[i] = high_word(_between(state, low, high))
+        encode_16_bits(words[: part.size], HIGH_WORD_DIGITS, mantissa_bits, min_exponent, part)

@@ -10,11 +10,13 @@ from tileproof.budget.base import Suspects
 from tileproof.golden.compute import BLOCK_ELEMENTS
 from tileproof.scalars.dtypes import FP64, Array, DType
 from tileproof.scalars.rounding import convert, to_fp64, ulp, widen
-from tileproof.verdict.loops import CHUNK, SUMS, WORST_KEPT
+from tileproof.verdict.loops import CHUNK
 from tileproof.verdict.measure import Measured, Rule, Totals, measure
+from tileproof.verdict.sums import SUMS
 
 SecondLook: TypeAlias = Callable[[Suspects], tuple[Array, Array] | None]
 
+WORST_KEPT = 5
 _SECOND_LOOK_VALUES = 1 << 22
 _SAMPLE_SIZE = 2048
 _TRUNCATION_WITNESSES = 24

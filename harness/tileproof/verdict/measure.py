@@ -9,7 +9,8 @@ import numpy as np
 
 from tileproof.scalars.dtypes import Array, DType
 from tileproof.scalars.rounding import widen
-from tileproof.verdict.loops import CHUNK, CODES, MAXIMA, SUMS, Numbers, measure_floats
+from tileproof.verdict.loops import CHUNK, measure_floats
+from tileproof.verdict.sums import CODES, MAXIMA, SUMS, Numbers
 
 METRICS = (
     "max_abs_error",

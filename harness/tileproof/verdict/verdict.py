@@ -24,11 +24,11 @@ from tileproof.verdict.causes import Evidence, what_cause, where_cause
 from tileproof.verdict.comparison import Comparison
 from tileproof.verdict.diagnosis import describe_causes, describe_misses, describe_unwritten
 from tileproof.verdict.leniency import Leniency
-from tileproof.verdict.loops import CODES
 from tileproof.verdict.measure import Measured, Rule, Totals, measure
 from tileproof.verdict.picture import picture
 from tileproof.verdict.region import Region
 from tileproof.verdict.standards import Outputs, apply_standard, standard_names
+from tileproof.verdict.sums import CODES
 
 Account: TypeAlias = tuple[str, tuple[str, ...]]
 OUR_STANDARD = "tileproof"
