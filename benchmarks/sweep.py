@@ -16,6 +16,11 @@ from tileproof.spec.resizing import reshaped
 from timing import medians
 
 WORST = 10
+SIZE_ATTRIBUTES = {"slice": ["sizes"], "fill_pad": ["valid", "shape"]}
+
+
+def scaled(shape):
+    return tuple(24 * size if size > 16 else size for size in shape)
 
 
 def cases(spec):
@@ -25,8 +30,9 @@ def cases(spec):
     small = min(suite, key=lambda case: (case.largest_tensor < 100, any(data.name for data in case.data)))
     yield "small", small
     with suppress(tp.BadInput):
-        shapes = [tuple(24 * size if size > 16 else size for size in x.shape) for x in small.call.inputs]
-        large = reshaped(small, shapes)
+        attributes = dict(small.call.attributes)
+        attributes |= {name: scaled(attributes[name]) for name in SIZE_ATTRIBUTES.get(spec.name, ())}
+        large = reshaped(small, [scaled(x.shape) for x in small.call.inputs], attributes)
         large.call.validate(large.draw_inputs())
         if large.largest_tensor > 100 * small.largest_tensor:
             yield "large", large

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from tileproof.backends.own import workspace
     from tileproof.budget import public as budgets
+    from tileproof.compiling import jit
     from tileproof.errors import BackendUnavailable, BadInput, KernelError, TileproofError, TilingError, Unsupported
     from tileproof.kernel import language as tl
     from tileproof.kernel.tracing import TensorType
@@ -70,6 +71,7 @@ _MODULES = {
 # Searched in this order, which is from light to heavy.
 _HOMES = (
     "errors",
+    "compiling",
     "scalars.dtypes",
     "scalars.fixed_point",
     "scalars.quantisation",
@@ -147,6 +149,7 @@ __all__ = [
     "exp",
     "import_torch",
     "indices",
+    "jit",
     "judge",
     "load_results",
     "mul_and_carry_shift",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import itertools
 import os
 from collections.abc import Iterator, Sequence
@@ -119,10 +120,17 @@ class CaseRun:
     def header(self) -> dict[str, Any]:
         from tileproof.run.selection import digest
 
-        platform, cases = self.open_backend(), digest(self.entries)
+        header = {
+            "platform": asdict(self.open_backend()),
+            "facts": (self.planned, len(self.entries), digest(self.entries)),
+        }
+        self._record(header)  # a run that can't be resumed must not start
+        return header
+
+    def _record(self, header: dict[str, Any]) -> Run:
         with _ending_the_session():
-            self.recalled.check(cases, platform)
-        return {"platform": asdict(platform), "planned": self.planned, "digest": cases, "every": len(self.entries)}
+            platform = Platform(**header["platform"])
+            return self.recalled.record(self.run_id, self.started, platform, *header["facts"], **self.selection)
 
     def result(self, upcoming: Iterator[Entry]) -> Result:
         """That of the first entry. The others are started too, so that no worker waits for pytest."""
@@ -151,6 +159,7 @@ class CaseRun:
     def pytest_report_collectionfinish(self) -> str | None:
         if self.config.option.collectonly or not self.planned:
             return None
+        _load_the_report_writers()
         remarks = dict.fromkeys(f"\nnote: {entry.remark}" for entry in self.entries if entry.remark)
         return f"tileproof: {self.open_backend()}{''.join(remarks)}"
 
@@ -174,18 +183,9 @@ class CaseRun:
     def _recording(self, carried: dict[str, Any]) -> tuple[Run, Journal]:
         if self.run is None or self.journal is None:
             from tileproof.report.journal import Journal
-            from tileproof.report.record import Run
 
-            options = recorded(self.recalled.settings) | {k: v for k, v in self.selection.items() if v}
-            options |= {"cases_in_all_shards": carried["every"]} if self.settings.shard else {}
-            facts = (
-                Platform(**carried["platform"]),
-                options,
-                carried["planned"],
-                carried["digest"],
-                self.recalled.only,
-            )
-            self.run = self.recalled.resumed or Run(self.run_id, self.started, *facts)
+            _load_the_report_writers()
+            self.run = self._record(carried)
             self.journal = self.cleanup.enter_context(Journal(self.settings.report, self.run))
         return self.run, self.journal
 
@@ -216,6 +216,11 @@ class CaseRun:
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         for line in self.last_words:
             terminalreporter.write_line(f"tileproof: {line}")
+
+
+def _load_the_report_writers() -> None:
+    """While the workers start or run, since at the end every core would wait for pandas."""
+    importlib.import_module("tileproof.report.publish")
 
 
 @contextmanager

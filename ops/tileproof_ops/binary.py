@@ -124,10 +124,15 @@ def _quotients(a: tp.Array, b: tp.Array) -> Any:
     return np.abs(tp.convert(a, tp.FP64) / tp.convert(b, tp.FP64))
 
 
+def _quotient_overflows(a: tp.Array, b: tp.Array) -> Any:
+    size, by = (np.abs(tp.convert(x, tp.FP32)) for x in (a, b))
+    return (size > by * np.float32(tp.FP32.max / 4)) & (size < np.inf) & (by > 0)
+
+
 _QUOTIENT_OVERFLOWS = torch_cpu_fault(
     "*-[bf][fp][13][26]-*",
     "torch's vector fmod gives NaN where a / b overflows fp32: fmod(1, 2^-149) is 0",
-    lambda a, b: np.isfinite(_quotients(a, b)) & (_quotients(a, b) > tp.FP32.max / 4),
+    _quotient_overflows,
 )
 _STEPS_IN_16_BITS = torch_cpu_fault(
     "floor_div-??16-*",
@@ -154,10 +159,21 @@ floor_mod = _dividing(
     equivalent_faults=NEVER_WRAPS,
     expected_failures=[_QUOTIENT_OVERFLOWS],
 )
+
+
+def _fmod(a: tp.Array, b: tp.Array) -> Any:
+    """numpy's takes a step for each bit of the quotient. With operands of 24 bits, fp64 is exact up to 2^26."""
+    if a.dtype != np.float64:
+        return np.fmod(a, b)
+    whole = np.trunc(a / b)
+    rest = np.asarray(np.copysign(a - whole * b, a))
+    return np.fmod(a, b, out=rest, where=(np.abs(whole) >= 2**26) | np.isnan(rest))
+
+
 fmod = _dividing(
     "fmod",
     lambda a, b: tl.fmod(a, b) if a.dtype.is_float else a - _div(a, b) * b,
-    np.fmod,
+    _fmod,
     "fmod",
     equivalent_faults=NEVER_WRAPS | BOUNDED,
     expected_failures=[_QUOTIENT_OVERFLOWS],

@@ -278,6 +278,7 @@ rope = tp.Spec(
         )
     ),
     kernel=_rope_kernel,
+    batch_axes=lambda x, cos, sin, interleaved: x.ndim - 1,
     torch=lambda x, cos, sin, interleaved: (
         x.float() * cos + _turned(x.float(), interleaved, torch_function("cat")) * sin
     ).to(x.dtype),

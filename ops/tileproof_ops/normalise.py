@@ -1,5 +1,6 @@
 """Operators that scale each row by a statistic of its own."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -99,6 +100,25 @@ log_softmax = tp.Spec(
 )
 
 
+@tp.jit
+def _fill_squared_deviations(rows: tp.Array, means: tp.Array, out: tp.Array) -> None:
+    for at in range(len(rows)):
+        mean = means[at, 0]
+        for i in range(rows.shape[1]):
+            out[at, i] = (rows[at, i] - mean) ** 2
+
+
+@tp.jit
+def _fill_errors(rows: tp.Array, of_rows: tp.Array, scale: tp.Array, of_bias: tp.Array, out: tp.Array) -> None:
+    for at in range(len(rows)):
+        mean, of_deviation, of_size, floor = of_rows[at]
+        for i in range(rows.shape[1]):
+            x = rows[at, i]
+            out[at, i] = (abs(x - mean) * of_deviation + (abs(x) * of_size if of_size else 0) + floor) * scale[
+                i
+            ] + of_bias[i]
+
+
 def _norm(name: str, parameters: list[str], centred: bool) -> tp.Spec:
     """(x - mean) / sqrt(variance + eps) * weight + bias; the mean is 0 unless `centred`.
 
@@ -119,30 +139,37 @@ def _norm(name: str, parameters: list[str], centred: bool) -> tp.Spec:
 
     def reference(x: tp.Array, *given: Any, axis: Axes, eps: float) -> Any:
         weight, bias = lined_up(x, given, axis)
-        deviation = x - exact_mean(x, axis) if centred else x
-        normal = deviation / np.sqrt(exact_mean(np.square(deviation), axis) + eps)
+        normal = x - exact_mean(x, axis) if centred else x.copy()
+        normal /= np.sqrt(exact_mean(np.square(normal), axis) + eps)
         normal *= 1 if weight is None else weight
         normal += 0 if bias is None else bias
         return normal
 
     def error(r: Rounding, x: tp.Array, *given: Any, axis: Axes, eps: float) -> Any:
         """x / sigma - mean / sigma is right too, and cancels. What is alike along a row is worked out first."""
-        weight, bias = lined_up(x, given, axis)
-        mean, of_mean = (exact_mean(x, axis), mean_error(r, x, axis)) if centred else (0, 0)
-        total = np.abs(x - mean)
-        squares = np.square(total)
-        variance = exact_mean(squares, axis)
+        last, n, along = tuple(range(x.ndim - len(axis), x.ndim)), count(x, axis), (1,)
+        moved = np.moveaxis(x, axis, last)
+        rows = np.ascontiguousarray(moved).reshape(math.prod(moved.shape[: x.ndim - len(axis)]), n)
+        mean = exact_mean(rows, along) if centred else np.zeros((len(rows), 1))
+        of_mean = mean_error(r, rows, along, mean) if centred else 0
+        _fill_squared_deviations(rows, mean, total := np.empty(rows.shape))
+        variance = exact_mean(total, along)
         of_variance = (
-            variance_error(r, squares, axis, mean, of_mean, variance) if centred else mean_error(r, squares, axis)
+            variance_error(r, total, along, mean, of_mean, variance)
+            if centred
+            else mean_error(r, total, along, variance)
         )
         sigma = np.sqrt(variance + eps)
-        total *= (of_variance / (variance + eps) + 12 * r.u) / sigma
-        total += np.abs(x) * (4 * r.u / sigma) if centred else 0
-        total += (of_mean + 4 * r.u * np.abs(mean)) / sigma + r.compute.smallest_subnormal
-        total *= 1 if weight is None else np.abs(weight)
-        total += 0 if bias is None else 2 * r.u * np.abs(bias)
+        of_deviation = (of_variance / (variance + eps) + 12 * r.u) / sigma
+        of_size = 4 * r.u / sigma if centred else np.zeros(sigma.shape)
+        floor = (of_mean + 4 * r.u * np.abs(mean)) / sigma + r.compute.smallest_subnormal
+        weight, bias = (*given, None)[:2]
+        scale = np.ones(n) if weight is None else np.abs(weight).reshape(n)
+        of_bias = np.zeros(n) if bias is None else 2 * r.u * np.abs(bias).reshape(n)
+        _fill_errors(rows, np.hstack([mean, of_deviation, of_size, floor]), scale, of_bias, total)
+        in_place = np.moveaxis(total.reshape(moved.shape), last, axis)
         # Only the second look reads where an overflow may be.
-        return tp.budgets.Bound(total, undefined=r.measured and r.overflows(4 * np.square(x), axis))
+        return tp.budgets.Bound(in_place, undefined=r.measured and r.overflows(4 * np.square(x), axis))
 
     def kernel(x: tl.Tensor, *given: tl.Tensor | None, axis: Axes, eps: float) -> Any:
         weight, bias = lined_up(x, given, axis)

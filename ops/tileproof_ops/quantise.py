@@ -81,10 +81,17 @@ def _near_a_tie(
     scale, zero = _repeated(x, scale, axis), _repeated(x, zero_point, axis) * float(zero_first)
     steps = x / scale
     size, shifted = np.abs(steps), steps + zero
-    inexact = (np.abs(np.frexp(scale)[0]) != 0.5) * 4 * size + (tp.convert(shifted, tp.FP32) != shifted) * np.abs(
-        shifted
-    )
+    of_quotient = (np.abs(np.frexp(scale)[0]) != 0.5) * 4 * size
+    inexact = of_quotient + (tp.convert(shifted, tp.FP32) != shifted) * np.abs(shifted)
     return (np.abs(steps - np.floor(steps) - 0.5) < r.u * inexact) & (size < 2**17)
+
+
+def _unblocked_axes(x: tp.TensorType, *parameters: tp.TensorType, axis: int | None, **_: Any) -> int:
+    """The leading axes along which the parameters simply broadcast."""
+    if any(_lined_up(x, each, axis)[x.ndim - each.ndim :] != each.shape for each in parameters):
+        return 0
+    blocked = (at for each in parameters for at, n in enumerate(_lined_up(x, each, axis)) if n not in (1, x.shape[at]))
+    return min(blocked, default=x.ndim)
 
 
 def _quantize_kernel(x: tl.Tensor, scale: tl.Tensor, zero_point: tl.Tensor, axis: int | None, zero_first: bool) -> Any:
@@ -138,6 +145,7 @@ quantize = tp.Spec(
     budget=tp.budgets.Propagated(_near_a_tie, lambda *_, **__: 1),
     kernel=_quantize_kernel,
     torch=_torch_quantize,
+    batch_axes=_unblocked_axes,
     shapes_for=lambda shape: [shape, (), ()],
     any_data=False,
     samples=_quantize_samples,

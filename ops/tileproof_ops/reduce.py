@@ -77,8 +77,8 @@ def exact_mean(x: tp.Array, axis: Axes) -> Any:
     return x.sum(axis, keepdims=True) / count(x, axis)
 
 
-def mean_error(r: Rounding, x: tp.Array, axis: Axes) -> Any:
-    return r.sum(x, axis) / max(count(x, axis), 1) + 2 * r.u * np.abs(exact_mean(x, axis))
+def mean_error(r: Rounding, x: tp.Array, axis: Axes, mean: Any) -> Any:
+    return r.sum(x, axis) / max(count(x, axis), 1) + 2 * r.u * np.abs(mean)
 
 
 def variance_error(r: Rounding, squares: tp.Array, axis: Axes, mean: Any, of_mean: Any, variance: Any) -> Any:
@@ -89,8 +89,14 @@ def variance_error(r: Rounding, squares: tp.Array, axis: Axes, mean: Any, of_mea
     return of_sum + drift * (drift + 2 * np.sqrt(variance)) + 6 * r.u * variance
 
 
-def _without_kept_axes(r: Rounding, error: Any, overflows: Any) -> tp.budgets.Bound:
-    return tp.budgets.Bound(np.reshape(error, r.g.shape), np.reshape(overflows, r.g.shape))
+def _bound(r: Rounding, error: Any, terms: Callable[[], tp.Array], axis: Axes) -> tp.budgets.Bound:
+    """In the golden's shape. Only the second look reads where the sum of `terms` may overflow."""
+    return tp.budgets.Bound(np.reshape(error, r.g.shape), r.measured and r.overflows(terms(), axis).reshape(r.g.shape))
+
+
+def _mean_error(r: Rounding, x: tp.Array, axis: Axes, keepdims: bool) -> Any:
+    mean = r.g.reshape([1 if at in axis else size for at, size in enumerate(x.shape)])
+    return _bound(r, mean_error(r, x, axis, mean), lambda: x, axis)
 
 
 reduce_mean = _reduction(
@@ -99,9 +105,7 @@ reduce_mean = _reduction(
     lambda x, axis, keepdims: x.mean(axis, keepdims),
     dtypes=tp.FLOATS,
     reference=lambda x, axis, keepdims: x.sum(axis, keepdims=keepdims) / count(x, axis),
-    budget=tp.budgets.Propagated(
-        lambda r, x, axis, keepdims: _without_kept_axes(r, mean_error(r, x, axis), r.overflows(x, axis))
-    ),
+    budget=tp.budgets.Propagated(_mean_error),
 )
 
 
@@ -119,9 +123,9 @@ def _variance(x: tp.Array, axis: Axes, keepdims: bool, correction: int) -> Any:
 def _variance_error(r: Rounding, x: tp.Array, axis: Axes, keepdims: bool, correction: int) -> Any:
     mean = exact_mean(x, axis)
     squares = np.square(x - mean)
-    error = variance_error(r, squares, axis, mean, mean_error(r, x, axis), exact_mean(squares, axis))
+    error = variance_error(r, squares, axis, mean, mean_error(r, x, axis, mean), exact_mean(squares, axis))
     error *= count(x, axis) / max(count(x, axis) - correction, 1)
-    return _without_kept_axes(r, error, r.overflows(4 * np.square(x), axis))
+    return _bound(r, error, lambda: 4 * np.square(x), axis)
 
 
 def _torch_variance(x: Any, axis: Axes, keepdims: bool, correction: int) -> Any:
@@ -289,7 +293,10 @@ def _order(x: tp.Array, axis: Axes, descending: bool) -> Any:
     if not axis:
         return np.zeros((), np.int64)
     rank = np.unique(x, return_inverse=True)[1].reshape(x.shape)
-    return np.argsort(-rank if descending else rank, axis[0], kind="stable")
+    # With its position in its low bits each key is distinct, and numpy's fastest sort is not stable.
+    bits = count(x, axis).bit_length()
+    keys = (-rank if descending else rank) << bits | np.indices(x.shape, sparse=True)[axis[0]]
+    return np.sort(keys, axis[0]) & (1 << bits) - 1
 
 
 def _argsort_kernel(x: tl.Tensor, axis: Axes, descending: bool, index_type: tp.DType = tp.INT64) -> Any:

@@ -51,7 +51,7 @@ class _Scattered(tp.budgets.AnyWriter):
         actual, expected = suspects.actual, suspects.expected
         legal = (actual == 0) & (expected == 0)  # only a replacement defines the sign of zero
         if reduction in ("add", "mul") and problem.output.is_float:
-            legal |= self._by_overflow(problem, suspects, reduction) & ~np.isnan(expected)
+            legal |= self._by_overflow(problem, suspects, reduction)
         return np.where(legal, actual, expected), suspects.slack
 
     def _by_overflow(self, problem: tp.budgets.Problem, suspects: tp.budgets.Suspects, reduction: str) -> Any:
@@ -67,11 +67,11 @@ class _Scattered(tp.budgets.AnyWriter):
         several = np.bincount(places, minlength=data.size).reshape(data.shape)[suspects.index] > 1
         if reduction == "add":
             up, down = combined(lambda x: x.clip(min=0)) > kind.max, combined(lambda x: x.clip(max=0)) < kind.min
-            reached = np.where(np.isnan(actual), up & down, np.isinf(actual) & np.where(actual > 0, up, down))
-            return several & reached & (actual != -suspects.expected)
+            return several & suspects.overflowed(up, down)
         overflows = combined(lambda x: np.abs(x).clip(min=1)) > kind.max
         underflows = combined(lambda x: np.abs(x).clip(max=1)) < kind.smallest_normal
-        return several & overflows & (underflows | (np.isinf(actual) & (actual * suspects.expected > 0)))
+        reached = underflows | (np.isinf(actual) & (actual * suspects.expected > 0))
+        return several & overflows & reached & ~np.isnan(suspects.expected)
 
 
 def _scatter(name: str, writes: Any, reduction_of: Callable[..., str], **fields: Any) -> tp.Spec:

@@ -9,8 +9,8 @@ from typing import TypeAlias
 import numpy as np
 
 from tileproof.backends.poison import FIRST_POISON, SECOND_POISON, long_runs, poison_bits
+from tileproof.compiling import jit
 from tileproof.errors import OutOfBounds
-from tileproof.jit import jit
 from tileproof.kernel.program import Program
 from tileproof.kernel.soc import Soc
 from tileproof.kernel.tiling import Tiling

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tileproof.budget.base import Budget, Problem, Suspects, narrow_output_ulp
+from tileproof.budget.base import Budget, Problem, Suspects, with_last_roundings
 from tileproof.scalars.dtypes import Array, DType, dtype
 from tileproof.scalars.rounding import convert, to_fp64, ulp
 from tileproof.scalars.stream import Stream
@@ -33,7 +33,7 @@ class Automatic(Budget):
         ordering = u * size * (1 + terms / 8) + _rms(trials.sensitivity) * (math.sqrt(terms) + (terms - 1) / 4)
         underflow = terms * trials.compute.smallest_subnormal
         working = _WORKING_SAFETY * _rms(trials.working_error)
-        return np.asarray(_SAFETY * (ordering + underflow) + working + narrow_output_ulp(problem, expected))
+        return with_last_roundings(problem, expected, _SAFETY * (ordering + underflow) + working)
 
     def second_look(self, problem: Problem, suspects: Suspects) -> tuple[Array, Array] | None:
         if not problem.output.is_float:
@@ -50,9 +50,7 @@ class Automatic(Budget):
             if "overflows" not in problem.memo:
                 problem.memo["overflows"] = problem.memo["trials"].overflows()
             up, down = (mask[suspects.index].reshape(-1) for mask in problem.memo["overflows"])
-            legal = np.where(np.isnan(actual), up & down, np.isinf(actual) & np.where(actual > 0, up, down))
-            opposed = np.isnan(expected) | (np.isinf(expected) & (actual == -expected))
-            expected = np.where(legal & ~opposed, actual, expected)
+            expected = np.where(suspects.overflowed(up, down), actual, expected)
         return expected, suspects.slack
 
 

@@ -6,8 +6,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from tileproof.scalars.dtypes import Array, DType, dtype
-from tileproof.scalars.rounding import convert, to_fp64, ulp
+from tileproof.compiling import jit
+from tileproof.scalars.dtypes import Array, DType, Shape, dtype
+from tileproof.scalars.rounding import convert, scalar_ulp, to_fp64
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,12 @@ class Suspects:
     slack: Array
     actual: Array
     output: Array  # all of it
+
+    def overflowed(self, up: Array, down: Array) -> Array:
+        """Those that hold what an overflow gives, where one may go `up` or `down`, unless the golden rules that out."""
+        a = self.actual
+        reached = np.where(np.isnan(a), up & down, np.isinf(a) & np.where(a > 0, up, down))
+        return np.asarray(reached & (a != -self.expected) & ~np.isnan(self.expected))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,20 +97,58 @@ class Ulps(Budget):
     def slack(self, problem: Problem, expected: Array) -> Array | None:
         if not problem.output.is_float:
             return None
-        slack: Array = self.count * ulp(expected, problem.compute if _has_a_finer_scalar(problem) else problem.output)
-        if self.condition:
-            magnified = np.abs(self.condition(*problem.operands, **problem.attributes) * expected)
-            slack += problem.compute.unit_roundoff * magnified
-        if self.cancels:
-            slack += problem.compute.unit_roundoff * np.abs(self.cancels(*problem.operands, **problem.attributes))
+        kind, slack = problem.compute if _has_a_finer_scalar(problem) else problem.output, np.empty(expected.shape)
+        condition, cancels = (
+            flat(formula(*problem.operands, **problem.attributes), expected.shape) if formula else _NONE
+            for formula in (self.condition, self.cancels)
+        )
+        u = problem.compute.unit_roundoff if self.condition or self.cancels else 0.0
+        _fill_ulps(flat(expected), float(self.count), spacing(kind), u, condition, cancels, slack.reshape(-1))
         return slack
 
 
-def narrow_output_ulp(problem: Problem, expected: Array) -> Array | float:
-    """A kernel that accumulates in fp32 may round to a 16-bit output more than once."""
-    return (
-        0.0 if problem.output.holds(problem.compute) or _has_a_finer_scalar(problem) else ulp(expected, problem.output)
-    )
+def with_last_roundings(problem: Problem, expected: Array, error: Any, underflow: float = 0.0) -> Array:
+    """A kernel that accumulates in fp32 may round to a 16-bit output more than once, which adds an ULP to `error`."""
+    ulps = 0.0 if problem.output.holds(problem.compute) or _has_a_finer_scalar(problem) else 1.0
+    total = np.empty(expected.shape)
+    _add_ulps(flat(error, expected.shape), flat(expected), ulps, spacing(problem.output), underflow, total.reshape(-1))
+    return total
+
+
+def flat(values: Any, shape: Shape | None = None) -> Array:
+    """As the fused loops take it: fp64, contiguous and read-only, so that numba compiles each only once."""
+    array = to_fp64(np.asarray(values))
+    view = (array if shape in (None, array.shape) else np.broadcast_to(array, shape or ())).ravel()
+    view.setflags(write=False)
+    return view
+
+
+_NONE = flat(())
+
+
+def spacing(kind: DType) -> tuple[float, float, float]:
+    return kind.epsilon, kind.smallest_normal, kind.max
+
+
+@jit
+def _fill_ulps(
+    expected: Array, count: float, of_type: tuple[float, ...], u: float, condition: Array, cancels: Array, out: Array
+) -> None:
+    for i in range(out.size):
+        slack = count * scalar_ulp(expected[i], of_type[0], of_type[1], of_type[2])
+        if condition.size:
+            slack += u * abs(condition[i] * expected[i])
+        if cancels.size:
+            slack += u * abs(cancels[i])
+        out[i] = slack
+
+
+@jit
+def _add_ulps(
+    error: Array, expected: Array, count: float, of_type: tuple[float, ...], floor: float, out: Array
+) -> None:
+    for i in range(out.size):
+        out[i] = error[i] + count * scalar_ulp(expected[i], of_type[0], of_type[1], of_type[2]) + floor
 
 
 def _has_a_finer_scalar(problem: Problem) -> bool:

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from tileproof.budget.base import Budget, Problem, Suspects, narrow_output_ulp
-from tileproof.budget.summation import SAFETY, summation_error
+from tileproof.budget.base import Budget, Problem, Suspects, with_last_roundings
+from tileproof.budget.summation import SAFETY, moments, summation_error
 from tileproof.scalars.dtypes import Array, DType, dtype
 from tileproof.scalars.rounding import to_fp64
 
@@ -29,7 +29,8 @@ class Rounding:
     def sum(self, terms: Array, axis: tuple[int, ...]) -> Array:
         """The error of adding `terms` in any order, with the axes kept."""
         count = math.prod(terms.shape[at] for at in axis)
-        spread = np.sqrt(np.square(terms).sum(axis, keepdims=True)) + np.abs(terms.sum(axis, keepdims=True)) / 2
+        total, squares = moments(terms, axis)
+        spread = np.sqrt(squares) + np.abs(total) / 2
         error: Array = SAFETY * self.u * math.sqrt(count) * spread + count * self.compute.smallest_subnormal
         if self.measured and terms.size:
             rows = np.moveaxis(terms, axis, range(terms.ndim - len(axis), terms.ndim)).reshape(-1, count)
@@ -96,4 +97,4 @@ class Propagated(Budget):
         bound = found if isinstance(found, Bound) else Bound(found)
         if not problem.output.is_float:
             return bound
-        return replace(bound, error=bound.error + narrow_output_ulp(problem, expected) + 2 * compute.smallest_subnormal)
+        return replace(bound, error=with_last_roundings(problem, expected, bound.error, 2 * compute.smallest_subnormal))

@@ -7,8 +7,8 @@ from typing import ClassVar
 
 import numpy as np
 
-from tileproof.budget.base import Budget, Problem, Suspects, narrow_output_ulp
-from tileproof.jit import jit
+from tileproof.budget.base import Budget, Problem, Suspects, flat, with_last_roundings
+from tileproof.compiling import jit, jit_sums
 from tileproof.scalars.dtypes import Array, DType
 from tileproof.scalars.rounding import to_fp64
 
@@ -25,7 +25,7 @@ class _Summation(Budget):
         if not problem.output.is_float:
             return None
         terms = self.terms(problem, suspects.index)
-        widened = SAFETY * summation_error(terms, problem.compute) + narrow_output_ulp(problem, suspects.expected)
+        widened = with_last_roundings(problem, suspects.expected, SAFETY * summation_error(terms, problem.compute))
         slack = np.where(suspects.slack > 0, np.fmax(suspects.slack, widened), 0)
         overflowed = _may_overflow_to(suspects.actual, terms, problem.compute)
         return np.where(overflowed, suspects.actual, suspects.expected), slack
@@ -33,7 +33,7 @@ class _Summation(Budget):
     def first_look(self, problem: Problem, expected: Array, count: int, squares: Array) -> Array:
         spread = np.sqrt(squares) + np.abs(expected) / 2
         rounding = SAFETY * problem.compute.unit_roundoff * math.sqrt(count) * spread
-        return np.asarray(rounding + narrow_output_ulp(problem, expected))
+        return with_last_roundings(problem, expected, rounding)
 
 
 @dataclass(frozen=True)
@@ -46,8 +46,7 @@ class Sum(_Summation):
             return None
         if _whole(x) and np.abs(x).sum(axes).max(initial=0) <= _exact_up_to(problem.compute):
             return None
-        kept = [axis for axis in range(x.ndim) if axis not in axes]
-        squares = np.einsum(x, range(x.ndim), x, range(x.ndim), kept).reshape(expected.shape)
+        squares = moments(x, axes)[1].reshape(expected.shape)
         return self.first_look(problem, expected, self.second_look_cost(problem), squares)
 
     def second_look_cost(self, problem: Problem) -> int:
@@ -102,10 +101,10 @@ class Softmax(Budget):
 
     def slack(self, problem: Problem, expected: Array) -> Array | None:
         x, axes, compute = problem.operands[0], problem.attributes["axis"], problem.compute
-        # Where the result is 0 the distance may be infinite, and counts for nothing.
-        distance = np.minimum(x.max(axes, keepdims=True, initial=-np.inf) - x, 1000)
-        relative = compute.unit_roundoff * (8 + 3 * distance + 2 * math.sqrt(self.second_look_cost(problem)))
-        return np.asarray(expected * relative + narrow_output_ulp(problem, expected) + 4 * compute.smallest_subnormal)
+        error = np.asarray(x.max(axes, keepdims=True, initial=-np.inf) - x, np.float64, order="C")
+        of_the_sum = 2 * math.sqrt(self.second_look_cost(problem))
+        _distances_to_errors(error.reshape(-1), flat(expected), compute.unit_roundoff, of_the_sum)
+        return with_last_roundings(problem, expected, error, 4 * compute.smallest_subnormal)
 
     def second_look_cost(self, problem: Problem) -> int:
         return math.prod(problem.operands[0].shape[axis] for axis in problem.attributes["axis"])
@@ -120,6 +119,45 @@ class Softmax(Budget):
         terms = np.exp(rows - rows.max(1, keepdims=True))
         relative = SAFETY * summation_error(terms, problem.compute) / terms.sum(1)
         return suspects.expected, suspects.slack + suspects.expected * relative[row_of]
+
+
+@jit
+def _distances_to_errors(values: Array, expected: Array, u: float, of_the_sum: float) -> None:
+    for i in range(values.size):
+        # Where the result is 0 the distance may be infinite, and counts for nothing.
+        distance = 1000.0 if values[i] > 1000 else values[i]
+        values[i] = expected[i] * (u * (8 + 3 * distance + of_the_sum))
+
+
+def moments(terms: Array, axes: tuple[int, ...]) -> tuple[Array, Array]:
+    """The sums of `terms` and of their squares, with the axes kept."""
+    axes = tuple(sorted(axis % terms.ndim for axis in axes))
+    kept = [1 if axis in axes else size for axis, size in enumerate(terms.shape)]
+    first = axes[0] if axes else 0
+    together = np.moveaxis(terms, axes, range(first, first + len(axes)))
+    shape = (math.prod(kept[:first]), math.prod(terms.shape[axis] for axis in axes), math.prod(kept[first:]))
+    sums = np.zeros((2, shape[0], shape[2]))
+    _add_moments(flat(together).reshape(shape), sums[0], sums[1])
+    return sums[0].reshape(kept), sums[1].reshape(kept)
+
+
+@jit_sums
+def _add_moments(terms: Array, totals: Array, squares: Array) -> None:
+    """Along the middle one of three axes."""
+    outer, count, inner = terms.shape
+    rows = terms.reshape(outer, count * inner)
+    for at in range(outer):
+        if inner == 1:
+            total = square = 0.0
+            for i in range(count):
+                total += rows[at, i]
+                square += rows[at, i] * rows[at, i]
+            totals[at, 0], squares[at, 0] = total, square
+        else:
+            for i in range(count):
+                for j in range(inner):
+                    totals[at, j] += terms[at, i, j]
+                    squares[at, j] += terms[at, i, j] * terms[at, i, j]
 
 
 def rows_at(x: Array, axes: tuple[int, ...], index: tuple[Array, ...]) -> Array:

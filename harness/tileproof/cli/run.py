@@ -10,10 +10,8 @@ from datetime import UTC, datetime
 from tileproof.errors import TileproofError
 from tileproof.report.journal import Journal
 from tileproof.report.recall import recall
-from tileproof.report.record import Run
 from tileproof.run.result import exit_code, new_run_id
 from tileproof.run.runner import Runner
-from tileproof.run.settings import recorded
 
 
 def run(arguments: Namespace) -> int:
@@ -36,10 +34,7 @@ def run(arguments: Namespace) -> int:
         every = select(settings.targets, settings.drawing, settings.keyword, settings.project_targets)
         entries = narrowed(every, settings.shard, recalled.only)
         platform = runner.open(every)
-        options = recorded(settings) | ({"cases_in_all_shards": len(every)} if settings.shard else {})
-        record = Run(run_id, started, platform, options, len(entries), digest(every), recalled.only)
-        recalled.check(record.digest, platform)
-        record = recalled.resumed or record
+        record = recalled.record(run_id, started, platform, len(entries), len(every), digest(every))
         print(f"tileproof: {platform}; {len(entries)} case{'s' * (len(entries) != 1)}", flush=True)
         remarks = [f"resuming run {run_id}, which has {len(arrived)} results"] * bool(recalled.resumed)
         remarks += [f"the random cases are those of --random-seed {settings.drawing.random_seed}"] * bool(

@@ -16,7 +16,7 @@ from tileproof.kernel.tracing import TensorType
 from tileproof.parallel import in_parallel
 from tileproof.scalars.dtypes import FP64, Array, Shape, dtype, format_shape
 from tileproof.scalars.rounding import convert, to_fp64, widen
-from tileproof.scalars.tensors import to_numpy
+from tileproof.scalars.tensors import quiet_numpy, to_numpy
 from tileproof.spec.call import Call
 
 Answer = TypeVar("Answer")
@@ -87,7 +87,7 @@ def _blocks(
 ) -> list[Block]:
     spec, blocks = call.spec, []
     operands = [None if x is None else _for_reference(_part_of(x, cut)) for x in whole]
-    with np.errstate(all="ignore"), running_spec_code(f"{spec.name}'s reference"):
+    with quiet_numpy(), running_spec_code(f"{spec.name}'s reference"):
         returned = spec.reference(*operands, **call.attributes)
         results = returned if isinstance(returned, tuple) else (returned,)
         if len(results) != len(shapes):

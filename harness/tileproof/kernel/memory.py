@@ -38,7 +38,7 @@ def plan_memory(program: Program) -> list[Allocation]:
 
 def plan_stage(stage: Stage) -> list[Allocation]:
     """The on-chip buffers of one tile. A buffer is reused once its last reader has run."""
-    last_use = _last_uses(stage)
+    last_use = stage.last_use
     plan: list[Allocation] = []
     live: dict[Node, Allocation] = {}
     for step, node in enumerate(stage.nodes):
@@ -72,7 +72,7 @@ def check_fits(stage: Stage, soc: Soc) -> None:
 
 
 def _each_operation_alone(stage: Stage) -> Iterator[Allocation]:
-    last_use = _last_uses(stage)
+    last_use = stage.last_use
     for step, node in enumerate(stage.nodes):
         if isinstance(node, Matmul):
             yield from _cube_buffers(stage, node)
@@ -83,11 +83,6 @@ def _each_operation_alone(stage: Stage) -> Iterator[Allocation]:
                 spread = replace(held, shape=node.shape) if isinstance(node, Apply) else held
                 yield (place := _in_ub(stage, spread, end))
                 end = place.end
-
-
-def _last_uses(stage: Stage) -> dict[Node, int]:
-    last_use = {arg: step for step, node in enumerate(stage.nodes) for arg in node.args}
-    return last_use | {node: len(stage.nodes) for store in stage.stores for node in store.nodes}
 
 
 def _written_over(node: Node, step: int, last_use: dict[Node, int]) -> set[Node]:

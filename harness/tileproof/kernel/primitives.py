@@ -6,7 +6,7 @@ from enum import Flag, auto
 
 import numpy as np
 
-from tileproof.scalars.dtypes import BOOL, FLOATS, FP32, INT8, INT16, INT32, Array, DType
+from tileproof.scalars.dtypes import BOOL, FLOATS, FP32, INT8, INT16, INT32, Array, DType, bits_of
 
 
 class Trait(Flag):
@@ -41,6 +41,13 @@ class Reduction:
     pypto: str
     types: tuple[DType, ...]
     identity: Callable[[DType], float]
+
+
+def _where(mask: Array, a: Array, b: Array) -> Array:
+    """By bits, since np.where branches on each element and takes several times as long on a random mask."""
+    chosen: Array = (bits_of(a) ^ bits_of(b)) * mask
+    chosen ^= bits_of(b)
+    return chosen.view(a.dtype)
 
 
 _NUMBER = Trait.FLOAT | Trait.INTEGER
@@ -80,7 +87,7 @@ PRIMITIVES = {row[0]: Primitive(*row) for row in (
     ("shift_right", np.right_shift,   "bitwise_right_shift", (INT16,),    "shifted",     Trait.INTEGER | Trait.TAKES_SCALAR),
     ("both",        np.logical_and,   "logical_and",         (BOOL,),     "both",        Trait.NONE),
     ("negation",    np.logical_not,   "logical_not",         (BOOL,),     "negation",    Trait.NONE),
-    ("where",       np.where,         "where",               FLOATS,      "chosen",      _NUMBER | Trait.SIGN_BLIND),
+    ("where",       _where,           "where",               FLOATS,      "chosen",      _NUMBER | Trait.SIGN_BLIND),
     ("neg",         np.negative,      "neg",                 _ARITHMETIC, "negated",     _NUMBER | Trait.SIGN_BLIND),
     ("abs",         np.abs,           "abs",                 FLOATS,      "magnitude",   Trait.FLOAT),
     ("floor",       np.floor,         "floor",               FLOATS,      "floored",     Trait.FLOAT),

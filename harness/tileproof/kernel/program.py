@@ -187,6 +187,12 @@ class Stage:
         return in_order(node for store in self.stores for node in store.nodes)
 
     @cached_property
+    def last_use(self) -> dict[Node, int]:
+        """For each node, the place in `nodes` of the last one that reads it; past them all, if it is stored."""
+        read = {arg: step for step, node in enumerate(self.nodes) for arg in node.args}
+        return read | {node: len(self.nodes) for store in self.stores for node in store.nodes}
+
+    @cached_property
     def whole_axes(self) -> frozenset[int]:
         """The axes that no view may split."""
         return frozenset(node.axis for node in self.nodes if isinstance(node, AlongRows))

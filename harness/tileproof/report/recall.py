@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 from tileproof.errors import BadInput
@@ -29,14 +30,20 @@ class Recalled:
     done: dict[str, Result] = field(default_factory=dict)
     only: list[str] | None = None
 
-    def check(self, digest: str, platform: Platform) -> None:
+    def record(
+        self, run_id: str, started: datetime, platform: Platform, planned: int, every: int, digest: str, **picking: Any
+    ) -> Run:
+        """That of a run which is to run `planned` of its shards' `every` cases. `picking` are pytest's own options."""
         if self.resumed is None:
-            return
+            options = recorded(self.settings) | {name: value for name, value in picking.items() if value}
+            options |= {"cases_in_all_shards": every} if self.settings.shard else {}
+            return Run(run_id, started, platform, options, planned, digest, self.only)
         if digest != self.resumed.digest:
             raise BadInput(f"the run {self.resumed.id} can't be resumed: its cases or their files have changed")
         before = self.resumed.platform
         if (platform.backend, platform.soc, platform.versions) != (before.backend, before.soc, before.versions):
             raise BadInput(f"the run {self.resumed.id} can't be resumed: it had another back end or toolchain")
+        return self.resumed
 
 
 def recall(given: Mapping[str, Any], prefix: str = "") -> Recalled:

@@ -97,7 +97,7 @@ def judge_kernel(
 
     verdict, shown = judged(first), first
     for _ in range(max(repeat - 1, not verdict.passed)):
-        again = launch(kernel, [array.copy() for array in inputs])
+        again = launch(kernel, [array.copy() for array in inputs] if may_change_inputs else inputs, may_change_inputs)
         if verdict.passed and (again.out_of_bounds or again.changed_inputs):
             verdict, shown = judged(again), again
             break

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from tileproof.jit import jit
+from tileproof.compiling import jit
 from tileproof.scalars.dtypes import Array
 
 _TAYLOR = tuple(1 / math.factorial(n) for n in range(2, 14))

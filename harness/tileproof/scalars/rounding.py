@@ -10,7 +10,7 @@ from typing import Literal, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tileproof.jit import jit
+from tileproof.compiling import jit
 from tileproof.scalars.dtypes import BF16, FP16, FP32, FP64, INT8, Array, DType, bits_of, dtype
 
 Mode: TypeAlias = Literal["rint", "round", "floor", "ceil", "trunc", "odd"]
@@ -77,6 +77,8 @@ def ulp(values: Array, of: DType) -> Array:
 
 
 def _from_fp16(values: Array, kind: type) -> Array:
+    if not values.ndim:
+        return values.astype(kind)
     out: Array = np.empty(values.shape, kind)
     _decode_fp16(bits_of(values).ravel(), out.reshape(-1))
     return out
@@ -95,7 +97,7 @@ def _round_by_mode(array: Array, to: DType, mode: Mode) -> Array:
 def _round_to_narrow_float(array: Array, to: DType) -> Array:
     if array.dtype.kind != "f":
         array = _to_fp64_rounding_to_odd(array)
-    if to in (FP16, BF16):
+    if to in (FP16, BF16) and array.ndim:  # a scalar does without numba, which takes half a second to load
         out, flat = np.empty(array.shape, to.numpy), array.ravel()
         if array.dtype == np.float32:
             words, digits = bits_of(flat), FP32.mantissa_bits
@@ -104,8 +106,8 @@ def _round_to_narrow_float(array: Array, to: DType) -> Array:
             _fill_high_words(flat, words)
         encode_16_bits(words, digits, to.mantissa_bits, to.min_exponent, bits_of(out).reshape(-1))
         return out
-    gap = ulp(array, to)
-    return np.asarray(np.rint(array / gap) * gap).astype(FP32.numpy).astype(to.numpy)
+    last_place = np.maximum(np.frexp(array)[1] - 1, to.min_exponent) - to.mantissa_bits
+    return np.asarray(np.ldexp(np.rint(np.ldexp(array, -last_place)), last_place)).astype(FP32.numpy).astype(to.numpy)
 
 
 def _to_fp64_rounding_to_odd(integers: Array) -> Array:
@@ -119,10 +121,13 @@ def _to_fp64_rounding_to_odd(integers: Array) -> Array:
 
 
 def _truncate(floats: Array, to: DType) -> Array:
-    whole = np.trunc(floats.astype(np.float64))
-    too_big = whole >= float(to.max + 1)
-    inside = np.where(too_big | np.isnan(whole), 0, np.maximum(whole, float(to.min)))
-    return np.where(too_big, np.array(to.max, to.numpy), inside.astype(to.numpy))
+    limit = float(to.max + 1)
+    inside = np.asarray(np.clip(floats, np.float64(to.min), np.nextafter(limit, 0), dtype=np.float64))
+    inside[np.isnan(floats)] = 0
+    whole = inside.astype(to.numpy)
+    if to.bits == 64:  # fp64 does not hold the greatest of these
+        whole[floats >= limit] = to.max
+    return whole
 
 
 @jit

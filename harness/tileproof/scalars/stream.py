@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 import xxhash
 
-from tileproof.jit import jit
+from tileproof.compiling import jit
 from tileproof.parallel import LONG_RUN, in_parallel
 from tileproof.scalars.dtypes import BF16, FP16, FP32, FP64, INT64, Array, DType, bits_of
 from tileproof.scalars.rounding import HIGH_WORD_DIGITS, convert, encode_16_bits, high_word

@@ -6,10 +6,11 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from tileproof.budget.base import Suspects
+from tileproof.budget.base import Suspects, flat, spacing
+from tileproof.compiling import jit
 from tileproof.golden.compute import BLOCK_ELEMENTS
 from tileproof.scalars.dtypes import FP64, Array, DType
-from tileproof.scalars.rounding import convert, to_fp64, ulp, widen
+from tileproof.scalars.rounding import convert, scalar_ulp, to_fp64, ulp, widen
 from tileproof.verdict.loops import CHUNK
 from tileproof.verdict.measure import Measured, Rule, Totals, measure
 from tileproof.verdict.sums import SUMS
@@ -62,21 +63,19 @@ class Comparison:
         """It changes nothing, so threads may take several at once."""
         actual = self.actual.reshape(-1)[start : start + expected.size]
         measured = measure(actual, expected, slack, self.rule)
-        if measured.wrong is None and self._truncation(start, expected, slack) is not None:
-            return measured._replace(wrong=np.zeros(0, bool))
+        watched = self.watch_truncation and slack is not None and -start % BLOCK_ELEMENTS < expected.size
+        if watched and measured.wrong is None and (cut := _truncated(actual, expected, self.rule.dtype)) is not None:
+            return Measured(measured.totals._replace(wrong=int(cut.sum())), cut, truncated=True)
         return measured
 
     def add(self, start: int, expected: Array, slack: Array | None, measured: Measured) -> None:
         """Takes up a first look. A block that is not accepted as it stands gets the second."""
         actual = self.actual.reshape(-1)[start : start + expected.size]
-        if measured.totals.wrong and (revised := self._look_again(start, expected, slack, measured.wrong)):
+        if not measured.truncated and (revised := self._look_again(start, expected, slack, measured.wrong)):
             expected, slack = revised
             measured = self.first_look(start, expected, slack)
-        if measured.wrong is not None and not measured.totals.wrong:
-            mask, slack = self._truncation(start, expected, slack), None
-            assert mask is not None
-            measured = Measured(measured.totals._replace(wrong=int(mask.sum())), mask)
-        totals, wrong, worst = measured
+        slack = None if measured.truncated else slack
+        totals, wrong, worst, _ = measured
         self.totals = self.totals.plus(totals)
         if wrong is None:
             return
@@ -102,13 +101,6 @@ class Comparison:
         return self.rule.atol + (
             self.rule.rtol * np.abs(to_fp64(expected[places])) if self.rule.rtol else np.zeros(places.size)
         )
-
-    def _truncation(self, start: int, expected: Array, slack: Array | None) -> Array | None:
-        watched = self.watch_truncation and -start % BLOCK_ELEMENTS < expected.size
-        if not watched or slack is None or expected.size < _TRUNCATION_WITNESSES:
-            return None
-        with np.errstate(all="ignore"):
-            return _truncated(self.actual.reshape(-1)[start : start + expected.size], expected, self.rule.dtype)
 
     def _look_again(
         self, start: int, expected: Array, slack: Array | None, wrong: Array | None
@@ -177,16 +169,31 @@ def _truncated(actual: Array, expected: Array, kind: DType) -> Array | None:
     Returns the elements that show it, if nearly all that plainly round away from zero went towards it.
     """
     some = slice(None, None, actual.size // 4096 | 1)
-    gap = ulp(expected[some], kind)
-    steps = np.abs(expected[some]) / gap
-    past = steps - np.floor(steps)
-    witnesses = (past > 0.6) & (past < 0.95)
-    cut = np.abs(convert(actual[some], FP64)) == np.floor(steps) * gap
-    if np.count_nonzero(cut & witnesses) < max(0.97 * np.count_nonzero(witnesses), _TRUNCATION_WITNESSES):
+    values = flat(expected[some])
+    steps, (witnesses, cut) = np.empty(values.size), np.empty((2, values.size), bool)
+    found, gone = _find_cuts(flat(actual[some]), values, spacing(kind), steps, witnesses, cut)
+    if gone < max(0.97 * found, _TRUNCATION_WITNESSES):
         return None
     # A result that is merely biased would also fall a step short of those that round towards zero.
-    if len(np.unique(steps[witnesses])) < _TRUNCATION_WITNESSES or np.mean(cut[past > 0.05]) < 0.97:
-        return None
+    with np.errstate(invalid="ignore"):
+        if len(np.unique(steps[witnesses])) < _TRUNCATION_WITNESSES or np.mean(cut[steps % 1 > 0.05]) < 0.97:
+            return None
     mask = np.zeros(actual.size, bool)
     mask[some] = cut & witnesses
     return mask
+
+
+@jit
+def _find_cuts(
+    actual: Array, expected: Array, of_type: tuple[float, ...], steps: Array, witnesses: Array, cut: Array
+) -> tuple[int, int]:
+    """Counts the witnesses, and those of them that were cut. `steps` gets each expected size in ULP."""
+    found = gone = 0
+    for i in range(actual.size):
+        gap = scalar_ulp(expected[i], of_type[0], of_type[1], of_type[2])
+        steps[i] = size = abs(expected[i]) / gap
+        whole = np.floor(size)
+        witnesses[i] = is_witness = (size - whole > 0.6) & (size - whole < 0.95)
+        cut[i] = is_cut = abs(actual[i]) == whole * gap
+        found, gone = found + is_witness, gone + (is_witness & is_cut)
+    return found, gone

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tileproof.jit import jit
+from tileproof.compiling import jit
 from tileproof.scalars.dtypes import Array
 from tileproof.scalars.rounding import scalar_round, scalar_ulp
 from tileproof.verdict import sums
@@ -34,7 +34,7 @@ def measure_floats(
     """Returns how many pairs are finite, how many are wrong, and whether a wrong one is not finite.
 
     An element's room is its `slack`, if any, plus atol + rtol * |expected|. `figures` gets the sums and the
-    maxima, the cleared mask `wrong` its marks, and `worst` one more than the ULP that each chunk's worst is off.
+    maxima, and `worst` one more than the ULP that each chunk's worst is off. `wrong` is filled only if some are.
     """
     rounded, signed_zero = switches
     rounds = rounded and codes[0] < 3
@@ -73,6 +73,9 @@ def measure_floats(
         finite_count, wrong_count = finite_count + finite, wrong_count + count
         for at in range(SUMS + MAXIMA):
             figures[at] = figures[at] + part[at] if at < SUMS else max(figures[at], part[at])
+    for at in range(worst.size if wrong_count else 0):
+        if not worst[at]:
+            wrong[at * CHUNK : (at + 1) * CHUNK] = False
     return finite_count, wrong_count, unbounded > 0
 
 

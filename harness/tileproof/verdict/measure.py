@@ -82,14 +82,15 @@ class Measured(NamedTuple):
     totals: Totals
     wrong: Array | None
     worst: Array | None = None
+    truncated: bool = False  # each element is within its budget, and those in `wrong` show a habit of truncating
 
 
 def measure(actual: Array, expected: Array, slack: Array | None, rule: Rule, marks: Array | None = None) -> Measured:
-    """Of flat arrays. `marks` is a cleared mask to use, where the caller has one."""
+    """Of flat arrays. `marks` is memory for the mask, where the caller has some."""
     if not rule.dtype.is_float:
         return _measure_integers(widen(actual), widen(expected), slack, rule)
     actual, expected = (x if x.dtype in CODES else widen(x) for x in (actual, expected))
-    wrong = np.zeros(actual.size, bool) if marks is None else marks
+    wrong = np.empty(actual.size, bool) if marks is None else marks
     figures, worst = np.zeros(SUMS + MAXIMA), np.zeros(-(-actual.size // CHUNK))
     finite, count, unbounded = measure_floats(
         _plain(actual, np.uint8),

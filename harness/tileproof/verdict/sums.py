@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tileproof.jit import jit, jit_sums
+from tileproof.compiling import jit, jit_sums
 from tileproof.scalars.dtypes import BF16, FP16, FP32, FP64, Array
 from tileproof.scalars.rounding import fp16_value
 

@@ -153,12 +153,15 @@ def judge_plainly(actual: Array, expected: Array, rtol: float, atol: float) -> V
         return Verdict(False, {}, (_type_mismatch([actual], [TensorType(expected.shape, kind)]) or "", ()))
     rule, a, g = _plain_rule(kind, float(rtol), float(atol)), actual.reshape(-1), expected.reshape(-1)
     # The fused loops need no memory of their own, so they take longer runs than numpy does.
-    step, marks = LONG_RUN if kind.numpy in CODES else BLOCK_ELEMENTS, np.zeros(g.size, bool)
+    step, marks = LONG_RUN if kind.numpy in CODES else BLOCK_ELEMENTS, np.empty(g.size, bool)
     runs = [slice(at, at + step) for at in range(0, g.size, step)]
     looks = in_parallel(lambda run: measure(a[run], g[run], None, rule, marks[run]), runs)
     metrics = _metrics([each.totals for each in looks], g.size)
     if not metrics["wrong_elements"]:
         return Verdict(True, metrics)
+    for run, look in zip(runs, looks, strict=True):
+        if look.wrong is None:
+            marks[run] = False
     if g.size > _CHEAP_TO_COPY:
         return Verdict(False, metrics, _plain_account(actual, g, rule, runs, looks))
     # Here the words cost several times the comparison, and copies next to nothing, so they wait until they are read.

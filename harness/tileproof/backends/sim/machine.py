@@ -7,8 +7,8 @@ import numpy as np
 
 from tileproof.backends.poison import PAD_POISON, poison_bits, poisoned
 from tileproof.backends.sim.lanes import Lanes, batches
+from tileproof.compiling import jit
 from tileproof.errors import KernelError, OutOfBounds
-from tileproof.jit import jit
 from tileproof.kernel.program import (
     Apply,
     Buffer,
@@ -31,6 +31,7 @@ from tileproof.kernel.program import (
 from tileproof.parallel import in_parallel
 from tileproof.scalars.dtypes import Array, Shape, bits_of, dtype, format_shape
 from tileproof.scalars.rounding import convert, widen
+from tileproof.scalars.tensors import quiet_numpy
 
 _BATCHES_AT_ONCE = 4
 
@@ -51,7 +52,7 @@ def simulate(
 
 
 def _run_each(some: Sequence["Batch"]) -> None:
-    with np.errstate(all="ignore"):
+    with quiet_numpy():
         for batch in some:
             batch.run()
 
@@ -62,8 +63,11 @@ class Batch:
 
     def run(self) -> None:
         values: dict[Node, Array] = {}
-        for node in self.stage.nodes:
+        for step, node in enumerate(self.stage.nodes):
             values[node] = self.compute(node, [values[arg] for arg in node.args])
+            for arg in node.args:
+                if self.stage.last_use[arg] == step:  # so that the next result reuses memory that is in the cache
+                    values.pop(arg, None)
         for store in self.stage.stores:
             self.copy_out(store, *(self.valid_lanes(values[node], node.shape) for node in store.nodes))
 
@@ -180,7 +184,9 @@ class Batch:
         axis, run, combine = node.axis, self.lanes[node.axis], node.reduction.numpy
         block = self.masked(axis, block, node.pad)
         tiles = block.reshape(*block.shape[:axis], run.count // run.tile, run.tile, *block.shape[axis + 1 :])
-        partial = combine.reduce(tiles, axis + 1, dtype=block.dtype)
+        partial: Array = combine.reduce(tiles, axis + 1, dtype=block.dtype)
+        if run.count == run.tile:
+            return partial
         carried: Array = combine.accumulate(partial, axis, dtype=block.dtype)
         return carried.take([-1], axis)
 
