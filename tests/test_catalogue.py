@@ -94,3 +94,15 @@ def test_a_bad_call_names_the_operator_and_the_cause(operator, operands, attribu
 def test_any_of_tied_values_may_be_named_once(indices, right):
     x = np.array([1, 7, 7, 7], np.float32)
     assert tp.judge("topk", x, k=2, actual=(x[1:3], np.array(indices))).passed is right
+
+
+def test_the_reference_of_fmod_is_exact():
+    random = np.random.default_rng(0)
+    b = np.ldexp(random.uniform(-2, 2, 200_000), random.integers(-140, 90, 200_000)).astype(np.float32)
+    multiples = (b * np.rint(np.ldexp(random.random(b.size), random.integers(0, 34, b.size)))).astype(np.float32)
+    special = tp.data.special_values(tp.FP32)
+    for a, by in [(multiples, b), (np.nextafter(multiples, 0), b), (b[::-1], b), (special[:, None], special)]:
+        with np.errstate(invalid="ignore"):
+            wanted, found = np.fmod(a, by), tp.reference("fmod", a, by)
+        np.testing.assert_array_equal(found, wanted)
+        assert (np.signbit(found) == np.signbit(wanted))[wanted == 0].all()

@@ -64,7 +64,7 @@ def nearest_even(value, kind):
 
 @given(st.sampled_from([tp.FP16, tp.BF16, tp.FP32]), st.floats(allow_nan=False, allow_infinity=False))
 def test_floats_round_once(kind, value):
-    assert float(tp.convert(value, kind)) == nearest_even(value, kind)
+    assert float(tp.convert(value, kind)) == float(tp.convert([value], kind)[0]) == nearest_even(value, kind)
 
 
 @pytest.mark.parametrize("kind", NARROW_FLOATS)
@@ -80,6 +80,9 @@ def test_every_tie_and_its_neighbours(kind):
             (np.nextafter(ties, np.inf), values[1:]),
         ):
             assert tp.convert(sign * given_values, kind).tobytes() == (sign * wanted).astype(kind.numpy).tobytes()
+            for at in (0, 1, 2, 17, -1):  # a scalar takes another way
+                assert tp.convert(sign * given_values[at], kind) == sign * wanted[at]
+        assert tp.convert(np.float32(sign * ties), kind).tobytes() == (sign * evens).astype(kind.numpy).tobytes()
 
 
 @given(st.sampled_from([tp.BF16, tp.FP32]), st.integers(0, 38), st.integers(2**23, 2**25), st.integers(-1, 1))

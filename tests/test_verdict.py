@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import tileproof as tp
 from support import case_of
+from tileproof.budget.summation import moments
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.uniform(-4, 4, (16, 4096)).astype(np.float32)
@@ -180,3 +181,38 @@ def test_blocks_give_the_same_golden_as_the_whole():
 def test_a_bad_call_names_its_cause(call, message):
     with pytest.raises(tp.BadInput, match=message):
         call()
+
+
+def test_a_subnormal_just_outside_its_room_fails_among_ordinary_values():
+    expected, least = f32(1, 2, 6 * 2.0**-149), f32(0, 2.0**-22, 2.0**-149)
+    assert tp.compare(expected + least, expected, rtol=0.1).metrics["wrong_elements"] == 1
+    assert tp.compare(expected + least, expected, rtol=0.2)
+
+
+@pytest.mark.parametrize("kind", tp.FLOATS, ids=str)
+@pytest.mark.parametrize("small", [1, 2.0**-20, 2.0**-135])
+def test_metrics_against_a_budget(kind, small):
+    x = tp.convert(RANDOM.uniform(0.5, 2, 9000) * np.where(np.arange(9000) % 7, 1, small), kind)
+    scale = tp.convert(RANDOM.uniform(0.9, 1, x.size), kind)
+    g = tp.convert(x, tp.FP64) / tp.convert(scale, tp.FP64)
+    gap = tp.ulp(g, kind)
+    actual = tp.convert(g + gap * RANDOM.uniform(-1, 1, x.size), kind)
+    error = abs(tp.convert(actual, tp.FP64) - g)
+    wanted = {"max_abs_error": error.max(), "max_ulp_error": max(error / gap), "mean_ulp_error": np.mean(error / gap)}
+    wanted |= {"budget_used": max((error - gap / 2) / (2 * gap)), "max_allowed_error": 2.5 * gap.max()}
+    metrics = tp.judge("div", x, scale, actual=actual).metrics
+    assert {name: metrics[name] for name in wanted} == pytest.approx(wanted, rel=1e-5)
+
+
+def test_the_marks_of_one_comparison_do_not_show_in_the_next():
+    expected = np.ones(3 << 20, np.float32)
+    assert not tp.compare(expected + 1, expected)
+    actual = expected.copy()
+    actual[1_500_000] = 2
+    assert tp.compare(actual, expected).diagnosis.startswith("1 of 3,145,728 elements are wrong, within [1500000]")
+
+
+@pytest.mark.parametrize("axes", [(), (0,), (1,), (3,), (0, 2), (1, 3), (2, 3), (0, 1, 2, 3)])
+def test_moments(axes):
+    x = RANDOM.normal(size=(3, 4, 5, 19))
+    np.testing.assert_allclose(moments(x, axes), [x.sum(axes, keepdims=True), (x * x).sum(axes, keepdims=True)])

@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -330,7 +331,11 @@ def _topk(x: tp.Array, axis: Axes, k: int, largest: bool) -> Any:
 
 
 def _topk_kernel(x: tl.Tensor, axis: Axes, k: int, largest: bool, index_type: tp.DType = tp.INT64) -> Any:
-    order = tl.rows(lambda tile: tl.argsort(tile, largest), x, axis=axis)
+    # PyPTO's interpreter hands later loops a wrong order from a tail view, if two or more axes follow the sorted one.
+    merges = x.ndim - axis[0] > 2
+    merged = x.reshape((*x.shape[: axis[0] + 1], math.prod(x.shape[axis[0] + 1 :]))) if merges else x
+    with tl.automatic_tiling() if merges else nullcontext():
+        order = tl.rows(lambda tile: tl.argsort(tile, largest), merged, axis=axis).reshape(x.shape)
     first = tl.move(order, [np.arange(k) if at in axis else None for at in range(x.ndim)])
     return gather_along(x, first, *axis), tl.map(lambda tile: tile.to(index_type), first)
 

@@ -73,7 +73,7 @@ def mark_plainly(work: Array, rule: Numbers, wrong: Array) -> tuple[bool, int, f
         error, size = errors[i], sizes[i]
         room = atol + rtol * size
         wrong[i] = is_wrong = error > room * np.float32(1 + _MARGIN)
-        maybe = np.int32(maybe + (error > room * np.float32(1 - _MARGIN)))
+        maybe = np.int32(maybe + ((error >= room * np.float32(1 - _MARGIN)) & (error > 0)))
         count = np.int32(count + is_wrong)
         bits = np.float32(size if size > smallest_normal else smallest_normal).view(np.int32)
         in_ulps = np.float32(error * np.int32(~bits & 0x7F800000).view(np.float32))
