@@ -6,14 +6,14 @@ from typing import Any
 from tileproof.errors import BadInput
 from tileproof.importers.tensor_files import is_tensor_file, read_tensor
 from tileproof.kernel.tracing import TensorType
-from tileproof.run import api
+from tileproof.run.api import bind_values, judge_outputs
 from tileproof.run.parsing import parse_attribute, parse_operands
 from tileproof.run.selection import origins_of
 from tileproof.run.settings import load_settings
 from tileproof.scalars.dtypes import Array, DType, dtype
 from tileproof.scalars.element import Element
-from tileproof.spec.call import bind
 from tileproof.spec.spec import Spec
+from tileproof.verdict.verdict import Criteria
 
 
 def judge(arguments: Namespace) -> int:
@@ -21,15 +21,12 @@ def judge(arguments: Namespace) -> int:
     target, *files = arguments.targets
     spec = _spec(target, settings.project_targets)
     operands = _operands(spec, files, arguments.shape, arguments.dtype and dtype(arguments.dtype))
-    attributes = dict(map(parse_attribute, settings.drawing.attr))
-    types = [TensorType(x.shape, dtype(x.dtype)) if hasattr(x, "shape") else x for x in operands]
-    call = bind(spec, types, attributes)
+    call, inputs = bind_values(spec, operands, dict(map(parse_attribute, settings.drawing.attr)))
     if len(arguments.actual) != len(call.outputs):
         raise BadInput(f"{spec.name} has {len(call.outputs)} outputs, and --actual names {len(arguments.actual)}")
     pairs = zip(arguments.actual, call.outputs, strict=True)
-    actual = tuple(read_tensor(text, output.shape, output.dtype) for text, output in pairs)
-    criteria = {name: getattr(settings, name) for name in ("standard", "also", "accept")}
-    verdict = api.judge(spec, *operands, actual=actual, **criteria, **attributes)
+    actual = [read_tensor(text, output.shape, output.dtype) for text, output in pairs]
+    verdict = judge_outputs(call, inputs, actual, Criteria.of(settings.standard, settings.also, settings.accept))
     print(f"{call}\n{verdict}")
     return int(not verdict.passed)
 

@@ -25,7 +25,7 @@ from tileproof.verdict.verdict import Criteria, Verdict, judge_launch, judge_pla
 
 def reference(operator: str | Spec, /, *operands: Any, **attributes: Any) -> Any:
     """The golden, rounded once to the output's type; a tuple where there are several outputs."""
-    call, inputs = _bind(operator, operands, attributes)
+    call, inputs = bind_values(operator, operands, attributes)
     return _one_or_all(rounded(compute_golden(call, inputs, budgeted=False), call.outputs))
 
 
@@ -41,7 +41,7 @@ def execute(
     **attributes: Any,
 ) -> Any:
     """The kernel's output. A kernel that changes an input, or leaves an element unwritten, is a KernelError."""
-    call, inputs = _bind(operator, operands, attributes)
+    call, inputs = bind_values(operator, operands, attributes)
     opened = open_backend(backend or backend_for([call.spec.own_kernel]), device, soc)
     kernel, at_risk = opened.prepare(call, Tiling(view, tile)), opened.may_change_inputs
     lent = [array.copy() for array in inputs] if at_risk else inputs
@@ -68,8 +68,12 @@ def judge(
 ) -> Verdict:
     """The verdict on `actual` as the operator's output for these operands."""
     criteria = Criteria.of(standard, also, accept)
-    call, inputs = _bind(operator, operands, attributes)
+    call, inputs = bind_values(operator, operands, attributes)
     outputs = [to_numpy(each) for each in (actual if isinstance(actual, tuple) else (actual,))]
+    return judge_outputs(call, inputs, outputs, criteria)
+
+
+def judge_outputs(call: Call, inputs: Sequence[Array], outputs: Sequence[Array], criteria: Criteria) -> Verdict:
     outputs = call.only_valid(call.arrays(inputs), outputs)
     return judge_launch(call, inputs, Launch(outputs, [None] * len(outputs)), compute_golden(call, inputs), criteria)
 
@@ -91,7 +95,9 @@ def compare(actual: Any, expected: Any, rtol: float | None = None, atol: float =
     return judge_plainly(actual, expected, rtol, atol)
 
 
-def _bind(operator: str | Spec, operands: Sequence[Any], attributes: Mapping[str, Any]) -> tuple[Call, list[Array]]:
+def bind_values(
+    operator: str | Spec, operands: Sequence[Any], attributes: Mapping[str, Any]
+) -> tuple[Call, list[Array]]:
     spec = find_spec(operator)
     takes_scalar = [declared.scalar for declared in spec.operands_for(len(operands))]
 
