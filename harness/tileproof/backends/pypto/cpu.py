@@ -49,9 +49,10 @@ class PyptoCpu(Backend):
             )
         if self.soc is not DEFAULT_SOC:
             raise BackendUnavailable(f"without a card, PyPTO {PYPTO_VERSION} compiles for {DEFAULT_SOC.name} alone")
-        self._folder = new_workspace()
+        self._folder, self._calculator = new_workspace(), calculator()
+        # Only generated kernels use the server, so the first of them starts it.
         self._server: subprocess.Popen[str] | None = None
-        self._start()
+        self._failure_to_load = ""
 
     @property
     def description(self) -> str:
@@ -60,7 +61,7 @@ class PyptoCpu(Backend):
     def prepare(self, call: Call, tiling: Tiling) -> Kernel:
         if own := call.spec.own_kernel:
             check_pypto_shapes(call)
-            return interpreted(own_launcher(own, call, tiling, Device("cpu", self.soc)), self._folder)
+            return interpreted(own_launcher(own, call, tiling, Device("cpu", self.soc)), self._folder, self._calculator)
         generated = generate(call, self.soc, tiling)
         size = dump_bytes(generated.program)
         if size > MOST_DUMP_BYTES:
@@ -123,11 +124,13 @@ class PyptoCpu(Backend):
                 raise KernelError(f"{error}. {logged_errors([folder / 'printed.txt'])}".strip()) from None
 
     def _start(self) -> subprocess.Popen[str]:
+        if self._failure_to_load:  # trying again would cost seconds for each case
+            raise BackendUnavailable(self._failure_to_load)
         if self._server is None or self._server.poll() is not None:
             environment = {**os.environ, **output_variables(self._folder), AUTOLOAD: "0"}
             environment["ASCEND_SLOG_PRINT_TO_STDOUT"] = "1"  # so that each job has its own log
             environment.pop("ASCEND_HOME_PATH", None)
-            command = [sys.executable, "-P", str(Path(__file__).with_name("interpreter.py")), str(calculator())]
+            command = [sys.executable, "-P", str(Path(__file__).with_name("interpreter.py")), str(self._calculator)]
             log = self._folder / "server.log"
             with log.open("w") as errors:
                 pipe = subprocess.PIPE
@@ -136,7 +139,8 @@ class PyptoCpu(Backend):
                 )
             if self._reply(self._server) != "ready":
                 cause = log.read_text(errors="replace").strip().rpartition("\n")[2]
-                raise BackendUnavailable(f"pypto does not load ({cause})")
+                self._failure_to_load = f"pypto does not load ({cause})"
+                raise BackendUnavailable(self._failure_to_load)
         return self._server
 
     def _ask(self, folder: Path) -> int:

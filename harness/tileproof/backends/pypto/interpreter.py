@@ -61,6 +61,13 @@ def after_each_launch(pypto: Any, then: Callable[[list[Any]], None]) -> None:
     wrapper.__call__ = interpreting
 
 
+def print_into(file: Path) -> None:
+    """From now on, and from PyPTO's C++ too."""
+    descriptor = os.open(file, os.O_WRONLY | os.O_CREAT)
+    os.dup2(descriptor, 1)
+    os.dup2(descriptor, 2)
+
+
 def interpret(folder: Path, pypto: Any, torch: Any) -> None:
     job = json.loads((folder / "job.json").read_text())
     module = runpy.run_path(str(folder / "kernel.py"))
@@ -92,9 +99,7 @@ def serve(calculator: str) -> None:
         libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         status = 1
         try:
-            printed = os.open(folder / "printed.txt", os.O_WRONLY | os.O_CREAT)
-            os.dup2(printed, 1)
-            os.dup2(printed, 2)
+            print_into(folder / "printed.txt")
             os.environ.update(json.loads((folder / "environment.json").read_text()))
             interpret(folder, pypto, torch)
             status = 0

@@ -14,24 +14,21 @@ from pathlib import Path
 from typing import Any
 
 from tileproof.backends.base import Kernel
-from tileproof.backends.pypto.calculator import calculator
 from tileproof.backends.pypto.dumps import Dumps
-from tileproof.backends.pypto.interpreter import after_each_launch
+from tileproof.backends.pypto.interpreter import after_each_launch, print_into
 from tileproof.backends.pypto.workspace import logged_errors, output_variables
 from tileproof.errors import KernelError, OutOfBounds, TileproofError, first_line
 from tileproof.scalars.dtypes import Array
 from tileproof.scalars.tensors import import_torch, to_numpy, to_torch
 
 
-def interpreted(kernel: Kernel, workspace: Path) -> Kernel:
-    library = calculator()
-
+def interpreted(kernel: Kernel, workspace: Path, calculator: Path) -> Kernel:
     def forked(inputs: Sequence[Array], poison: int) -> list[Array]:
         with tempfile.TemporaryDirectory(dir=workspace) as name:
             folder, (ours, theirs) = Path(name), multiprocessing.Pipe(duplex=False)
             if not (child := os.fork()):
                 try:
-                    theirs.send(_in_the_fork(kernel, inputs, poison, folder, library))
+                    theirs.send(_in_the_fork(kernel, inputs, poison, folder, calculator))
                 finally:
                     os._exit(0)
             theirs.close()
@@ -52,10 +49,8 @@ def interpreted(kernel: Kernel, workspace: Path) -> Kernel:
     return forked
 
 
-def _in_the_fork(kernel: Kernel, inputs: Sequence[Array], poison: int, folder: Path, library: Path) -> Any:
-    printed = os.open(folder / "printed.txt", os.O_WRONLY | os.O_CREAT)
-    os.dup2(printed, 1)
-    os.dup2(printed, 2)
+def _in_the_fork(kernel: Kernel, inputs: Sequence[Array], poison: int, folder: Path, calculator: Path) -> Any:
+    print_into(folder / "printed.txt")
     os.environ.update(output_variables(folder), ASCEND_SLOG_PRINT_TO_STDOUT="1")
     os.environ.pop("ASCEND_HOME_PATH", None)
     import_torch().set_num_threads(1)  # a fork has none of its parent's threads
@@ -76,7 +71,7 @@ def _in_the_fork(kernel: Kernel, inputs: Sequence[Array], poison: int, folder: P
     try:
         import pypto
 
-        ctypes.CDLL(str(library), mode=ctypes.RTLD_GLOBAL)
+        ctypes.CDLL(str(calculator), mode=ctypes.RTLD_GLOBAL)
         after_each_launch(pypto, copy_results)
         outputs = kernel(inputs, poison)
     except Exception as error:
