@@ -61,6 +61,8 @@ def test_each_kind_of_trouble_costs_one_case(project):
         (["run", "--jobs", "0"], "above zero"),
         (["run", "exp", "--max-elements", "1", "--shape", "2"], "no case ran"),
         (["run", "broken.py"], "broken.py, line 3: NameError"),
+        (["kernel", ROOT / "examples/operator"], "no source is generated"),
+        (["ops", ROOT / "examples/table/cases.csv"], "use `tileproof run`"),
         (["kernel", "add", "--shape", "512x512", "--tile", "512x512"], "does not fit UB"),
     ],
 )
@@ -76,6 +78,8 @@ def test_project_defaults(project):
     project.run("run", "--suite", "smoke")
     assert project.results()[["op", "seed"]].values.tolist() == [["double", 5]] * 4
     assert "double(x)" in project.run("ops")
+    (project.root / "golden").mkdir()
+    assert "0 files" in project.run("golden", "prune", "double")
     project.write("pyproject.toml", "[tool.tileproof]\nbakend = 1")
     assert "no setting 'bakend'" in project.run("run", code=2)
 

@@ -28,6 +28,7 @@ def test_a_project_finds_its_own_operator_by_name(project):
     project.write("pyproject.toml", f'[tool.tileproof]\ntargets = ["{EXAMPLES / "operator"}"]')
     project.run("run", "add_rms_norm", "--shape", "3x40", "--dtype", "bf16")
     assert project.results().case_id[0] == "add_rms_norm-add_rms_norm_kernel-bf16-3x40,3x40,40,fp32:1e-06"
+    assert project.run("ops", "add_rms_norm").splitlines()[2].split()[-3:] == ["none", "none", "floats"]
 
 
 def test_a_jit_kernel_is_narrowed_by_its_annotations(project, pypto_cpu):

@@ -13,7 +13,7 @@ from tileproof.report.terminal import with_progress
 from tileproof.run import goldens
 from tileproof.run.entries import Entry
 from tileproof.run.one_case import regen_command
-from tileproof.run.selection import origins_in, origins_of, select
+from tileproof.run.selection import origins_in, select
 from tileproof.run.settings import Settings, load_settings
 from tileproof.run.unchanged import LastRegen
 from tileproof.run.workers import Worker, Workers, default_jobs, describe_error
@@ -68,9 +68,7 @@ def prune(arguments: Namespace) -> int:
     store, drawing = Store(settings.golden), goldens.kept_by_prune(settings.drawing)
     if not store.root.is_dir():
         raise BadInput(f"{store.root}: there is no golden store here")
-    if arguments.keyword:
-        raise BadInput("prune takes no -k: it keeps every golden that a case still uses")
-    targets = [origin for target in arguments.targets for origin in origins_of(target, drawing)]
+    targets = origins_in(arguments.targets, drawing, settings.project_targets) if arguments.targets else []
     with store.writing(_say_waiting):
         files = [path for path in goldens.orphans(store, targets) + store.leftovers() if path.exists()]
         size = sum(path.stat().st_size for path in files)

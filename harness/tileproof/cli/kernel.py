@@ -13,13 +13,14 @@ from tileproof.scalars.dtypes import format_shape
 
 
 def kernel(arguments: Namespace) -> int:
-    """Prints the first case that is selected."""
     if len(arguments.targets) != 1:
         raise BadInput("kernel takes one target, such as: tileproof kernel softmax --dtype fp16 --shape 37x100")
     settings = load_settings(vars(arguments))
     entry = select(arguments.targets, settings.drawing, settings.keyword, settings.project_targets)[0]
     if entry.case is None:
         raise BadInput(entry.reason)
+    if own := entry.case.call.spec.own_kernel:
+        raise BadInput(f"{entry.operator} runs on your own kernel, {own.name}, so no source is generated for it")
     soc = find_soc(settings.soc) if settings.soc else DEFAULT_SOC
     if arguments.plan:
         rows = (

@@ -3,9 +3,10 @@
 from argparse import Namespace
 from collections.abc import Sequence
 
+from tileproof.errors import BadInput
 from tileproof.kernel.soc import DEFAULT_SOC, find_soc
 from tileproof.report.terminal import print_table
-from tileproof.run.selection import origins_of
+from tileproof.run.selection import origins_in
 from tileproof.run.settings import Drawing, load_settings
 from tileproof.run.support import supported_types
 from tileproof.scalars.dtypes import FLOATS, INTEGERS, DType
@@ -20,7 +21,9 @@ _LEGEND = "floats: fp32, fp16, bf16. integers: 8 to 64 bits, of both signs. sign
 def ops(arguments: Namespace) -> int:
     settings = load_settings(vars(arguments))
     targets = arguments.targets or [*catalogue(), *settings.targets]
-    specs = {origin.spec() for target in targets for origin in origins_of(target, Drawing()) if origin.operator}
+    specs = {origin.spec() for origin in origins_in(targets, Drawing(), settings.project_targets) if origin.operator}
+    if not specs:
+        raise BadInput("ops lists operators and spec files; for a case table or a model, use `tileproof run`")
     soc, rows = find_soc(settings.soc) if settings.soc else DEFAULT_SOC, []
     for spec in sorted(specs, key=lambda spec: spec.name):
         own, *others = supported_types(spec, soc).values()

@@ -13,6 +13,7 @@ from tileproof.run.settings import DRAWING_OPTIONS, OPTIONS, REPLAYED_OPTIONS, a
 
 _TARGETS = "an operator, spec file, case table, ONNX model or folder (default: the project's, else all operators)"
 _TENSORS = "the operator, then each operand: a .npy, .bin, .pt, .safetensors or manifest file, FILE:NAME or a scalar"
+_GENERATED_OPTIONS = tuple(name for name in DRAWING_OPTIONS if name != "kernel")
 _STORE_OPTIONS = (*DRAWING_OPTIONS, "golden", "max_elements")
 
 
@@ -66,7 +67,11 @@ def _parser() -> argparse.ArgumentParser:
     _selecting(
         golden, "check", "golden:check", "find goldens that are missing, stale, damaged or have drifted", working
     )
-    prune = _selecting(golden, "prune", "golden:prune", "remove goldens that no case uses any more", _STORE_OPTIONS)
+    prune = _command(golden, "prune", "golden:prune", "remove goldens that no case uses any more")
+    prune.add_argument(
+        "targets", nargs="*", metavar="TARGET", help="only the goldens of these (default: the whole store)"
+    )
+    add_options(prune.add_argument, _STORE_OPTIONS)
     prune.add_argument("--dry-run", action="store_true", help="only list them")
     export = _selecting(
         golden, "export", "golden:export", "write cases' inputs and outputs as files", (*_STORE_OPTIONS, "frozen")
@@ -75,7 +80,8 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("--out", type=Path, default=Path("exported"), metavar="DIR", help="default: exported")
 
     replay = _command(commands, "replay", "replay:replay", "run one case again, as an earlier run did")
-    replay.add_argument("case_id", metavar="CASE_ID")
+    replay.epilog = "The back end, device, seed and criteria are that run's, unless an option gives others."
+    replay.add_argument("case_id", metavar="CASE_ID", help="as a failure or the report shows it")
     replay.add_argument(
         "--run", metavar="RUN", help="a run's id or folder (default: the last in which the case went wrong)"
     )
@@ -103,18 +109,18 @@ def _parser() -> argparse.ArgumentParser:
     report.add_argument("--xlsx", action="store_true", help="write a workbook too")
     add_options(report.add_argument, ("baseline", "report"))
 
-    options = (*DRAWING_OPTIONS, "soc", "also", "accept", "jobs", "max_elements")
+    options = (*_GENERATED_OPTIONS, "soc", "also", "accept", "jobs", "max_elements")
     mutate = _selecting(
         commands, "mutate", "mutate:mutate", "plant faults in kernels, and see which the cases miss", options
     )
     mutate.add_argument("-v", "--verbose", action="store_true", help="name every kernel, and each misdiagnosis")
 
-    kernel = _selecting(
-        commands, "kernel", "kernel:kernel", "print the PyPTO source of a case", (*DRAWING_OPTIONS, "soc")
-    )
+    about, options = "print the PyPTO source of the first case that is selected", (*_GENERATED_OPTIONS, "soc")
+    kernel = _selecting(commands, "kernel", "kernel:kernel", about, options, "one operator, spec file, table or model")
+    kernel.usage = "%(prog)s TARGET [options]"
     kernel.add_argument("--plan", action="store_true", help="print its memory plan instead")
     ops = _command(commands, "ops", "ops:ops", "list the operators, and the types that each back end runs")
-    ops.add_argument("targets", nargs="*", metavar="TARGET", help=_TARGETS)
+    ops.add_argument("targets", nargs="*", metavar="TARGET", help="an operator, spec file or folder (default: all)")
     ops.add_argument("--markdown", action="store_true", help="print a Markdown table")
     add_options(ops.add_argument, ("soc",))
     _command(commands, "doctor", "doctor:doctor", "show what is installed, and launch a kernel on each back end")
@@ -128,10 +134,10 @@ def _command(commands: Any, name: str, function: str, about: str) -> argparse.Ar
 
 
 def _selecting(
-    commands: Any, name: str, function: str, about: str, options: tuple[str, ...]
+    commands: Any, name: str, function: str, about: str, options: tuple[str, ...], targets: str = _TARGETS
 ) -> argparse.ArgumentParser:
     parser = _command(commands, name, function, about)
-    parser.add_argument("targets", nargs="*", metavar="TARGET", help=_TARGETS)
+    parser.add_argument("targets", nargs="*", metavar="TARGET", help=targets)
     parser.add_argument("-k", dest="keyword", metavar="EXPRESSION", help="only ids that match, as in pytest")
     add_options(parser.add_argument, options)
     return parser

@@ -8,6 +8,8 @@ from tileproof.backends.poison import FIRST_POISON
 from tileproof.backends.pypto.source import generate
 from tileproof.errors import Unsupported
 from tileproof.kernel.soc import Soc
+from tileproof.run.settings import Drawing
+from tileproof.run.suites import DoesNotApply, draw_suite
 from tileproof.scalars.dtypes import DType
 from tileproof.spec.case import Case, make_case
 from tileproof.spec.spec import Spec
@@ -15,6 +17,9 @@ from tileproof.spec.spec import Spec
 
 def supported_types(spec: Spec, soc: Soc) -> dict[str, list[DType]]:
     """A type counts where the back end takes one of its smoke cases. torch is tried on the CPU."""
+    if spec.own_kernel:
+        taken = _taken_by_own_kernel(spec)
+        return {"sim": [], "pypto": [], "torch": []} | {"pypto" if spec.own_kernel.on_pypto else "torch": taken}
     torch = open_backend("torch", "cpu")
     attempts: dict[str, Callable[[Case], object]] = {
         "sim": lambda case: case.call.program(soc, case.tiling),
@@ -24,6 +29,15 @@ def supported_types(spec: Spec, soc: Soc) -> dict[str, list[DType]]:
     return {
         name: [kind for kind in spec.dtypes if _takes_one(spec, kind, attempt)] for name, attempt in attempts.items()
     }
+
+
+def _taken_by_own_kernel(spec: Spec) -> list[DType]:
+    """Those of the cases that are fitted to it. It is not launched, since no worker isolates it here."""
+    try:
+        suite, _ = draw_suite(spec, [], Drawing())
+    except DoesNotApply:
+        return []
+    return list(dict.fromkeys(drawn.case.call.dtype for drawn in suite))
 
 
 def _takes_one(spec: Spec, kind: DType, attempt: Callable[[Case], object]) -> bool:
