@@ -1,6 +1,6 @@
 """Writes a small model to try tileproof on: an embedding, a feed-forward block and a softmax.
 
-python make_model.py block.onnx
+python examples/model/make_model.py block.onnx
 tileproof run block.onnx --dim batch=2 --dim tokens=37
 """
 

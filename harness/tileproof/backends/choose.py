@@ -62,7 +62,8 @@ def open_backend(name: str | None = None, device: str | None = None, soc: str | 
 
         return TorchOperator(device or ("npu" if card_present() else "cpu"), chip)
     if device not in (None, "cpu"):
-        raise BadInput(f"{name} runs on the CPU alone, not on {device!r}; for a card use the pypto back end")
+        advice = "for a card use the pypto back end" if card_present() else "the Ascend driver shows no card here"
+        raise BadInput(f"the back end {name} runs on the CPU alone, not on {device!r}; {advice}")
     if name == "sim":
         return Simulator(chip)
     from tileproof.backends.pypto.cpu import PyptoCpu

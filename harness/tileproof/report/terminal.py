@@ -96,4 +96,4 @@ def _row(operator: str, results: Sequence[Result], statuses: Sequence[str]) -> l
 
 
 def _without_place(reason: str) -> str:
-    return re.sub(r"^.*, line \d+: |^.*?, node \d+( '.*?')?: |: its largest tensor has.*", "", reason)
+    return re.sub(r"^.*?, line \d+[:,] |: its largest tensor has.*", "", reason)

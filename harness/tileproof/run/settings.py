@@ -92,7 +92,9 @@ class Settings:
     targets: tuple[str, ...] = ()
     project_targets: tuple[str, ...] = ()
     keyword: str | None = None
-    backend: str | None = _option(None, "NAME", "sim, pypto-cpu, pypto or torch (default: pypto with a card, else sim)")
+    backend: str | None = _option(
+        None, "NAME", "sim, pypto-cpu, pypto or torch (default: pypto with a card, else sim, or what --kernel needs)"
+    )
     device: str | None = _option(
         None, "DEVICE", "cards, such as 0, 0-7 or 0,2 (default: all); for torch also cpu or cuda"
     )
@@ -100,7 +102,7 @@ class Settings:
     standard: str | None = _option(None, "NAME", "let another standard decide, such as cann-mixed")
     also: tuple[str, ...] = _option((), "NAME", "report these standards as well, or `all`")
     accept: tuple[str, ...] = _option(
-        (), "NAME", "accept less: hf32, flush-subnormals, saturation, approximation=BITS, rtol=X, atol=X"
+        (), "NAME", "accept less accuracy: hf32, flush-subnormals, saturation, approximation=BITS, rtol=X, atol=X"
     )
     repeat: int = _option(1, "N", "launch each case N times, and fail a kernel whose bits vary", _positive(int))
     golden: Path = _option(Path("golden"), "DIR", "the golden store (default: golden)", Path)

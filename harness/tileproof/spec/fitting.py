@@ -40,7 +40,8 @@ def fit_suite(
     for case, smoke in suite:
         try:
             if not any(tensor.ndim for tensor in (*case.call.inputs, *case.call.outputs)):
-                raise Unsupported("few kernels take tensors of no axes; try one with --shape scalar")
+                advice = " unless you ask with --shape scalar" * (not own.on_pypto)
+                raise Unsupported(f"a tensor of no axes is not tried{advice}")
             kept.append((_suited(_resized(case, own, chosen), own, chosen, as_tensors), smoke))
         except Unsupported as refusal:
             left_out[str(refusal)] += 1
@@ -70,7 +71,7 @@ def _suited(case: Case, own: OwnKernel, chosen: Collection[str], as_tensors: Col
         check_pypto_shapes(call)
     for name in call.attributes:
         if not (own.takes(name) or name in chosen or case.has_default(name)):
-            raise Unsupported(f"{own.name} does not take {name}; give its value with --attr")
+            raise Unsupported(f"{own.name} does not take {name}, so give its value with --attr")
     numbers = [each for each in own.parameters or () if own.is_scalar(each) and not own.takes_by_name(each, call)]
     for declared, operand in zip(call.declared, call.operands, strict=True):
         takes_a_number = any(each.default is each.empty or each.name == declared.name for each in numbers)
