@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 import pandas as pd
 
 from tileproof.report.changes import ADDED, NOT_SELECTED
-from tileproof.report.summary import Summary, version_changes
+from tileproof.report.summary import Summary
 
 _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
 _JUNIT_TAGS = {"failed": "failure", "error": "error", "crashed": "error", "timeout": "error"}
@@ -32,8 +32,7 @@ def write_markdown(file: BinaryIO, summary: Summary) -> None:
     lines = [f"## tileproof: {summary.headline}", ""]
     lines += [f"Run {run.id}, started {run.started:%Y-%m-%d %H:%M} UTC, {summary.against}.", ""]
     lines += [f"{summary.tally}; {run.platform}", ""]
-    changed = version_changes(summary.baseline, run) if summary.baseline else []
-    lines += [f"- {code(note)}" for note in (*summary.notes, *changed)]
+    lines += [f"- {code(note)}" for note in (*summary.notes, *summary.toolchain_changes)]
     for kind, found in summary.changes.items():
         lines += ["", f"### {summary.heading(kind)}", ""]
         if kind not in (ADDED, NOT_SELECTED):

@@ -34,7 +34,7 @@ def write_page(file: BinaryIO, summary: Summary) -> None:
         summary=summary,
         run=summary.run,
         kinds=KINDS,
-        toolchain=version_changes(summary.baseline, summary.run) if summary.baseline else [],
+        toolchain=summary.toolchain_changes,
         map=_budget_map(summary.table),
         trends=_trends(summary),
         data=base64.b64encode(gzip.compress(data.encode(), 3)).decode(),

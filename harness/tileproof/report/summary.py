@@ -71,6 +71,10 @@ class Summary:
         return ", ".join(parts)
 
     @property
+    def toolchain_changes(self) -> list[str]:
+        return version_changes(self.baseline, self.run) if self.baseline else []
+
+    @property
     def against(self) -> str:
         return f"against run {self.baseline.id}" if self.baseline else "with no earlier run to compare"
 

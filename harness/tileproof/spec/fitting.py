@@ -15,7 +15,7 @@ from tileproof.scalars.element import Element
 from tileproof.spec.call import LAYOUTS, Call
 from tileproof.spec.case import Case
 from tileproof.spec.own_kernel import OwnKernel
-from tileproof.spec.resizing import reshaped
+from tileproof.spec.resizing import reshaped, validated
 
 _ALIGNED = 64
 
@@ -109,7 +109,7 @@ def _resized(case: Case, own: OwnKernel, chosen: Mapping[str, Any]) -> Case:
     shapes[: len(fitted)] = [declared.fitted(shape) for declared, shape in zip(own.declared, shapes, strict=False)]
     # An axis is settled as counted from the front, so at another rank it is settled again from how it was given.
     attributes = {name: value for name, value in case.call.attributes.items() if not case.has_default(name)}
-    return _checked(reshaped(case, shapes, {**attributes, **chosen}))
+    return validated(reshaped(case, shapes, {**attributes, **chosen}))
 
 
 def _aligned(cases: Sequence[Case]) -> Iterator[Case]:
@@ -120,11 +120,6 @@ def _aligned(cases: Sequence[Case]) -> Iterator[Case]:
         own = case.call.spec.own_kernel
         assert own is not None
         with suppress(BadInput, Unsupported):
-            aligned = _checked(_resized(reshaped(case, list(map(rounded_up, case.call.inputs))), own, {}))
+            aligned = validated(_resized(reshaped(case, list(map(rounded_up, case.call.inputs))), own, {}))
             own.plan(aligned.call, aligned.tiling)
             yield aligned
-
-
-def _checked(case: Case) -> Case:
-    case.call.validate(case.draw_inputs() if case.call.spec.validate else [])
-    return case

@@ -63,8 +63,7 @@ def random_cases(spec: Spec, kind: DType, seed: int) -> Iterator[Case]:
             with suppress(BadInput):
                 resized = reshaped(case, [tuple(sizes.get(n, n) for n in x.shape) for x in case.call.inputs])
                 if resized.largest_tensor <= _MOST_RANDOM_ELEMENTS:
-                    resized.call.validate(resized.draw_inputs() if spec.validate else [])
-                    yield resized
+                    yield validated(resized)
                     misses = 0
                     break
 
@@ -73,6 +72,13 @@ def reshaped(case: Case, shapes: Sequence[Shape], attributes: Mapping[str, Any] 
     attributes = case.call.attributes if attributes is None else attributes
     drawn = Sample(_with_shapes(case, shapes), attributes, case.data, case.tiling, smoke=False)
     return make_case(case.call.spec, case.call.dtype, drawn, case.seed)
+
+
+def validated(case: Case) -> Case:
+    """Raises BadInput if its values don't suit its new sizes, as an index may not."""
+    if case.call.spec.validate:
+        case.call.validate(case.draw_inputs())
+    return case
 
 
 def _with_shapes(case: Case, shapes: Sequence[Shape]) -> tuple[Given, ...]:

@@ -55,15 +55,13 @@ class LoopNest:
         return name
 
     def set_tiles(self) -> None:
-        for node in self.stage.nodes:
-            if isinstance(node, Matmul):
-                rows, columns = self.stage.tile[-2:]
-                sizes = (rows, node.depth_tile, columns)
-                self.call(None, "set_cube_tile_shapes", *(listed([size, size]) for size in sizes))
-        on_cube = [node for node in self.stage.nodes if isinstance(node, Matmul)]
-        if len(self.stage.extent) > 2 or len(self.stage.nodes) > sum(
-            1 + self.leaves_cube_as_cast(node) for node in on_cube
-        ):
+        products = [node for node in self.stage.nodes if isinstance(node, Matmul)]
+        for node in products:
+            rows, columns = self.stage.tile[-2:]
+            sizes = (rows, node.depth_tile, columns)
+            self.call(None, "set_cube_tile_shapes", *(listed([size, size]) for size in sizes))
+        nodes_on_the_cube = sum(1 + self.leaves_cube_as_cast(node) for node in products)
+        if len(self.stage.extent) > 2 or len(self.stage.nodes) > nodes_on_the_cube:
             self.call(None, "set_vec_tile_shapes", *self.stage.vector_tile)
 
     def open_loops(self, alone: bool) -> None:

@@ -66,11 +66,7 @@ class Node:
 
     def setting(self, name: str, value: Value | None) -> Any:
         """Plain numbers that are an attribute in some opsets, and an input in others; None if left out."""
-        if value is None:
-            return self.attribute(name)
-        if not value.known:
-            raise Unsupported(f"its input {name} is decided when the model runs")
-        return value.array().reshape(-1).tolist()
+        return self.attribute(name) if value is None else known_array(name, value).reshape(-1).tolist()
 
     def axis(self, axis: int, rank: int) -> int:
         if not -rank <= axis < rank:
@@ -106,12 +102,19 @@ class Node:
 
     def _default(self, name: str) -> Any:
         declared = self.schema.attributes.get(name)
-        has_one = declared is not None and declared.default_value.type
-        return _plain(helper.get_attribute_value(declared.default_value)) if declared and has_one else None
+        if declared is None or not declared.default_value.type:
+            return None
+        return _plain(helper.get_attribute_value(declared.default_value))
 
 
 class Refused(Unsupported):
     """Its text goes in brackets after the node's operator: `ScatterND(reduction=sub)`."""
+
+
+def known_array(name: str, value: Value) -> Array:
+    if not value.known:
+        raise Unsupported(f"its input {name} is decided when the model runs")
+    return value.array()
 
 
 def same_as(operator: str) -> Handler:

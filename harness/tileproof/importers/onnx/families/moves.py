@@ -5,9 +5,9 @@ from itertools import accumulate
 
 import numpy as np
 
-from tileproof.errors import BadInput, Unsupported
+from tileproof.errors import BadInput
 from tileproof.importers.onnx.families.shapes import tensor_attribute
-from tileproof.importers.onnx.node import Handler, Node
+from tileproof.importers.onnx.node import Handler, Node, known_array
 from tileproof.importers.onnx.values import Value, constant
 from tileproof.scalars.dtypes import FP32, INT32
 from tileproof.scalars.element import Element
@@ -98,9 +98,8 @@ def _cropping_no_more_than(size: int, before: int, after: int) -> tuple[int, int
 
 
 def _element(name: str, value: Value) -> Element:
-    if not value.known:
-        raise Unsupported(f"its input {name} is decided when the model runs")
-    return Element(value.dtype, value.array().reshape(())[()])
+    array = known_array(name, value)
+    return Element(value.dtype, array.reshape(())[()])
 
 
 def _full(node: Node, shape: Value) -> Value:
