@@ -105,6 +105,21 @@ def test_the_kernel_that_is_tested_is_the_one_that_the_test_holds(monkeypatch):
         tp.assert_kernel("exp", scaled_exp, **SMALL)
 
 
+def test_options_hold_for_a_kernel_that_runs_in_this_process(tmp_path):
+    def doubles(x):
+        return 2 * x.exp()
+
+    known = tmp_path / "known.toml"
+    known.write_text('[[failure]]\ncase = "exp-doubles-*"\nreason = "ticket 7"')
+    assert set(statuses(tp.assert_kernel("exp", doubles, known_failures=known, **SMALL)).values()) == {"xfailed"}
+    with pytest.raises(AssertionError, match="no case ran"):
+        tp.assert_kernel("exp", doubles, max_elements=1, **SMALL)
+    with pytest.raises(tp.BadInput, match="timeout needs a worker"):
+        tp.assert_kernel("exp", doubles, timeout=60, **SMALL)
+    with pytest.raises(tp.BadInput, match="does not take shard"):
+        tp.assert_kernel("exp", doubles, shard="1/2", **SMALL)
+
+
 @dataclass(frozen=True)
 class Configuration:
     axis: int = -1

@@ -7,12 +7,19 @@ import subprocess
 import sys
 import time
 from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
 import pytest
 
 import tileproof as tp
+from history import add_run, made_up_run, result
+from tileproof.report.merge import merged
+from tileproof.report.recall import Recalled
+from tileproof.run.selection import digest, select
+from tileproof.run.settings import Drawing, Settings
 
 # The length of a case's input decides its fate.
 TROUBLED = """
@@ -112,6 +119,23 @@ def test_running_out_of_memory_costs_one_case(project):
     assert list(results.status) == ["crashed"] * 3 + ["passed"] and results.reason[:2].str.contains("memory").all()
 
 
+def test_a_forked_child_does_not_hide_a_crash(project):
+    project.write(
+        "forks.py",
+        """
+        import os, time
+        import tileproof as tp
+        def body(x):
+            if os.fork():
+                os.abort()
+            time.sleep(999)
+        forks = tp.elementwise("forks", dtypes=[tp.FP32], body=body, reference=lambda x: x)
+        """,
+    )
+    project.run("run", "forks.py", "--shape", "3", "--timeout", "20", code=1)
+    assert list(project.results().status) == ["crashed"]
+
+
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
 def test_no_process_outlives_the_run(project, stop):
     project.write(
@@ -187,6 +211,18 @@ def test_a_full_disk_loses_nothing_and_then_only_failures_rerun(project):
     assert "51 passed" in project.run("report", "--gate", code=1)
 
 
+def test_no_resuming_once_the_kernels_module_has_changed(project, monkeypatch):
+    module = project.write("resumed_kernel.py", "def exp(x):\n    return x.exp()\n")
+    monkeypatch.syspath_prepend(project.root)
+    entries = select(["exp"], Drawing(shape=("3",), kernel="resumed_kernel:exp"))
+    run = replace(made_up_run(0, len(entries)), digest=digest(entries))
+    recalled = Recalled(Settings(), resumed=run)
+    recalled.check(digest(entries), run.platform)
+    module.write_text("def exp(x):\n    return x.expm1() + 1\n")
+    with pytest.raises(tp.BadInput, match="files have changed"):
+        recalled.check(digest(entries), run.platform)
+
+
 def on_cards(project, *words, fault="", cards="0,1,2", **options):
     variables = {"CARD_FAULT": fault, "ASCEND_RT_VISIBLE_DEVICES": cards}
     return project.run("run", *words, "--backend", "torch", double="card", **variables, **options)
@@ -236,10 +272,25 @@ def test_shards_merge_and_a_missing_one_is_noticed(project):
     assert "shard 2/2 is missing" in project.run("report", "merge", "parts/1", code=1)
     assert "only shard 1/2" in project.run("report", "--gate", "--report", "parts/1", code=2)
     project.run("report", "merge", "parts")
-    merged = project.results()
+    whole = project.results()
     parts = pd.concat([tp.load_results(project.root / "parts" / shard) for shard in "12"], ignore_index=True)
     columns = ["case_id", "status", "budget_used", "passes_torch", "recipe"]
-    assert len(merged) == 12 and merged[columns].equals(parts[columns])
+    assert len(whole) == 12 and whole[columns].equals(parts[columns])
+
+
+def test_a_rerun_of_failures_does_not_stand_for_its_shard(tmp_path):
+    add_shard = partial(add_run, tmp_path, cases_in_all_shards=3)
+    add_shard(0.03, [result("a"), result("b", "failed")], shard="1/2")
+    add_shard(0.02, [result("c")], shard="2/2")
+    add_shard(0.01, [result("b")], shard="1/2", last_failed=True)
+    run, results = merged([tmp_path])
+    assert not run.unfinished
+    assert [(each.case_id, each.status) for each in results] == [("a", "passed"), ("b", "failed"), ("c", "passed")]
+
+
+def test_an_empty_shard_is_no_failure_under_pytest(project):
+    project.write("Exp.csv", 'input_shape,input_dtype\n"[4, 8]",fp16\n')
+    assert "1 deselected" in project.pytest("Exp.csv", "--tp-shard", "1/1000")
 
 
 def test_the_nightly_suite(project):
