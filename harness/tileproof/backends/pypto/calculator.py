@@ -15,6 +15,13 @@ from tileproof.errors import BackendUnavailable
 from tileproof.scalars.tensors import import_torch
 
 _LIBRARY = "libtile_fwk_calculator.so"
+# PyPTO's own project fixes the standard at C++17, which torch's headers refuse from 2.14 on.
+_PROJECT = """
+cmake_minimum_required(VERSION 3.16.3)
+project(calculator LANGUAGES C CXX)
+add_subdirectory("${SOURCE}" pypto)
+set_target_properties(tile_fwk_calculator PROPERTIES CXX_STANDARD ${STANDARD})
+"""
 
 
 def calculator() -> Path:
@@ -38,6 +45,8 @@ def _build(library: Path, versions: str) -> None:
     torch = import_torch()
     source = Path(str(metadata.distribution("pypto").locate_file("pypto/lib/calculator")))
     settings = {
+        "SOURCE": source,
+        "STANDARD": 20 if torch.__version__ >= (2, 14) else 17,
         "CMAKE_BUILD_TYPE": "Release",
         "PY3_MOD_TORCH_VERSION": torch.__version__,
         "PY3_MOD_TORCH_ROOT_PATH": Path(torch.__file__).parent,
@@ -45,8 +54,9 @@ def _build(library: Path, versions: str) -> None:
     }
     log = library.with_name("build.log")
     with tempfile.TemporaryDirectory(dir=library.parent) as build, log.open("w") as output:
-        configure = ["cmake", "-S", str(source), "-B", build, *(f"-D{k}={v}" for k, v in settings.items())]
+        Path(build, "CMakeLists.txt").write_text(_PROJECT)
+        configure = ["cmake", "-S", build, "-B", build, *(f"-D{k}={v}" for k, v in settings.items())]
         for command in (configure, ["cmake", "--build", build, "-j", "2"]):
             if subprocess.run(command, stdout=output, stderr=subprocess.STDOUT, check=False).returncode:
                 raise BackendUnavailable(f"PyPTO's calculator did not build; the compiler's output is in {log}")
-        Path(build, _LIBRARY).replace(library)
+        Path(build, "pypto", _LIBRARY).replace(library)
