@@ -28,6 +28,7 @@ def test_a_project_finds_its_own_operator_by_name(project):
     project.write("pyproject.toml", f'[tool.tileproof]\ntargets = ["{EXAMPLES / "operator"}"]')
     project.run("run", "add_rms_norm", "--shape", "3x40", "--dtype", "bf16")
     assert project.results().case_id[0] == "add_rms_norm-add_rms_norm_kernel-bf16-3x40,3x40,40,fp32:1e-06"
+    assert project.run("ops", "add_rms_norm").splitlines()[2].split()[-3:] == ["none", "none", "floats"]
 
 
 def test_a_jit_kernel_is_narrowed_by_its_annotations(project, pypto_cpu):
@@ -102,6 +103,21 @@ def test_the_kernel_that_is_tested_is_the_one_that_the_test_holds(monkeypatch):
     monkeypatch.setitem(globals(), "FACTOR", 2)
     with pytest.raises(AssertionError, match="constant factor"):
         tp.assert_kernel("exp", scaled_exp, **SMALL)
+
+
+def test_options_hold_for_a_kernel_that_runs_in_this_process(tmp_path):
+    def doubles(x):
+        return 2 * x.exp()
+
+    known = tmp_path / "known.toml"
+    known.write_text('[[failure]]\ncase = "exp-doubles-*"\nreason = "ticket 7"')
+    assert set(statuses(tp.assert_kernel("exp", doubles, known_failures=known, **SMALL)).values()) == {"xfailed"}
+    with pytest.raises(AssertionError, match="no case ran"):
+        tp.assert_kernel("exp", doubles, max_elements=1, **SMALL)
+    with pytest.raises(tp.BadInput, match="timeout needs a worker"):
+        tp.assert_kernel("exp", doubles, timeout=60, **SMALL)
+    with pytest.raises(tp.BadInput, match="does not take shard"):
+        tp.assert_kernel("exp", doubles, shard="1/2", **SMALL)
 
 
 @dataclass(frozen=True)

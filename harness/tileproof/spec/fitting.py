@@ -15,7 +15,7 @@ from tileproof.scalars.element import Element
 from tileproof.spec.call import LAYOUTS, Call
 from tileproof.spec.case import Case
 from tileproof.spec.own_kernel import OwnKernel
-from tileproof.spec.resizing import reshaped
+from tileproof.spec.resizing import reshaped, validated
 
 _ALIGNED = 64
 
@@ -40,7 +40,8 @@ def fit_suite(
     for case, smoke in suite:
         try:
             if not any(tensor.ndim for tensor in (*case.call.inputs, *case.call.outputs)):
-                raise Unsupported("few kernels take tensors of no axes; try one with --shape scalar")
+                advice = " unless you ask with --shape scalar" * (not own.on_pypto)
+                raise Unsupported(f"a tensor of no axes is not tried{advice}")
             kept.append((_suited(_resized(case, own, chosen), own, chosen, as_tensors), smoke))
         except Unsupported as refusal:
             left_out[str(refusal)] += 1
@@ -70,7 +71,7 @@ def _suited(case: Case, own: OwnKernel, chosen: Collection[str], as_tensors: Col
         check_pypto_shapes(call)
     for name in call.attributes:
         if not (own.takes(name) or name in chosen or case.has_default(name)):
-            raise Unsupported(f"{own.name} does not take {name}; give its value with --attr")
+            raise Unsupported(f"{own.name} does not take {name}, so give its value with --attr")
     numbers = [each for each in own.parameters or () if own.is_scalar(each) and not own.takes_by_name(each, call)]
     for declared, operand in zip(call.declared, call.operands, strict=True):
         takes_a_number = any(each.default is each.empty or each.name == declared.name for each in numbers)
@@ -108,7 +109,7 @@ def _resized(case: Case, own: OwnKernel, chosen: Mapping[str, Any]) -> Case:
     shapes[: len(fitted)] = [declared.fitted(shape) for declared, shape in zip(own.declared, shapes, strict=False)]
     # An axis is settled as counted from the front, so at another rank it is settled again from how it was given.
     attributes = {name: value for name, value in case.call.attributes.items() if not case.has_default(name)}
-    return _checked(reshaped(case, shapes, {**attributes, **chosen}))
+    return validated(reshaped(case, shapes, {**attributes, **chosen}))
 
 
 def _aligned(cases: Sequence[Case]) -> Iterator[Case]:
@@ -119,11 +120,6 @@ def _aligned(cases: Sequence[Case]) -> Iterator[Case]:
         own = case.call.spec.own_kernel
         assert own is not None
         with suppress(BadInput, Unsupported):
-            aligned = _checked(_resized(reshaped(case, list(map(rounded_up, case.call.inputs))), own, {}))
+            aligned = validated(_resized(reshaped(case, list(map(rounded_up, case.call.inputs))), own, {}))
             own.plan(aligned.call, aligned.tiling)
             yield aligned
-
-
-def _checked(case: Case) -> Case:
-    case.call.validate(case.draw_inputs() if case.call.spec.validate else [])
-    return case
