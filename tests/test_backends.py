@@ -135,3 +135,17 @@ def test_index_constants_are_short():
 def test_a_store_steps_along_an_axis_that_its_value_lacks(pypto_cpu):
     case = case_of("expand", tp.FP32, (37, 100), shape=(2, 37, 100), **TILED)
     assert verdict_on(case, pypto_cpu.prepare(case.call, case.tiling))
+
+
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [
+        # The dumps of its order have the size of the values' own, and ties are broken differently after tiling.
+        ((37, 100), {"k": 100, "largest": False, "view": (16, 64), "tile": (8, 32)}),
+        ((40, 2, 9), {"k": 1, "axis": 0, "view": (40, 2, 8)}),
+    ],
+)
+def test_a_right_topk_passes_on_pypto(pypto_cpu, shape, options):
+    x = np.random.default_rng(0).integers(-2, 3, shape).astype(np.float32)
+    attributes = {name: value for name, value in options.items() if name not in ("view", "tile")}
+    tp.assert_matches("topk", x, actual=tp.execute("topk", x, backend="pypto-cpu", **options), **attributes)

@@ -1,5 +1,7 @@
 import json
 import math
+import subprocess
+import sys
 from fractions import Fraction
 
 import ml_dtypes
@@ -200,3 +202,12 @@ def test_exp_agrees_with_numpy_to_the_last_place():
     x = np.concatenate([special, random.uniform(-750, 712, 200_000), random.normal(0, 1, 200_000)])
     with np.errstate(all="ignore"):
         assert tp.compare(tp.exp(x), np.exp(x), atol=5e-324) and tp.exp(x)[0] == 1
+
+
+def test_a_loop_is_compiled_again_when_one_that_it_calls_changes(tmp_path):
+    (tmp_path / "outer.py").write_text(
+        "import tileproof as tp\nfrom inner import one\n@tp.jit\ndef two():\n    return 2 * one()\nprint(two())\n"
+    )
+    for value in (1, 21):
+        (tmp_path / "inner.py").write_text(f"import tileproof as tp\n@tp.jit\ndef one():\n    return {value}\n")
+        assert int(subprocess.check_output([sys.executable, tmp_path / "outer.py"])) == 2 * value

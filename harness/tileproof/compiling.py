@@ -1,7 +1,9 @@
 """numba's decorator, with types and the settings that every fused loop here shares."""
 
 import threading
+import zlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -23,10 +25,23 @@ class _Loop:
         """How numba sees it where another loop calls it."""
         return self._compile()._numba_type_
 
+    @property
+    def _file(self) -> Path:
+        return Path(self.py_func.__code__.co_filename)
+
+    def _files(self) -> set[Path]:
+        """Its own, and those of the loops that its module imports."""
+        loops = [each for each in list(self.py_func.__globals__.values()) if isinstance(each, _Loop)]
+        return {self._file}.union(*(loop._files() for loop in loops if loop._file != self._file))
+
     def _compile(self) -> Any:
         with _importing:
             import numba
 
+            # numba's cache watches only a loop's own file, though the loops that it calls are compiled into it.
+            stamps = sorted((file.name, file.stat().st_mtime_ns) for file in self._files() - {self._file})
+            if stamps and self._compiled is None:
+                self.py_func.__qualname__ += f"_{zlib.crc32(repr(stamps).encode()):x}"
             options = {"cache": True, "nogil": True, "error_model": "numpy", "fastmath": self._fastmath}
             self._compiled = self._compiled or numba.njit(**options)(self.py_func)
         return self._compiled

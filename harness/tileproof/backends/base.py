@@ -39,6 +39,9 @@ class Backend(ABC):
     def prepare(self, call: Call, tiling: Tiling) -> Kernel:
         """The kernel for `call`. This, or the kernel itself, raises Unsupported for what is excluded."""
 
+    def load_compiler(self) -> None:  # noqa: B027
+        """Loads what only generated kernels need, so that a run of them is refused at once if it can't."""
+
     def program(self, call: Call, tiling: Tiling) -> Program | None:
         """The tile program that runs, if one does."""
         return None if call.spec.own_kernel else call.program(self.soc, tiling)

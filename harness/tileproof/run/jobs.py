@@ -43,9 +43,11 @@ def devices(settings: Settings) -> list[str | None]:
     return devices_for(settings.backend, settings.device)
 
 
-def open_platform(settings: Settings, log: Path | None = None) -> Platform:
+def open_platform(settings: Settings, log: Path | None = None, generates: bool = False) -> Platform:
     """From then on, all that the process prints goes to `log`."""
     backend = open_backend(settings.backend, settings.device, settings.soc)
+    if generates:
+        backend.load_compiler()
     criteria = criteria_of(settings)
     lowered = [f"; decided by {criteria.standard}"] * (criteria.standard != OUR_STANDARD)
     lowered += [f"; accepting {accepted}" for accepted in criteria.accept]

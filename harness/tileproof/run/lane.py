@@ -79,6 +79,7 @@ class Lane:
     backlog: Backlog
     deadline: float | None
     logged: bool
+    generates: bool  # some of the run's kernels are generated ones
     opened: Callable[[Platform], None]
     finish: Callable[[Entry, Result], Result]
     _platform: Platform | None = None
@@ -119,7 +120,9 @@ class Lane:
         log = self.worker.log_file if self.logged else None
         for attempt in range(1, attempts + 1):
             try:
-                self._platform = self.worker.call("open_platform", self.settings, log, timeout=_SECONDS_TO_START)
+                self._platform = self.worker.call(
+                    "open_platform", self.settings, log, self.generates, timeout=_SECONDS_TO_START
+                )
                 return self.opened(self._platform)
             except TileproofError as error:
                 self.worker.retire()

@@ -60,7 +60,7 @@ class Runner(AbstractContextManager["Runner"]):
             kernels = {entry.case.call.spec.own_kernel for entry in entries if entry.case}
             self.settings = replace(self.settings, backend=self.settings.backend or backend_for(kernels))
             self._preload()
-            self._start_lanes(len(entries) or 1)
+            self._start_lanes(len(entries) or 1, generates=None in kernels or not kernels)
         return self._platform.result()
 
     def submit(self, entry: Entry, smaller: Smaller | None = None, dump: Path | None = None) -> Future[Result]:
@@ -102,7 +102,7 @@ class Runner(AbstractContextManager["Runner"]):
         if self.settings.backend in ("torch", "pypto"):
             self._forker.preload("torch")
 
-    def _start_lanes(self, cases: int) -> None:
+    def _start_lanes(self, cases: int, generates: bool) -> None:
         worker, (number, count) = Worker(self._forker), self._place
         devices = worker.call("devices", self.settings)
         if devices == [None]:
@@ -119,6 +119,7 @@ class Runner(AbstractContextManager["Runner"]):
                 self._backlog,
                 self._deadline,
                 logged=self._run_id is not None,
+                generates=generates,
                 opened=self._opened,
                 finish=self._finish,
             )

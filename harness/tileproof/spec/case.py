@@ -85,7 +85,7 @@ class Case:
         return False
 
 
-def make_case(spec: Spec, kind: DType, sample: Sample, seed: int = 0, label: str = "") -> Case:
+def make_case(spec: Spec, kind: DType, sample: Sample, seed: int = 0) -> Case:
     own_types = [(declared.dtypes or (kind,))[0] for declared in spec.operands_for(len(sample.operands))]
     given = tuple(
         TensorType(tuple(operand), own_types[min(at, len(own_types) - 1)])
@@ -102,7 +102,7 @@ def make_case(spec: Spec, kind: DType, sample: Sample, seed: int = 0, label: str
     else:
         raise BadInput(f"{spec.name}: {len(sample.data)} kinds of data for {len(declared)} tensors")
     data = tuple(choice or operand.data for choice, operand in zip(chosen, declared, strict=True))
-    return Case(call, given, data, sample.tiling, seed, label)
+    return Case(call, given, data, sample.tiling, seed)
 
 
 def _tensor_operands(call: Call) -> list[tuple[Operand, TensorType]]:

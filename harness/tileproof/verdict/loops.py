@@ -12,8 +12,7 @@ import numpy as np
 from tileproof.compiling import jit
 from tileproof.scalars.dtypes import Array
 from tileproof.scalars.rounding import scalar_round, scalar_ulp
-from tileproof.verdict import sums
-from tileproof.verdict.sums import MAXIMA, SUMS, Numbers
+from tileproof.verdict.sums import MAXIMA, SUMS, Numbers, in_fp32, in_fp32_from_fp64, in_fp64, mark_plainly, widened
 
 CHUNK = 4096
 _STAGGER = 80  # rows that lie a multiple of 4 KB apart stall each other's loads
@@ -50,15 +49,13 @@ def measure_floats(
         room = slack[start:stop] if slack.size else no_slack[:size]
         held, settled, same_signs, finite, count, most = False, False, False, size, 0, 0.0
         if codes[0] < codes[1] == 3:
-            held, settled, same_signs = sums.in_fp32_from_fp64(
-                a_bytes, g_bytes, room, codes[0], rule, grace, narrow, part
-            )
+            held, settled, same_signs = in_fp32_from_fp64(a_bytes, g_bytes, room, codes[0], rule, grace, narrow, part)
         elif codes[0] == codes[1] < 3 and not slack.size:
-            held, settled, same_signs = sums.in_fp32(a_bytes, g_bytes, codes[0], rule, narrow, part)
+            held, settled, same_signs = in_fp32(a_bytes, g_bytes, codes[0], rule, narrow, part)
             if held and not (settled or rounds):
-                settled, count, most = sums.mark_plainly(narrow, rule, marks)
+                settled, count, most = mark_plainly(narrow, rule, marks)
         if not (held and settled and (same_signs or not signed_zero)):
-            a, g = sums.widened(a_bytes, codes[0], wide[3, :size]), sums.widened(g_bytes, codes[1], wide[4, :size])
+            a, g = widened(a_bytes, codes[0], wide[3, :size]), widened(g_bytes, codes[1], wide[4, :size])
             count = _mark_outside(a, g, room, rule, marks)
             if count and rounds:  # rounding the ends only lets more in
                 count = _mark_outside_rounded(a, g, room, rule, marks)
@@ -68,7 +65,7 @@ def measure_floats(
             if not held:
                 finite, wrong_and_not_finite = _keep_finite(a, g, room, marks, wide[2])
                 unbounded += wrong_and_not_finite
-                sums.in_fp64(wide, size, rule, grace, part)
+                in_fp64(wide, size, rule, grace, part)
         worst[start // CHUNK] = most
         finite_count, wrong_count = finite_count + finite, wrong_count + count
         for at in range(SUMS + MAXIMA):

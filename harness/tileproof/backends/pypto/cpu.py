@@ -50,13 +50,14 @@ class PyptoCpu(Backend):
         if self.soc is not DEFAULT_SOC:
             raise BackendUnavailable(f"without a card, PyPTO {PYPTO_VERSION} compiles for {DEFAULT_SOC.name} alone")
         self._folder, self._calculator = new_workspace(), calculator()
-        # Only generated kernels use the server, so the first of them starts it.
         self._server: subprocess.Popen[str] | None = None
-        self._failure_to_load = ""
 
     @property
     def description(self) -> str:
         return f"kernels through PyPTO {PYPTO_VERSION}'s passes and interpreter, on the CPU"
+
+    def load_compiler(self) -> None:
+        self._start()
 
     def prepare(self, call: Call, tiling: Tiling) -> Kernel:
         if own := call.spec.own_kernel:
@@ -124,8 +125,6 @@ class PyptoCpu(Backend):
                 raise KernelError(f"{error}. {logged_errors([folder / 'printed.txt'])}".strip()) from None
 
     def _start(self) -> subprocess.Popen[str]:
-        if self._failure_to_load:  # trying again would cost seconds for each case
-            raise BackendUnavailable(self._failure_to_load)
         if self._server is None or self._server.poll() is not None:
             environment = {**os.environ, **output_variables(self._folder), AUTOLOAD: "0"}
             environment["ASCEND_SLOG_PRINT_TO_STDOUT"] = "1"  # so that each job has its own log
@@ -139,8 +138,7 @@ class PyptoCpu(Backend):
                 )
             if self._reply(self._server) != "ready":
                 cause = log.read_text(errors="replace").strip().rpartition("\n")[2]
-                self._failure_to_load = f"pypto does not load ({cause})"
-                raise BackendUnavailable(self._failure_to_load)
+                raise BackendUnavailable(f"pypto does not load ({cause})")
         return self._server
 
     def _ask(self, folder: Path) -> int:

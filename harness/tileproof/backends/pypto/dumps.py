@@ -52,7 +52,8 @@ class Dumps:
         result = bits_of(into).reshape(-1)
         replayed = np.array_equal(untiled, result)
         result[...] = untiled
-        for row in self.rows:
+        kind = self._untiled_row(argument)["outputDtype"]
+        for row in (row for row in self.rows if row["outputDtype"] == kind):
             path = self.folder / row["passName"] / row["outputTensor"]
             if row["passName"] == _UNTILED or not path.exists() or path.stat().st_size != into.nbytes:
                 continue
@@ -65,9 +66,12 @@ class Dumps:
             raise KernelError("PyPTO's interpreter gave no result after tiling")
 
     def _untiled(self, argument: int, like: Array) -> Array:
+        return self._read(self._untiled_row(argument), "outputTensor", like)
+
+    def _untiled_row(self, argument: int) -> dict[str, str]:
         for row in self.rows:
             if row["passName"] == _UNTILED and row["ioflag"] == f"output{argument}":
-                return self._read(row, "outputTensor", like)
+                return row
         raise KernelError(f"PyPTO's interpreter did not dump argument {argument}")
 
     def _read(self, row: dict[str, str], key: str, like: Array) -> Array:
