@@ -52,6 +52,11 @@ def jit(function: Function) -> Function:
     return cast(Function, _Loop(function, False))
 
 
+def jit_products(function: Function) -> Function:
+    """As `jit`, but a product and a sum may round as one, so last bits depend on the machine."""
+    return cast(Function, _Loop(function, {"contract"}))
+
+
 def jit_sums(function: Function) -> Function:
     """As `jit`, but sums may be reordered and fused, which lets them use vector instructions."""
     return cast(Function, _Loop(function, {"reassoc", "contract"}))

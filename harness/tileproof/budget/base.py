@@ -107,10 +107,13 @@ class Ulps(Budget):
         return slack
 
 
+def last_ulps(problem: Problem) -> float:
+    """A kernel that accumulates in fp32 may round to a 16-bit output more than once."""
+    return 0.0 if problem.output.holds(problem.compute) or _has_a_finer_scalar(problem) else 1.0
+
+
 def with_last_roundings(problem: Problem, expected: Array, error: Any, underflow: float = 0.0) -> Array:
-    """A kernel that accumulates in fp32 may round to a 16-bit output more than once, which adds an ULP to `error`."""
-    ulps = 0.0 if problem.output.holds(problem.compute) or _has_a_finer_scalar(problem) else 1.0
-    total = np.empty(expected.shape)
+    total, ulps = np.empty(expected.shape), last_ulps(problem)
     _add_ulps(flat(error, expected.shape), flat(expected), ulps, spacing(problem.output), underflow, total.reshape(-1))
     return total
 

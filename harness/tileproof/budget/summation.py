@@ -7,10 +7,10 @@ from typing import ClassVar
 
 import numpy as np
 
-from tileproof.budget.base import Budget, Problem, Suspects, flat, with_last_roundings
+from tileproof.budget.base import Budget, Problem, Suspects, flat, last_ulps, spacing, with_last_roundings
 from tileproof.compiling import jit, jit_sums
 from tileproof.scalars.dtypes import Array, DType
-from tileproof.scalars.rounding import to_fp64
+from tileproof.scalars.rounding import scalar_ulp, to_fp64
 
 SAFETY = 4
 _LANE_COUNTS = (1, 2, 16)
@@ -101,10 +101,11 @@ class Softmax(Budget):
 
     def slack(self, problem: Problem, expected: Array) -> Array | None:
         x, axes, compute = problem.operands[0], problem.attributes["axis"], problem.compute
-        error = np.asarray(x.max(axes, keepdims=True, initial=-np.inf) - x, np.float64, order="C")
-        of_the_sum = 2 * math.sqrt(self.second_look_cost(problem))
-        _distances_to_errors(error.reshape(-1), flat(expected), compute.unit_roundoff, of_the_sum)
-        return with_last_roundings(problem, expected, error, 4 * compute.smallest_subnormal)
+        slack = np.asarray(x.max(axes, keepdims=True, initial=-np.inf) - x, np.float64, order="C")
+        of_the_sum, floor = 2 * math.sqrt(self.second_look_cost(problem)), 4 * compute.smallest_subnormal
+        numbers = compute.unit_roundoff, of_the_sum, last_ulps(problem), floor
+        _distances_to_slack(slack.reshape(-1), flat(expected), spacing(problem.output), *numbers)
+        return slack
 
     def second_look_cost(self, problem: Problem) -> int:
         return math.prod(problem.operands[0].shape[axis] for axis in problem.attributes["axis"])
@@ -122,11 +123,14 @@ class Softmax(Budget):
 
 
 @jit
-def _distances_to_errors(values: Array, expected: Array, u: float, of_the_sum: float) -> None:
+def _distances_to_slack(
+    values: Array, expected: Array, of_type: tuple[float, ...], u: float, of_the_sum: float, ulps: float, floor: float
+) -> None:
     for i in range(values.size):
         # Where the result is 0 the distance may be infinite, and counts for nothing.
-        distance = 1000.0 if values[i] > 1000 else values[i]
-        values[i] = expected[i] * (u * (8 + 3 * distance + of_the_sum))
+        g, distance = expected[i], 1000.0 if values[i] > 1000 else values[i]
+        last = ulps * scalar_ulp(g, of_type[0], of_type[1], of_type[2])
+        values[i] = g * (u * (8 + 3 * distance + of_the_sum)) + last + floor
 
 
 def moments(terms: Array, axes: tuple[int, ...]) -> tuple[Array, Array]:

@@ -23,6 +23,7 @@ from tileproof.golden.compute import Block, compute_golden, joined
 from tileproof.golden.fingerprint import Describer, OursByName, fingerprint
 from tileproof.golden.manifest import map_tensors, read_manifest, write_tensors
 from tileproof.golden.migrations import REWRITTEN, AsFirstReleased
+from tileproof.parallel import LONG_RUN, in_parallel
 from tileproof.scalars.dtypes import Array
 from tileproof.scalars.stream import Stream
 from tileproof.scalars.tensors import checksum
@@ -196,7 +197,9 @@ def _signature(case: Case, stored: str | None = None) -> str:
 
 
 def _checksums(tensors: Mapping[str, Array]) -> dict[str, str]:
-    return {name: f"{array.dtype.name}{list(array.shape)}:{checksum(array)}" for name, array in tensors.items()}
+    arrays = list(tensors.values())
+    sums = in_parallel(checksum, arrays) if sum(x.size for x in arrays) > LONG_RUN else map(checksum, arrays)
+    return {name: f"{x.dtype.name}{list(x.shape)}:{each}" for name, x, each in zip(tensors, arrays, sums, strict=True)}
 
 
 @cache

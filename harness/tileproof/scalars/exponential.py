@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from tileproof.compiling import jit
+from tileproof.compiling import jit_products
 from tileproof.scalars.dtypes import Array
 
 _TAYLOR = tuple(1 / math.factorial(n) for n in range(2, 14))
@@ -15,14 +15,14 @@ _SHIFTER = 1.5 * 2.0**52
 
 
 def exp(x: Array) -> Array:
-    """Within one ULP of fp64, and the same bits on every machine."""
+    """Within one ULP of fp64."""
     x = np.asarray(x)
     out = np.empty(x.shape, x.dtype)
     _fill_exp(x.ravel(), out.reshape(-1))
     return out
 
 
-@jit
+@jit_products
 def _fill_exp(values: Array, out: Array) -> None:
     c = _TAYLOR
     for i in range(values.size):
