@@ -58,6 +58,8 @@ def medians(*works: Callable[[], object], rounds: int = 7, warm: bool = True) ->
 
 
 def command(*words: object, cwd: Path, codes: tuple[int, ...] = (0,), **variables: str) -> str:
-    done = subprocess.run(list(map(str, words)), cwd=cwd, capture_output=True, text=True, env=os.environ | variables)
+    # As by default, each side may cache its bytecode.
+    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": ""} | variables
+    done = subprocess.run(list(map(str, words)), cwd=cwd, capture_output=True, text=True, env=environment)
     assert done.returncode in codes, done.stdout[-2000:] + done.stderr[-2000:]
     return done.stdout

@@ -36,7 +36,8 @@ def pytest_configure(config: pytest.Config) -> None:
 
 def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> CaseFile | None:
     if is_imported(file_path):
-        wanted = parent.session.isinitpath(file_path)
+        if wanted := parent.session.isinitpath(file_path):
+            parent.config.stash[_RUN].start_loading()  # pytest lists a folder again for each file that is named
     elif file_path.suffix == ".py" and b"tileproof" in file_path.read_bytes():
         from tileproof.spec.discovery import is_spec_file
 

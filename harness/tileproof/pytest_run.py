@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import gc
 import importlib
 import itertools
+import json
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -144,9 +146,9 @@ class CaseRun:
         with _ending_the_session():
             return self.ahead.pop(entry.id).result()
 
-    def to_carry(self, result: Result) -> dict[str, Any]:
-        """Plain data on a test's report travels from pytest-xdist's workers too."""
-        return {"result": vars(result), "notes": list(self.runner.notes), **self.header}
+    def to_carry(self, result: Result) -> str:
+        """Plain data on a test's report travels from pytest-xdist's workers too, and one string travels fastest."""
+        return json.dumps({"result": vars(result), "notes": self.runner.notes, **self.header})
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
@@ -157,17 +159,18 @@ class CaseRun:
             self.shared["recalled"] = sent | {"done": [vars(result) for result in done.values()]}
 
     def pytest_report_collectionfinish(self) -> str | None:
-        if self.config.option.collectonly or not self.planned:
+        if self.config.option.collectonly or not self.planned or self.worker:
             return None
         _load_the_report_writers()
         remarks = dict.fromkeys(f"\nnote: {entry.remark}" for entry in self.entries if entry.remark)
         return f"tileproof: {self.open_backend()}{''.join(remarks)}"
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        carried = getattr(report, "tileproof", None)
-        if carried is None or self.worker:
-            self.others_ran |= report.when == "call"
+        is_a_case = hasattr(report, "tileproof")
+        self.others_ran |= report.when == "call" and not is_a_case
+        if self.worker or not is_a_case:
             return
+        carried = json.loads(report.tileproof)
         result = Result(**carried["result"])
         with _ending_the_session():
             run, journal = self._recording(carried)
@@ -190,6 +193,8 @@ class CaseRun:
         return self.run, self.journal
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        if "runner" in vars(self):
+            self.runner.stop()  # its workers end while the report is written
         if self.run is None or self.journal is None:
             is_narrowed = self.given["shard"] or self.given["last_failed"]
             if is_narrowed and session.exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED:
@@ -212,6 +217,10 @@ class CaseRun:
         self.last_words.append(f"{summary.tally} on {run.platform.backend}; report: {where}")
         if session.exitstatus == pytest.ExitCode.OK and exit_code(results) == 2 and not self.others_ran:
             session.exitstatus = pytest.ExitCode.NO_TESTS_COLLECTED
+
+    def pytest_unconfigure(self) -> None:
+        if (self.planned or self.results) and not self.others_ran:
+            gc.freeze()  # else pytest, and then Python, search the whole heap for what no case can have leaked
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         for line in self.last_words:
