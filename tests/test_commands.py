@@ -152,3 +152,9 @@ def test_the_real_torch_npu_without_cann(project):
 
 def test_a_large_golden_whose_reference_loads_torch(project):
     project.run("run", "erf", "--shape", "1024x1024", "--dtype", "fp32", "--jobs", "1", OMP_NUM_THREADS="4")
+
+
+def test_xdist_says_why_the_back_end_is_refused(project):
+    project.write("double.py", DOUBLE_SPEC)
+    printed = project.pytest("double.py", "-n", "1", "--max-worker-restart=0", "--tp-backend", "nosuch", code=2)
+    assert "unknown back end 'nosuch'" in printed and "failed" not in printed

@@ -33,11 +33,11 @@ def verdict_with(fault, case, repeat=1):
 
 def test_a_diagnosis_gives_elements_tiles_map_and_cause():
     lines = verdict_with("dropped tail view", case_of("exp", tp.FP16, (37, 100), **TILED)).diagnosis.splitlines()
-    assert lines[1].startswith("1,652 of 3,700 elements are wrong")
-    assert lines[2].split() == ["index", "tile", "input", "x", "expected", "actual", "allowed", "ULP", "off"]
-    assert lines[3].split()[:4] == ["[0,", "64]", "[0,", "2]"]
-    assert [line.strip() for line in lines[9:14]] == ["..##"] * 4 + ["####"]
-    assert [line.split(" (")[0] for line in lines[14:]] == ["likely cause: never written", "likely cause: tail tiles"]
+    assert lines[0].startswith("1,652 of 3,700 elements were never written")
+    assert lines[1].split() == ["index", "tile", "input", "x", "expected", "actual", "allowed", "ULP", "off"]
+    assert lines[2].split()[:4] == ["[0,", "64]", "[0,", "2]"]
+    assert [line.strip() for line in lines[8:13]] == ["..##"] * 4 + ["####"]
+    assert [line.split(" (")[0] for line in lines[13:]] == ["likely cause: never written", "likely cause: tail tiles"]
 
 
 def test_an_unclear_cause_is_called_unclear():

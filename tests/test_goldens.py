@@ -35,7 +35,17 @@ SPEC = textwrap.dedent("""
 
     spec = tp.elementwise("f", body=lambda x: x + x, reference=lambda x: scaled(x), budget=tp.budgets.Ulps(2))
 """)
-HELPERS = "def shift(x, by=0):\n    return x + by\n\ndef unused():\n    return 1\n"
+HELPERS = textwrap.dedent("""
+    import functools
+    import tileproof as tp
+
+    @functools.wraps(tp.exp)  # which does not make it ours
+    def shift(x, by=0):
+        return x + by
+
+    def unused():
+        return 1
+""")
 
 
 def case_in(folder, old="", new=""):

@@ -216,3 +216,10 @@ def test_the_marks_of_one_comparison_do_not_show_in_the_next():
 def test_moments(axes):
     x = RANDOM.normal(size=(3, 4, 5, 19))
     np.testing.assert_allclose(moments(x, axes), [x.sum(axes, keepdims=True), (x * x).sum(axes, keepdims=True)])
+
+
+def test_a_small_bias_on_narrow_data_is_not_truncation():
+    x = RANDOM.uniform(0.62, 0.68, (1000, 1)) * 2.0**-10 + 1  # each rounds up, but only just
+    actual = np.ones(x.shape, np.float16)
+    terms = np.hstack([actual, (x - 1).astype(np.float16)])
+    assert tp.judge("reduce_sum", terms, axis=1, keepdims=True, actual=actual)

@@ -29,17 +29,22 @@ class _Loop:
     def _file(self) -> Path:
         return Path(self.py_func.__code__.co_filename)
 
-    def _files(self) -> set[Path]:
-        """Its own, and those of the loops that its module imports."""
-        loops = [each for each in list(self.py_func.__globals__.values()) if isinstance(each, _Loop)]
-        return {self._file}.union(*(loop._files() for loop in loops if loop._file != self._file))
+    def _imported_files(self) -> set[Path]:
+        """Those of the loops that its module imports, and so on."""
+        found, waiting = {self._file}, [self]
+        while waiting:
+            for each in list(waiting.pop().py_func.__globals__.values()):
+                if isinstance(each, _Loop) and each._file not in found:
+                    found.add(each._file)
+                    waiting.append(each)
+        return found - {self._file}
 
     def _compile(self) -> Any:
         with _importing:
             import numba
 
             # numba's cache watches only a loop's own file, though the loops that it calls are compiled into it.
-            stamps = sorted((file.name, file.stat().st_mtime_ns) for file in self._files() - {self._file})
+            stamps = sorted((file.name, file.stat().st_mtime_ns) for file in self._imported_files())
             if stamps and self._compiled is None:
                 self.py_func.__qualname__ += f"_{zlib.crc32(repr(stamps).encode()):x}"
             options = {"cache": True, "nogil": True, "error_model": "numpy", "fastmath": self._fastmath}

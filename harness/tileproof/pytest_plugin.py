@@ -6,6 +6,7 @@ Every pytest run loads this module, so it imports the rest only when it meets su
 from __future__ import annotations
 
 from collections.abc import Generator, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -37,7 +38,9 @@ def pytest_configure(config: pytest.Config) -> None:
 def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> CaseFile | None:
     if is_imported(file_path):
         if wanted := parent.session.isinitpath(file_path):
-            parent.config.stash[_RUN].start_loading()  # pytest lists a folder again for each file that is named
+            # pytest first lists a folder again for each file that is named. Collecting the file reports any fault.
+            with suppress(pytest.UsageError, pytest.exit.Exception):
+                parent.config.stash[_RUN].start_loading()
     elif file_path.suffix == ".py" and b"tileproof" in file_path.read_bytes():
         from tileproof.spec.discovery import is_spec_file
 

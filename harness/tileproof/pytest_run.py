@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import gc
 import importlib
 import itertools
@@ -158,10 +159,22 @@ class CaseRun:
             sent = {"options": recorded(settings), "resumed": resumed and resumed.to_json(), "only": only}
             self.shared["recalled"] = sent | {"done": [vars(result) for result in done.values()]}
 
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: Any) -> None:
+        reason = getattr(node, "workeroutput", {}).get("tileproof")
+        if reason and reason not in self.last_words:
+            self.last_words.append(reason)
+
+    def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
+        """pytest-xdist drops the reason for which a worker ends the session."""
+        if self.worker and str(excinfo.value).startswith("tileproof: "):
+            self.config.workeroutput["tileproof"] = str(excinfo.value).removeprefix("tileproof: ")  # type: ignore[attr-defined]
+
     def pytest_report_collectionfinish(self) -> str | None:
-        if self.config.option.collectonly or not self.planned or self.worker:
+        if self.config.option.collectonly or not self.planned:
             return None
-        _load_the_report_writers()
+        if not self.worker:
+            _load_the_report_writers()
         remarks = dict.fromkeys(f"\nnote: {entry.remark}" for entry in self.entries if entry.remark)
         return f"tileproof: {self.open_backend()}{''.join(remarks)}"
 
@@ -220,7 +233,7 @@ class CaseRun:
 
     def pytest_unconfigure(self) -> None:
         if (self.planned or self.results) and not self.others_ran:
-            gc.freeze()  # else pytest, and then Python, search the whole heap for what no case can have leaked
+            atexit.register(gc.freeze)  # else Python takes half a second to free what only described the cases
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         for line in self.last_words:

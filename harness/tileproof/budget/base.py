@@ -98,10 +98,12 @@ class Ulps(Budget):
         if not problem.output.is_float:
             return None
         kind, slack = problem.compute if _has_a_finer_scalar(problem) else problem.output, np.empty(expected.shape)
-        condition, cancels = (
-            flat(formula(*problem.operands, **problem.attributes), expected.shape) if formula else _NONE
-            for formula in (self.condition, self.cancels)
-        )
+
+        def values_of(formula: Callable[..., Any]) -> Array:
+            found = formula(*problem.operands, **problem.attributes)
+            return flat(np.abs(found) if np.iscomplexobj(found) else found, expected.shape)
+
+        condition, cancels = (values_of(each) if each else _NONE for each in (self.condition, self.cancels))
         u = problem.compute.unit_roundoff if self.condition or self.cancels else 0.0
         _fill_ulps(flat(expected), float(self.count), spacing(kind), u, condition, cancels, slack.reshape(-1))
         return slack
@@ -120,7 +122,8 @@ def with_last_roundings(problem: Problem, expected: Array, error: Any, underflow
 
 def flat(values: Any, shape: Shape | None = None) -> Array:
     """As the fused loops take it: fp64, contiguous and read-only, so that numba compiles each only once."""
-    array = to_fp64(np.asarray(values))
+    given = np.asarray(values)
+    array = to_fp64(given) if given.dtype == np.float16 else given.astype(np.float64, copy=False)
     view = (array if shape in (None, array.shape) else np.broadcast_to(array, shape or ())).ravel()
     view.setflags(write=False)
     return view

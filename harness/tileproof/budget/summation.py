@@ -104,7 +104,7 @@ class Softmax(Budget):
         slack = np.asarray(x.max(axes, keepdims=True, initial=-np.inf) - x, np.float64, order="C")
         of_the_sum, floor = 2 * math.sqrt(self.second_look_cost(problem)), 4 * compute.smallest_subnormal
         numbers = compute.unit_roundoff, of_the_sum, last_ulps(problem), floor
-        _distances_to_slack(slack.reshape(-1), flat(expected), spacing(problem.output), *numbers)
+        _distances_to_slack(slack.reshape(-1), flat(expected, slack.shape), spacing(problem.output), *numbers)
         return slack
 
     def second_look_cost(self, problem: Problem) -> int:
@@ -138,7 +138,7 @@ def moments(terms: Array, axes: tuple[int, ...]) -> tuple[Array, Array]:
     axes = tuple(sorted(axis % terms.ndim for axis in axes))
     kept = [1 if axis in axes else size for axis, size in enumerate(terms.shape)]
     first = axes[0] if axes else 0
-    together = np.moveaxis(terms, axes, range(first, first + len(axes)))
+    together = np.moveaxis(np.asarray(terms), axes, range(first, first + len(axes)))
     shape = (math.prod(kept[:first]), math.prod(terms.shape[axis] for axis in axes), math.prod(kept[first:]))
     sums = np.zeros((2, shape[0], shape[2]))
     _add_moments(flat(together).reshape(shape), sums[0], sums[1])

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
@@ -10,13 +11,13 @@ from typing import Any, TypeVar
 import numpy as np
 
 from tileproof.budget.automatic import Automatic
-from tileproof.budget.base import Problem
+from tileproof.budget.base import Budget, Problem
 from tileproof.errors import BadInput, running_spec_code
 from tileproof.kernel.tracing import TensorType
 from tileproof.parallel import in_parallel
 from tileproof.scalars.dtypes import FP64, Array, Shape, dtype, format_shape
 from tileproof.scalars.rounding import convert, to_fp64, widen
-from tileproof.scalars.tensors import quiet_numpy, to_numpy
+from tileproof.scalars.tensors import to_numpy
 from tileproof.spec.call import Call
 
 Answer = TypeVar("Answer")
@@ -87,7 +88,7 @@ def _blocks(
 ) -> list[Block]:
     spec, blocks = call.spec, []
     operands = [None if x is None else _for_reference(_part_of(x, cut)) for x in whole]
-    with quiet_numpy(), running_spec_code(f"{spec.name}'s reference"):
+    with np.errstate(all="ignore"), _buffer_for(spec.budget), running_spec_code(f"{spec.name}'s reference"):
         returned = spec.reference(*operands, **call.attributes)
         results = returned if isinstance(returned, tuple) else (returned,)
         if len(results) != len(shapes):
@@ -105,6 +106,19 @@ def _blocks(
                 values = convert(values, FP64 if output.dtype.is_float else output.dtype)
             blocks.append(Block(at, starts[at], values.reshape(-1), slack))
     return blocks
+
+
+@contextmanager
+def _buffer_for(budget: Budget) -> Iterator[None]:
+    """numpy copies any broadcast row that is shorter than its buffer, so a small one is faster.
+
+    It also sets the order of some sums, which is nothing in fp64 but would move the automatic budget's fp32 trials.
+    """
+    before = np.setbufsize(np.getbufsize() if isinstance(budget, Automatic) else 512)
+    try:
+        yield
+    finally:
+        np.setbufsize(before)
 
 
 def problem_of(call: Call, operands: Sequence[Any], output: int) -> Problem:

@@ -27,7 +27,7 @@ from tileproof.errors import BadInput
 from tileproof.scalars.dtypes import DType
 from tileproof.scalars.tensors import checksum, is_tensor, to_numpy
 
-_LIBRARIES = {"numpy", "torch", "scipy", "ml_dtypes", "numba", "mpmath", "xxhash", *sys.stdlib_module_names}
+LIBRARIES = {"numpy", "torch", "scipy", "ml_dtypes", "numba", "mpmath", "xxhash", *sys.stdlib_module_names}
 _IGNORED_FIELDS = {"annotation", "returns", "type_comment", "type_params", "kind", "ctx", "simple"}
 _Definition = ast.FunctionDef | ast.Lambda
 
@@ -115,13 +115,20 @@ class OursByName(Describer):
     """tileproof's own functions and classes count by name too, so that making one faster leaves goldens fresh."""
 
     def describe_composite(self, value: Any) -> str:
-        is_ours = isinstance(value, FunctionType | type) and value.__module__.startswith("tileproof.")
+        is_ours = isinstance(value, FunctionType | type) and package_of(value) == "tileproof"
         # A lambda has no name, and a closure holds its caller's values.
         return value.__qualname__ if is_ours and "<" not in value.__qualname__ else super().describe_composite(value)
 
 
+def package_of(value: object) -> str:
+    """Where a function or class was written, or else the value's class. `functools.wraps` can't change that."""
+    kind = value if isinstance(value, type) else type(value)
+    module = value.__globals__.get("__name__") if isinstance(value, FunctionType) else kind.__module__
+    return str(module).partition(".")[0]
+
+
 def _from_library(module: str | None) -> bool:
-    return (module or "").partition(".")[0] in _LIBRARIES
+    return (module or "").partition(".")[0] in LIBRARIES
 
 
 def _written_by_hand(member: object) -> bool:

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from functools import cache
 from importlib import resources
 from types import MethodType, ModuleType
-from typing import Any
+from typing import Any, get_origin
 
-from tileproof.golden.fingerprint import Describer
+from tileproof.golden.fingerprint import LIBRARIES, Describer, package_of
 
 # A digest of a released reference and budget, and that of the code which stands for them today. Add a row only after
 # `tileproof golden check` finds no drift in a store of that release. A later change to the code ends its effect.
@@ -68,7 +68,8 @@ def _record() -> tuple[dict[str, _Recorded], list[_Recorded]]:
 
 
 def _name_of(value: object) -> str:
-    if isinstance(value, MethodType | ModuleType):
+    is_known = package_of(value) == "tileproof" or package_of(value) in LIBRARIES
+    if not is_known or isinstance(value, MethodType | ModuleType) or get_origin(value):
         return ""
     package = str(getattr(value, "__module__", None) or type(value).__module__).partition(".")[0]
     return f"{package}:{getattr(value, '__qualname__', None) or getattr(value, '__name__', None)}"

@@ -34,17 +34,6 @@ def without_device_autoload() -> Iterator[None]:
             os.environ[AUTOLOAD] = before
 
 
-@contextmanager
-def quiet_numpy() -> Iterator[None]:
-    """No floating-point warnings, and a small buffer: numpy copies any broadcast row that is shorter than it."""
-    with np.errstate(all="ignore"):
-        before = np.setbufsize(512)
-        try:
-            yield
-        finally:
-            np.setbufsize(before)
-
-
 def import_torch() -> Any:
     """torch, without loading torch_npu."""
     if "torch" not in sys.modules:

@@ -174,10 +174,13 @@ def _truncated(actual: Array, expected: Array, kind: DType) -> Array | None:
     found, gone = _find_cuts(flat(actual[some]), values, spacing(kind), steps, witnesses, cut)
     if gone < max(0.97 * found, _TRUNCATION_WITNESSES):
         return None
-    # A result that is merely biased would also fall a step short of those that round towards zero.
+    # A result that is merely biased would also fall a step short of those that round towards zero. And where the
+    # witnesses all lie about as far past a step, a small bias moves them all.
     with np.errstate(invalid="ignore"):
-        if len(np.unique(steps[witnesses])) < _TRUNCATION_WITNESSES or np.mean(cut[steps % 1 > 0.05]) < 0.97:
-            return None
+        past = steps % 1
+    too_alike = len(np.unique(steps[witnesses])) < _TRUNCATION_WITNESSES or np.ptp(past[witnesses]) < 0.25
+    if too_alike or np.mean(cut[past > 0.05]) < 0.97:
+        return None
     mask = np.zeros(actual.size, bool)
     mask[some] = cut & witnesses
     return mask

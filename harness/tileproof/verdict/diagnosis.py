@@ -16,14 +16,14 @@ def describe_unwritten(region: Region) -> str:
     return f"{region.size:,} of {region.mask.size:,} elements were never written, {region}"
 
 
-def describe_misses(evidence: Evidence, region: Region) -> str:
+def describe_misses(evidence: Evidence, region: Region) -> list[str]:
     wrong, grid = region.mask, evidence.grid
     rows = [_worst_element(evidence, at) for at in range(len(evidence.comparison.worst))]
     cells = [list(rows[0]), *(list(row.values()) for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     table = ["  " + "  ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True)) for row in cells]
     count = f"{region.size:,} of {wrong.size:,} elements are wrong, {region}"
-    return "\n".join([count, *table, *(_tile_map(grid, wrong) if grid else [])])
+    return [count, *table, *(_tile_map(grid, wrong) if grid else [])]
 
 
 def describe_causes(causes: Sequence[str]) -> str:

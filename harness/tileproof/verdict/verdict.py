@@ -209,9 +209,11 @@ def _diagnose(evidence: Evidence, unwritten: Array | None) -> tuple[str, list[st
         lines.append(describe_unwritten(region))
     if comparison.wrong is not None:
         missed = Region.of(comparison.wrong.reshape(actual.shape), comparison.totals.wrong)
-        lines.append(describe_misses(evidence, missed))
+        count, *details = describe_misses(evidence, missed)
         if unwritten is None:
             region, what = missed, list(what_cause(evidence))
+        is_said = unwritten is not None and (missed.size, missed.box) == (region.size, region.box)
+        lines += details if is_said else [count, *details]
     return "\n".join(lines), [*what, *where_cause(region, actual.itemsize, evidence.grid)]
 
 

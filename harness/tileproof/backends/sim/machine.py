@@ -31,7 +31,6 @@ from tileproof.kernel.program import (
 from tileproof.parallel import in_parallel
 from tileproof.scalars.dtypes import Array, Shape, bits_of, dtype, format_shape
 from tileproof.scalars.rounding import convert, widen
-from tileproof.scalars.tensors import quiet_numpy
 
 _BATCHES_AT_ONCE = 4
 
@@ -52,7 +51,7 @@ def simulate(
 
 
 def _run_each(some: Sequence["Batch"]) -> None:
-    with quiet_numpy():
+    with np.errstate(all="ignore"):
         for batch in some:
             batch.run()
 
