@@ -216,11 +216,11 @@ def test_no_resuming_once_the_kernels_module_has_changed(project, monkeypatch):
     monkeypatch.syspath_prepend(project.root)
     entries = select(["exp"], Drawing(shape=("3",), kernel="resumed_kernel:exp"))
     run = replace(made_up_run(0, len(entries)), digest=digest(entries))
-    recalled = Recalled(Settings(), resumed=run)
-    recalled.check(digest(entries), run.platform)
+    record = partial(Recalled(Settings(), resumed=run).record, run.id, run.started, run.platform, 3, 3)
+    assert record(digest(entries)) is run
     module.write_text("def exp(x):\n    return x.expm1() + 1\n")
     with pytest.raises(tp.BadInput, match="files have changed"):
-        recalled.check(digest(entries), run.platform)
+        record(digest(entries))
 
 
 def on_cards(project, *words, fault="", cards="0,1,2", **options):
