@@ -105,7 +105,7 @@ class Ulps(Budget):
 
         condition, cancels = (values_of(each) if each else _NONE for each in (self.condition, self.cancels))
         u = problem.compute.unit_roundoff if self.condition or self.cancels else 0.0
-        _fill_ulps(flat(expected), float(self.count), spacing(kind), u, condition, cancels, slack.reshape(-1))
+        _fill_ulps(flat(expected), float(self.count), kind.spacing, u, condition, cancels, slack.reshape(-1))
         return slack
 
 
@@ -116,7 +116,7 @@ def last_ulps(problem: Problem) -> float:
 
 def with_last_roundings(problem: Problem, expected: Array, error: Any, underflow: float = 0.0) -> Array:
     total, ulps = np.empty(expected.shape), last_ulps(problem)
-    _add_ulps(flat(error, expected.shape), flat(expected), ulps, spacing(problem.output), underflow, total.reshape(-1))
+    _add_ulps(flat(error, expected.shape), flat(expected), ulps, problem.output.spacing, underflow, total.reshape(-1))
     return total
 
 
@@ -132,16 +132,12 @@ def flat(values: Any, shape: Shape | None = None) -> Array:
 _NONE = flat(())
 
 
-def spacing(kind: DType) -> tuple[float, float, float]:
-    return kind.epsilon, kind.smallest_normal, kind.max
-
-
 @jit
 def _fill_ulps(
     expected: Array, count: float, of_type: tuple[float, ...], u: float, condition: Array, cancels: Array, out: Array
 ) -> None:
     for i in range(out.size):
-        slack = count * scalar_ulp(expected[i], of_type[0], of_type[1], of_type[2])
+        slack = count * scalar_ulp(expected[i], *of_type)
         if condition.size:
             slack += u * abs(condition[i] * expected[i])
         if cancels.size:
@@ -154,7 +150,7 @@ def _add_ulps(
     error: Array, expected: Array, count: float, of_type: tuple[float, ...], floor: float, out: Array
 ) -> None:
     for i in range(out.size):
-        out[i] = error[i] + count * scalar_ulp(expected[i], of_type[0], of_type[1], of_type[2]) + floor
+        out[i] = error[i] + count * scalar_ulp(expected[i], *of_type) + floor
 
 
 def _has_a_finer_scalar(problem: Problem) -> bool:

@@ -7,7 +7,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from tileproof.budget.base import Budget, Problem, Suspects, flat, last_ulps, spacing, with_last_roundings
+from tileproof.budget.base import Budget, Problem, Suspects, flat, last_ulps, with_last_roundings
 from tileproof.compiling import jit, jit_sums
 from tileproof.scalars.dtypes import Array, DType
 from tileproof.scalars.rounding import scalar_ulp, to_fp64
@@ -104,7 +104,7 @@ class Softmax(Budget):
         slack = np.asarray(x.max(axes, keepdims=True, initial=-np.inf) - x, np.float64, order="C")
         of_the_sum, floor = 2 * math.sqrt(self.second_look_cost(problem)), 4 * compute.smallest_subnormal
         numbers = compute.unit_roundoff, of_the_sum, last_ulps(problem), floor
-        _distances_to_slack(slack.reshape(-1), flat(expected, slack.shape), spacing(problem.output), *numbers)
+        _distances_to_slack(slack.reshape(-1), flat(expected, slack.shape), problem.output.spacing, *numbers)
         return slack
 
     def second_look_cost(self, problem: Problem) -> int:
@@ -129,7 +129,7 @@ def _distances_to_slack(
     for i in range(values.size):
         # Where the result is 0 the distance may be infinite, and counts for nothing.
         g, distance = expected[i], 1000.0 if values[i] > 1000 else values[i]
-        last = ulps * scalar_ulp(g, of_type[0], of_type[1], of_type[2])
+        last = ulps * scalar_ulp(g, *of_type)
         values[i] = g * (u * (8 + 3 * distance + of_the_sum)) + last + floor
 
 

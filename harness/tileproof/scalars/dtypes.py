@@ -104,6 +104,11 @@ class DType:
         """The type in which a kernel usually computes on this one: fp32 for the narrower floats."""
         return FP32 if self.is_float and self.bits < 32 else self
 
+    @cached_property
+    def spacing(self) -> tuple[float, float, float]:
+        """What a fused loop needs to find an ULP: epsilon, the smallest normal and the greatest value."""
+        return self.epsilon, self.smallest_normal, self.max
+
     def holds(self, other: DType) -> bool:
         """Whether every value of `other` is exactly a value of this type."""
         if self.min > other.min or self.max < other.max:

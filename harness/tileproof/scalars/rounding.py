@@ -72,7 +72,7 @@ def ulp(values: Array, of: DType) -> Array:
     """The gap between neighbouring values of the type `of` around each of `values`, in fp64."""
     values = to_fp64(values)
     out = np.empty(values.shape)
-    _fill_ulps(values.ravel(), of.epsilon, of.smallest_normal, of.max, out.reshape(-1))
+    _fill_ulps(values.ravel(), *of.spacing, out.reshape(-1))
     return out
 
 

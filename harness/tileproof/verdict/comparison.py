@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from tileproof.budget.base import Suspects, flat, spacing
+from tileproof.budget.base import Suspects, flat
 from tileproof.compiling import jit
 from tileproof.golden.compute import BLOCK_ELEMENTS
 from tileproof.scalars.dtypes import FP64, Array, DType
@@ -171,7 +171,7 @@ def _truncated(actual: Array, expected: Array, kind: DType) -> Array | None:
     some = slice(None, None, actual.size // 4096 | 1)
     values = flat(expected[some])
     steps, (witnesses, cut) = np.empty(values.size), np.empty((2, values.size), bool)
-    found, gone = _find_cuts(flat(actual[some]), values, spacing(kind), steps, witnesses, cut)
+    found, gone = _find_cuts(flat(actual[some]), values, kind.spacing, steps, witnesses, cut)
     if gone < max(0.97 * found, _TRUNCATION_WITNESSES):
         return None
     # A result that is merely biased would also fall a step short of those that round towards zero. And where the
@@ -193,7 +193,7 @@ def _find_cuts(
     """Counts the witnesses, and those of them that were cut. `steps` gets each expected size in ULP."""
     found = gone = 0
     for i in range(actual.size):
-        gap = scalar_ulp(expected[i], of_type[0], of_type[1], of_type[2])
+        gap = scalar_ulp(expected[i], *of_type)
         steps[i] = size = abs(expected[i]) / gap
         whole = np.floor(size)
         witnesses[i] = is_witness = (size - whole > 0.6) & (size - whole < 0.95)

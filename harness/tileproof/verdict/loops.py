@@ -81,7 +81,7 @@ def _marking(rounds: bool) -> Callable[..., int]:
         """Accepts g - e <= a <= g + e, in fp64. NaN must meet NaN, and an infinity the same infinity."""
         epsilon, smallest_normal, largest, rtol, atol = rule
         for i in range(actual.size):
-            a, g = np.float64(actual[i]), np.float64(expected[i])
+            a, g = actual[i], expected[i]
             e = slack[i] + (atol + rtol * abs(g))
             e = e if e < math.inf else 0.0
             low, high = g - e, g + e
@@ -121,7 +121,7 @@ def _most_ulps(actual: Array, expected: Array, rule: Numbers, wrong: Array) -> f
     most = 0.0
     for i in range(actual.size):
         if wrong[i]:
-            g = np.float64(expected[i])
+            g = expected[i]
             off = abs(actual[i] - g) / scalar_ulp(g, rule[0], rule[1], rule[2])
             most = max(most, off + 1 if off < math.inf else math.inf)
     return most

@@ -41,7 +41,7 @@ class Rule:
 
     @cached_property
     def numbers(self) -> Numbers:
-        return self.dtype.epsilon, self.dtype.smallest_normal, self.dtype.max, self.rtol, self.atol
+        return *self.dtype.spacing, self.rtol, self.atol
 
 
 class Totals(NamedTuple):
