@@ -14,6 +14,7 @@ from tileproof_ops.shared import (
     BOUNDED,
     EVERY_TYPE,
     EXACT,
+    LIMITS,
     MOVED,
     NO_SUBNORMALS,
     PICKS_THE_SCALAR,
@@ -168,7 +169,9 @@ def _sigmoid(x: tp.Array) -> Any:
 def _sigmoid_budget(factor: Any) -> tp.budgets.Budget:
     """For factor * sigmoid(x). 1 / (1 + exp(-x)) is right too, and gives 0 where exp overflows, below -88."""
     return Ulps(
-        6, lambda x, *_: 2 * np.clip(x, -200, 0), cancels=lambda x, *more: (x < -87) * 2.0**-101 * factor(x, *more)
+        LIMITS["sigmoid"],
+        lambda x, *_: 2 * np.clip(x, -200, 0),
+        cancels=lambda x, *more: (x < -87) * 2.0**-101 * factor(x, *more),
     )
 
 
@@ -197,7 +200,7 @@ silu = tp.elementwise(
 def _swiglu_error(r: tp.budgets.Rounding, gate: tp.Array, up: tp.Array) -> Any:
     """As for sigmoid; and `up` magnifies an underflow of the gate, to NaN if it is infinite."""
     underflow = ((gate < -87) * 2.0**-117 + 2 * r.compute.smallest_subnormal) * np.abs(up)
-    error = r.u * np.abs(r.g) * (14 - 2 * np.clip(gate, -200, 0)) + underflow
+    error = r.u * np.abs(r.g) * (2 * LIMITS["sigmoid"] + 2 - 2 * np.clip(gate, -200, 0)) + underflow
     return tp.budgets.Bound(error, overflows=np.isinf(up) & (np.abs(gate * _sigmoid(gate)) < 2.0**-117))
 
 
@@ -214,5 +217,5 @@ gelu = tp.elementwise(
     body=lambda x: (erf_of(x * math.sqrt(0.5)) + 1) * (x * 0.5),
     reference=lambda x: x / 2 * tp.on_torch(torch_function("erfc"))(-x / math.sqrt(2)).numpy(),
     torch=torch_function("nn.functional.gelu"),
-    budget=Ulps(4, cancels=lambda x: 6 * np.clip(x, -10, 10)),  # 1 + erf cancels below zero
+    budget=Ulps(4, cancels=lambda x: (LIMITS["erf"] / 2 + 4) * np.clip(x, -10, 10)),  # 1 + erf cancels below zero
 )

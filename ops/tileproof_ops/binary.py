@@ -12,6 +12,7 @@ from tileproof_ops.shared import (
     BOUNDED,
     EVERY_TYPE,
     EXACT,
+    LIMITS,
     MOVED,
     NEVER_WRAPS,
     ONLY_THE_SIGN,
@@ -35,7 +36,9 @@ maximum = _exact("max", tl.maximum, np.maximum, "maximum", equivalent_faults=PIC
 copysign = _exact(
     "copysign", tl.copysign, np.copysign, "copysign", dtypes=tp.FLOATS, budget=MOVED, equivalent_faults=PICKS_THE_SCALAR
 )
-hypot = _exact("hypot", tl.hypot, np.hypot, "hypot", dtypes=tp.FLOATS, budget=tp.budgets.Ulps(4), native=False)
+hypot = _exact(
+    "hypot", tl.hypot, np.hypot, "hypot", dtypes=tp.FLOATS, budget=tp.budgets.Ulps(LIMITS["hypot"]), native=False
+)
 power = _exact(
     "pow",
     tl.pow,
@@ -44,7 +47,9 @@ power = _exact(
     dtypes=tp.FLOATS,
     operands=[tp.Operand("a", scalar=True, domain=(-1, 4)), tp.Operand("b", scalar=True)],
     # As exp(b * log(a)), the errors of the logarithm and of the product are magnified by b * log(a).
-    budget=tp.budgets.Ulps(4, condition=lambda a, b: np.nan_to_num(6 * b * np.log(np.abs(a)), posinf=0, neginf=0)),
+    budget=tp.budgets.Elementary(
+        LIMITS["pow"], lambda a, b: np.nan_to_num(6 * b * np.log(np.abs(a)), posinf=0, neginf=0), in_16_bits=4
+    ),
     native=False,
 )
 
@@ -55,7 +60,7 @@ exp_diff = _exact(
     lambda a, b: tp.exp(a - b),
     lambda a, b: (a.float() - b.float()).exp().to(a.dtype),
     dtypes=tp.FLOATS,
-    budget=tp.budgets.Ulps(3, lambda a, b: 3 * np.clip(a - b, -200, 200)),
+    budget=tp.budgets.Ulps(LIMITS["exp"], lambda a, b: 3 * np.clip(a - b, -200, 200)),
     native=False,
 )
 
@@ -115,7 +120,7 @@ div = _dividing(
     _div,
     lambda a, b: a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b,
     lambda a, b: a.div(b, rounding_mode=None if a.is_floating_point() else "trunc"),
-    budget=tp.budgets.Ulps(2),
+    budget=tp.budgets.Elementary(LIMITS["div"], in_16_bits=2),
     equivalent_faults=NEVER_WRAPS,
 )
 

@@ -12,6 +12,7 @@ EVERY_TYPE = (*tp.NUMBERS, tp.BOOL)
 SIGNED = tuple(kind for kind in tp.NUMBERS if kind.min < 0)
 INDEX_TYPES = (tp.INT32, tp.INT64, tp.UINT32, tp.INT16)
 RAGGED, TILED = tp.suites.RAGGED, tp.suites.TILED
+LIMITS = tp.budgets.ULP_LIMITS
 EXACT, MOVED = tp.budgets.Exact(), tp.budgets.Exact(signed_zero=True)
 
 NO_INFINITY, NO_NAN, NO_SUBNORMALS = "saturation in place of infinity", "NaN lost", "subnormals flushed"

@@ -12,6 +12,7 @@ from tileproof_ops.shared import (
     BOUNDED,
     EVERY_TYPE,
     EXACT,
+    LIMITS,
     MOVED,
     NO_SUBNORMALS,
     ONLY_THE_SIGN,
@@ -22,7 +23,7 @@ from tileproof_ops.shared import (
     torch_function,
 )
 
-Ulps = tp.budgets.Ulps
+Elementary, Ulps = tp.budgets.Elementary, tp.budgets.Ulps
 _OFTEN_SPECIAL = [tp.Operand("x", data=tp.data.Data("", tp.data.SPECIAL.draw))]
 _LIKE_ZERO = {NO_SUBNORMALS: "a subnormal gives what the zero of its sign gives"}
 
@@ -168,33 +169,39 @@ round_decimals = tp.elementwise(
     ],
 )
 
+
+def _own_or_through(name: str, other: str) -> float:
+    """A function's own limit, or that of the one from which kernels often build it, with an ULP for the other steps."""
+    return max(LIMITS[name], LIMITS[other] + 1)
+
+
 _POSITIVE = (0, 100)
-sqrt = _unary("sqrt", tl.sqrt, np.sqrt, Ulps(2), domain=_POSITIVE)
-rsqrt = _unary("rsqrt", tl.rsqrt, lambda x: 1 / np.sqrt(x), Ulps(4), domain=_POSITIVE)
-reciprocal = _unary("reciprocal", tl.reciprocal, np.reciprocal, Ulps(2))
+sqrt = _unary("sqrt", tl.sqrt, np.sqrt, Elementary(LIMITS["sqrt"], in_16_bits=2), domain=_POSITIVE)
+rsqrt = _unary("rsqrt", tl.rsqrt, lambda x: 1 / np.sqrt(x), Ulps(_own_or_through("rsqrt", "sqrt")), domain=_POSITIVE)
+reciprocal = _unary("reciprocal", tl.reciprocal, np.reciprocal, Elementary(LIMITS["reciprocal"], in_16_bits=2))
 # As exp(log|x| / 3), the logarithm's error is magnified.
 cbrt = _unary(
     "cbrt",
     tl.cbrt,
     np.cbrt,
-    Ulps(4, lambda x: 2 * np.log(np.abs(x) + (x == 0))),
+    Ulps(_own_or_through("cbrt", "exp"), lambda x: 2 * np.log(np.abs(x) + (x == 0))),
     torch=lambda x: x.float().abs().pow(1 / 3).copysign(x).to(x.dtype),
 )
 # Through exp2, both log2(e) and x * log2(e) are rounded, and exp magnifies each error by |x|.
-exp = _unary("exp", tl.exp, tp.exp, Ulps(3, lambda x: 2 * x), domain=(-10, 10))
+exp = _unary("exp", tl.exp, tp.exp, Ulps(LIMITS["exp"], lambda x: 2 * x), domain=(-10, 10))
 exp2 = _unary(
     "exp2",
     lambda x: tl.pow(2, x),
     np.exp2,
-    Ulps(3, lambda x: 2 * x),
+    Ulps(LIMITS["exp2"], lambda x: 2 * x),
     domain=(-10, 10),
     samples=lambda kind: [*tp.suites.unary(kind), tp.sample(RAGGED, data=tp.data.between(-160, 130))],
 )
-expm1 = _unary("expm1", tl.expm1, np.expm1, Ulps(4, lambda x: 2 * np.maximum(x, 0)))
-log = _unary("log", tl.log, np.log, Ulps(4), domain=_POSITIVE)
-log2 = _unary("log2", tl.log2, np.log2, Ulps(4), domain=_POSITIVE)
-log10 = _unary("log10", tl.log10, np.log10, Ulps(4), domain=_POSITIVE)
-log1p = _unary("log1p", tl.log1p, np.log1p, Ulps(4), domain=(-1, 10))
+expm1 = _unary("expm1", tl.expm1, np.expm1, Ulps(_own_or_through("expm1", "exp"), lambda x: 2 * np.maximum(x, 0)))
+log = _unary("log", tl.log, np.log, Ulps(_own_or_through("log", "log2")), domain=_POSITIVE)
+log2 = _unary("log2", tl.log2, np.log2, Ulps(_own_or_through("log2", "log")), domain=_POSITIVE)
+log10 = _unary("log10", tl.log10, np.log10, Ulps(_own_or_through("log10", "log")), domain=_POSITIVE)
+log1p = _unary("log1p", tl.log1p, np.log1p, Ulps(_own_or_through("log1p", "log")), domain=(-1, 10))
 
 
 def _polynomial(x: tl.Tile, coefficients: Sequence[float]) -> tl.Tile:
@@ -221,7 +228,7 @@ def _periodic(name: str, lead: float) -> tp.Spec:
         return _polynomial(rest * rest, _SINE) * rest * (1 - (count - tl.floor(count * 0.5) * 2) * 2)
 
     # The multiple of pi that is subtracted has two roundings, each of up to u * |x|.
-    budget = Ulps(4, cancels=lambda x: np.minimum(2 * np.abs(x), 2.0**25))
+    budget = Ulps(LIMITS[name], cancels=lambda x: np.minimum(2 * np.abs(x), 2.0**25))
     equivalent = {**BOUNDED, NO_SUBNORMALS: "only in fp16 is a cosine subnormal, and then by less than its budget"}
     return _unary(
         name, body, getattr(np, name), budget, domain=(-10, 10), equivalent_faults=equivalent if lead else BOUNDED
@@ -248,7 +255,7 @@ def erf_of(x: tl.Tile) -> tl.Tile:
     return tl.copysign(tl.where(size < 1, near, 1 - tl.exp(_polynomial(size - 1, _ERF_FAR))), x)
 
 
-tanh = _unary("tanh", _tanh, np.tanh, Ulps(6), equivalent_faults=BOUNDED)
+tanh = _unary("tanh", _tanh, np.tanh, Elementary(LIMITS["tanh"], in_16_bits=6), equivalent_faults=BOUNDED)
 _ERF_NEAR_ZERO = torch_cpu_fault(
     "erf-??16-*",
     "torch's 16-bit erf errs by up to 3e-7 near zero: erf(-5.69e-5) is -6.423e-5 in fp16, and it gives -6.396e-5",
@@ -259,7 +266,7 @@ erf = _unary(
     "erf",
     erf_of,
     tp.on_torch(torch_function("erf")),
-    Ulps(4),
+    Elementary(LIMITS["erf"], in_16_bits=4),
     equivalent_faults=BOUNDED,
     expected_failures=[_ERF_NEAR_ZERO],
 )

@@ -3,15 +3,18 @@
 from tileproof.budget.automatic import Automatic
 from tileproof.budget.base import Budget, Exact, Problem, Suspects, Ulps
 from tileproof.budget.choice import AnyOfEqual, AnyWriter
+from tileproof.budget.functions import ULP_LIMITS, Elementary
 from tileproof.budget.propagated import Bound, Propagated, Rounding
 from tileproof.budget.summation import Matmul, Softmax, Sum
 
 __all__ = [
+    "ULP_LIMITS",
     "AnyOfEqual",
     "AnyWriter",
     "Automatic",
     "Bound",
     "Budget",
+    "Elementary",
     "Exact",
     "Matmul",
     "Problem",
