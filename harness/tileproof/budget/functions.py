@@ -8,7 +8,7 @@
 
 from dataclasses import dataclass, field
 
-from tileproof.budget.base import Problem, Ulps, _has_a_finer_scalar
+from tileproof.budget.base import Problem, Ulps, last_ulps
 from tileproof.scalars.dtypes import Array
 
 ULP_LIMITS: dict[str, float] = {
@@ -54,5 +54,5 @@ class Elementary(Ulps):
     in_16_bits: float = field(default=1, kw_only=True)
 
     def slack(self, problem: Problem, expected: Array) -> Array | None:
-        is_narrow = problem.output.bits < 32 and not _has_a_finer_scalar(problem)
-        return Ulps(self.in_16_bits if is_narrow else self.count, self.condition, self.cancels).slack(problem, expected)
+        count = self.in_16_bits if last_ulps(problem) else self.count
+        return Ulps(count, self.condition, self.cancels).slack(problem, expected)
