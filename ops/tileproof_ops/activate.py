@@ -212,10 +212,40 @@ swiglu = tp.elementwise(
     torch=lambda gate, up: (torch_function("nn.functional.silu")(gate.float()) * up).to(gate.dtype),
     budget=tp.budgets.Propagated(_swiglu_error),
 )
+
+
+_GELU_SCALE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
+
+
+def _gelu_body(x: tl.Tile, approximate: str) -> tl.Tile:
+    if approximate == "tanh":
+        return _sigmoid_body((x * x * _GELU_CUBIC + 1) * x * (2 * _GELU_SCALE)) * x
+    return (erf_of(x * math.sqrt(0.5)) + 1) * (x * 0.5)
+
+
+def _gelu(x: tp.Array, approximate: str) -> Any:
+    """Neither form cancels: 1 + tanh(z) is 2 * sigmoid(2z), and 1 + erf(z) is erfc(-z)."""
+    if approximate == "tanh":
+        return x * _sigmoid(2 * _GELU_SCALE * x * (1 + _GELU_CUBIC * x * x))
+    return x / 2 * tp.on_torch(torch_function("erfc"))(-x / math.sqrt(2)).numpy()
+
+
+def _gelu_cancels(x: tp.Array, approximate: str) -> Any:
+    """Below zero, 1 + erf and 1 + tanh cancel. An ULP of either is at most u, times x / 2; 4 covers the other steps."""
+    return (LIMITS["tanh" if approximate == "tanh" else "erf"] / 2 + 4) * np.clip(x, -10, 10)
+
+
+def _gelu_samples(kind: tp.DType) -> Iterator[tp.Sample]:
+    yield from tp.suites.unary(kind)
+    yield from (replace(each, smoke=each.data is tp.data.SPECIAL) for each in tp.suites.unary(kind, approximate="tanh"))
+
+
 gelu = tp.elementwise(
     "gelu",
-    body=lambda x: (erf_of(x * math.sqrt(0.5)) + 1) * (x * 0.5),
-    reference=lambda x: x / 2 * tp.on_torch(torch_function("erfc"))(-x / math.sqrt(2)).numpy(),
+    attributes={"approximate": tp.attributes.choice("none", "tanh")},
+    body=_gelu_body,
+    reference=_gelu,
     torch=torch_function("nn.functional.gelu"),
-    budget=Ulps(4, cancels=lambda x: (LIMITS["erf"] / 2 + 4) * np.clip(x, -10, 10)),  # 1 + erf cancels below zero
+    budget=Ulps(4, cancels=_gelu_cancels),
+    samples=_gelu_samples,
 )

@@ -99,6 +99,12 @@ def _is_inf(node: Node, x: Value) -> Value:
     return node.call("eq", x, signs[0] * math.inf if signs else np.nan)
 
 
+def _gelu(node: Node, x: Value) -> Value:
+    if node.attribute("approximate") not in ("none", "tanh"):
+        raise node.refuse("approximate")
+    return node.call("gelu", x, approximate=node.attribute("approximate"))
+
+
 def _plain_form(operator: str, attribute: str, value: object) -> Handler:
     def handler(node: Node, *inputs: Value) -> Value:
         if node.attribute(attribute) != value:
@@ -114,7 +120,7 @@ HANDLERS: dict[str, Handler] = {
     "BitShift": _shift,
     "BitwiseNot": same_as("bitwise_not"),
     "Clip": _clip,
-    "Gelu": _plain_form("gelu", "approximate", "none"),
+    "Gelu": _gelu,
     "IsInf": _is_inf,
     "LeakyRelu": lambda node, x: node.call("leaky_relu", x, slope=node.attribute("alpha")),
     "Max": partial(_chain, "max"),
