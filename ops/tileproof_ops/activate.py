@@ -21,8 +21,10 @@ from tileproof_ops.shared import (
     RAGGED,
     SIGNED,
     TILED,
+    half_a_subnormal,
     one_shape,
     torch_function,
+    underflow_before_scaling,
 )
 from tileproof_ops.unary import erf_of
 
@@ -198,10 +200,14 @@ silu = tp.elementwise(
 
 
 def _swiglu_error(r: tp.budgets.Rounding, gate: tp.Array, up: tp.Array) -> Any:
-    """As for sigmoid; and `up` magnifies an underflow of the gate, to NaN if it is infinite."""
+    """As for sigmoid; and `up` magnifies an underflow of the gate, to NaN if it is infinite.
+
+    Hugging Face's form rounds silu(gate) to the output's type, so it may underflow there too.
+    """
     underflow = ((gate < -87) * 2.0**-117 + 2 * r.compute.smallest_subnormal) * np.abs(up)
     error = r.u * np.abs(r.g) * (2 * LIMITS["sigmoid"] + 2 - 2 * np.clip(gate, -200, 0)) + underflow
-    return tp.budgets.Bound(error, overflows=np.isinf(up) & (np.abs(gate * _sigmoid(gate)) < 2.0**-117))
+    vanishes = r.measured and np.abs(gate * _sigmoid(gate)) < max(2.0**-117, half_a_subnormal(r))
+    return tp.budgets.Bound(error + underflow_before_scaling(r, up), overflows=np.isinf(up) & vanishes)
 
 
 swiglu = tp.elementwise(

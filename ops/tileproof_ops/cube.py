@@ -246,6 +246,21 @@ def _turned(x: Any, interleaved: bool, join: Any) -> Any:
     return join([-x[..., half:], x[..., :half]], -1)
 
 
+def _rope_error(r: tp.budgets.Rounding, x: tp.Array, cos: tp.Array, sin: tp.Array, interleaved: bool) -> Any:
+    """Hugging Face's form rounds each product to the output's type, where it may underflow or overflow."""
+    products = x * cos, _turned(x, interleaved, np.concatenate) * sin
+    error = 2 * r.u * sum(map(np.abs, products))
+    if r.output.holds(r.compute):
+        return error
+    lost = sum(np.abs(tp.convert(tp.convert(each, r.output), tp.FP64) - each) for each in products)
+    # Propagated adds one ULP for a second rounding, and these are that rounding.
+    beyond = np.where(np.isfinite(lost), np.fmax(lost - tp.ulp(r.g, r.output), 0), 0)
+    overflows = r.measured and np.any(
+        [np.isfinite(each) & np.isinf(tp.convert(each, r.output)) for each in products], axis=0
+    )
+    return tp.budgets.Bound(error + beyond, overflows)
+
+
 def _rope_kernel(x: tl.Tensor, cos: tl.Tensor, sin: tl.Tensor, interleaved: bool) -> Any:
     at = np.arange(x.shape[-1])
     partner = at ^ 1 if interleaved else np.roll(at, len(at) // 2)
@@ -272,11 +287,7 @@ rope = tp.Spec(
     attributes={"interleaved": tp.attributes.flag()},
     output=_rotated_type,
     reference=lambda x, cos, sin, interleaved: x * cos + _turned(x, interleaved, np.concatenate) * sin,
-    budget=tp.budgets.Propagated(
-        lambda r, x, cos, sin, interleaved: (
-            2 * r.u * (np.abs(x * cos) + np.abs(_turned(x, interleaved, np.concatenate) * sin))
-        )
-    ),
+    budget=tp.budgets.Propagated(_rope_error),
     kernel=_rope_kernel,
     batch_axes=lambda x, cos, sin, interleaved: x.ndim - 1,
     torch=lambda x, cos, sin, interleaved: (

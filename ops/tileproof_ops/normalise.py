@@ -11,7 +11,16 @@ import numpy as np
 import tileproof as tp
 from tileproof import tl
 from tileproof_ops.reduce import Axes, Rounding, axes_before, count, exact_mean, mean_error, mean_of, variance_error
-from tileproof_ops.shared import BOUNDED, NO_SUBNORMALS, RAGGED, TILED, torch_cpu_fault, torch_function
+from tileproof_ops.shared import (
+    BOUNDED,
+    NO_SUBNORMALS,
+    RAGGED,
+    TILED,
+    half_a_subnormal,
+    torch_cpu_fault,
+    torch_function,
+    underflow_before_scaling,
+)
 
 
 def _softmax(x: tp.Array, axis: Axes) -> Any:
@@ -171,6 +180,17 @@ def _norm(name: str, parameters: list[str], centred: bool) -> tp.Spec:
         # Only the second look reads where an overflow may be.
         return tp.budgets.Bound(in_place, undefined=r.measured and r.overflows(4 * np.square(x), axis))
 
+    def error_if_rounded_first(r: Rounding, x: tp.Array, weight: Any, axis: Axes, eps: float) -> Any:
+        """Hugging Face's RMSNorm rounds to the output's type before the weight. An infinite one turns a 0 into NaN."""
+        bound = error(r, x, weight, axis=axis, eps=eps)
+        if weight is None or r.output.holds(r.compute):
+            return bound
+        factor = lined_up(x, (weight,), axis)[0]
+        vanishes = r.measured and np.abs(reference(x, None, axis=axis, eps=eps)) < half_a_subnormal(r)
+        return replace(
+            bound, error=bound.error + underflow_before_scaling(r, factor), overflows=np.isinf(factor) & vanishes
+        )
+
     def kernel(x: tl.Tensor, *given: tl.Tensor | None, axis: Axes, eps: float) -> Any:
         weight, bias = lined_up(x, given, axis)
 
@@ -205,7 +225,7 @@ def _norm(name: str, parameters: list[str], centred: bool) -> tp.Spec:
         attributes={"axis": tp.attributes.axes(-1), "eps": tp.attributes.number(1e-5)},
         output=output,
         reference=reference,
-        budget=tp.budgets.Propagated(error),
+        budget=tp.budgets.Propagated(error if centred else error_if_rounded_first),
         kernel=kernel,
         torch=torch,
         batch_axes=lambda x, *_, axis, eps: axis[0] if axis == tuple(range(x.ndim))[-len(axis) :] and axis else 0,

@@ -48,6 +48,22 @@ def torch_cpu_fault(pattern: str, reason: str, meets: Callable[..., Any], surely
     return tp.ExpectedFailure(pattern, "torch", reason, device="cpu", when=when)
 
 
+def underflow_before_scaling(r: tp.budgets.Rounding, factor: tp.Array) -> Any:
+    """The error where a value is rounded to a 16-bit subnormal, and `factor` then scales it to the golden.
+
+    Rounding a normal value costs the result at most the one ULP that `Propagated` gives every 16-bit output.
+    """
+    if r.output.holds(r.compute):
+        return 0
+    result, size = np.abs(r.g), np.abs(factor)
+    return np.where(result < r.output.smallest_normal * size, np.minimum(result, half_a_subnormal(r) * size), 0)
+
+
+def half_a_subnormal(r: tp.budgets.Rounding) -> float:
+    """The most that a step in the output's type rounds to zero, if fp32's own error goes that way too."""
+    return r.output.smallest_subnormal * (0.5 + 2.0**-16)
+
+
 def positions(shape: tp.Shape, axis: int, kind: tp.DType = tp.INT32) -> tl.Tensor:
     """0, 1, 2... along one axis of `shape`, to be broadcast along the others."""
     sizes = [size if at == axis % len(shape) else 1 for at, size in enumerate(shape)]
