@@ -13,6 +13,7 @@ from tileproof_ops.move import along_samples, check_along, flat_positions
 from tileproof_ops.shared import ALONG_AXIS, PICKS_THE_SCALAR, RAGGED, TILED, check_indices, from_the_end, tensor_at
 
 Axes = tuple[int, ...]
+Problem = tp.budgets.Problem
 _COMBINE: dict[str, Any] = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
 _IN_TILES = {"none": None, "add": "sum", "mul": "prod", "max": "max", "min": "min"}
 _IN_TORCH = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin"}
@@ -20,58 +21,148 @@ _REDUCTION = tp.attributes.Attribute(
     "none", lambda value, first: tp.attributes.choice(*_IN_TILES).check(value or "none", first)
 )
 _SIGNED_INDICES = (tp.INT32, tp.INT64)
+# A thousand updates meet in each element, which shows a 16-bit accumulator and a lost update.
+_FEW_ROWS, _MANY_UPDATES = (3, 33), (3000, 33)
+_LONG_SUMS = [[None, None, values] for values in (tp.data.POSITIVE, tp.data.CONSTANT)]
 
 
 @dataclass(frozen=True)
 class _Scattered(tp.budgets.AnyWriter):
-    """Updates that are added or multiplied may come in any order, each rounded to the output's type."""
+    """Updates that are added or multiplied may come in any order, into an accumulator of fp32."""
 
     reduction_of: Callable[..., str]
 
-    def slack(self, problem: tp.budgets.Problem, expected: tp.Array) -> tp.Array | None:
-        reduction, data, kind = self.reduction_of(**problem.attributes), problem.operands[0], problem.output
+    def slack(self, problem: Problem, expected: tp.Array) -> tp.Array | None:
+        reduction, kind = self.reduction_of(**problem.attributes), problem.output
         if reduction not in ("add", "mul") or not kind.is_float:
             return None
-        places, values = self.writes(*problem.operands, **problem.attributes)
-        counts = np.bincount(places, minlength=data.size).reshape(data.shape)
-        sizes = np.abs(data) if reduction == "add" else np.maximum(np.abs(data), 1)
-        _COMBINE[reduction].at(
-            sizes.reshape(-1), places, np.abs(values) if reduction == "add" else np.maximum(np.abs(values), 1)
-        )
-        underflow = kind.smallest_subnormal * sizes * (reduction == "mul")
-        return np.asarray(
-            np.where(counts > 1, counts, 0)
-            * (kind.epsilon * (sizes if reduction == "add" else np.abs(expected)) + underflow)
-        )
+        terms, wide = self._terms(problem), kind.accumulator
+        if reduction == "add":
+            error = self._of_sums(terms, expected, wide)
+        else:
+            growth = terms.combined(np.multiply, lambda x: np.abs(x).clip(min=1))
+            underflows = terms.combined(np.multiply, lambda x: np.abs(x).clip(max=1)) < wide.smallest_normal
+            underflow = np.where(underflows, wide.smallest_subnormal * growth, 0)
+            error = terms.counts * (wide.epsilon * np.abs(expected) + underflow)
+        # A single update is rounded correctly.
+        return np.where((terms.counts > 1) & (error != 0), error + _last_rounding(expected, kind), 0)
 
-    def second_look(self, problem: tp.budgets.Problem, suspects: tp.budgets.Suspects) -> Any:
+    def _of_sums(self, terms: "_Terms", expected: tp.Array, wide: tp.DType) -> Any:
+        """As for `Sum`, and never more than the worst case. Whole numbers add exactly."""
+        sizes, counts = terms.combined(np.add, np.abs), terms.counts
+        spread = np.sqrt(terms.combined(np.add, np.square)) + np.abs(expected) / 2
+        error = wide.unit_roundoff * np.minimum(4 * np.sqrt(counts + 1) * spread, 2 * counts * sizes)
+        fractions = terms.combined(np.add, lambda x: (x != np.rint(x)).astype(float))
+        return np.where((fractions == 0) & (sizes <= 1 / wide.unit_roundoff), 0, error)
+
+    def second_look(self, problem: Problem, suspects: tp.budgets.Suspects) -> Any:
         reduction = self.reduction_of(**problem.attributes)
         if reduction == "none":
             return super().second_look(problem, suspects)
-        actual, expected = suspects.actual, suspects.expected
+        actual, expected, slack = suspects.actual, suspects.expected, suspects.slack
         legal = (actual == 0) & (expected == 0)  # only a replacement defines the sign of zero
         if reduction in ("add", "mul") and problem.output.is_float:
-            legal |= self._by_overflow(problem, suspects, reduction)
-        return np.where(legal, actual, expected), suspects.slack
+            if "terms" not in problem.memo:
+                problem.memo["terms"] = self._terms(problem)
+            terms, kind = problem.memo["terms"], problem.output
+            legal |= _by_overflow(terms, suspects, reduction, kind.accumulator)
+            if reduction == "add":
+                measured = _measured_error(terms, suspects, kind) + _last_rounding(expected, kind)
+                slack = np.where(slack > 0, np.fmax(slack, measured), 0)
+        return np.where(legal, actual, expected), slack
 
-    def _by_overflow(self, problem: tp.budgets.Problem, suspects: tp.budgets.Suspects, reduction: str) -> Any:
-        """Where several updates name one element, some order of them may leave the output's range on the way."""
+    def _terms(self, problem: Problem) -> "_Terms":
         places, values = self.writes(*problem.operands, **problem.attributes)
-        data, kind, actual = problem.operands[0], problem.output, suspects.actual
+        data = tp.convert(problem.operands[0], tp.FP64)
+        return _Terms(data, places, tp.convert(values, tp.FP64), _counts(data, places))
 
-        def combined(part: Callable[[tp.Array], Any]) -> Any:
-            result = np.array(part(tp.convert(data, tp.FP64)))
-            _COMBINE[reduction].at(result.reshape(-1), places, part(tp.convert(values, tp.FP64)))
-            return result[suspects.index]
 
-        several = np.bincount(places, minlength=data.size).reshape(data.shape)[suspects.index] > 1
-        if reduction == "add":
-            up, down = combined(lambda x: x.clip(min=0)) > kind.max, combined(lambda x: x.clip(max=0)) < kind.min
-            return several & suspects.overflowed(up, down)
-        overflows = combined(lambda x: np.abs(x).clip(min=1)) > kind.max
-        underflows = combined(lambda x: np.abs(x).clip(max=1)) < kind.smallest_normal
-        reached = underflows | (np.isinf(actual) & (actual * suspects.expected > 0))
-        return several & overflows & reached & ~np.isnan(suspects.expected)
+@dataclass(frozen=True)
+class _Terms:
+    """The data, the flat position and the value of each update, and how many updates name each element."""
+
+    data: tp.Array
+    places: tp.Array
+    values: tp.Array
+    counts: tp.Array
+
+    def combined(self, how: np.ufunc, part: Callable[[tp.Array], Any]) -> Any:
+        result = np.array(part(self.data), order="C")
+        how.at(result.reshape(-1), self.places, part(self.values))
+        return result
+
+
+def _counts(data: tp.Array, places: tp.Array) -> tp.Array:
+    return np.bincount(places, minlength=data.size).reshape(data.shape)
+
+
+def _last_rounding(expected: tp.Array, kind: tp.DType) -> Any:
+    """As with any sum, a kernel may round to a 16-bit output more than once."""
+    return 0 if kind is kind.accumulator else tp.ulp(expected, kind)
+
+
+def _measured_error(terms: _Terms, suspects: tp.budgets.Suspects, kind: tp.DType) -> tp.Array:
+    """The error that adding each suspect's own terms shows. Those with equally many are added together."""
+    wanted = np.ravel_multi_index(suspects.index, terms.data.shape)
+    own = np.flatnonzero(np.isin(terms.places, wanted))
+    own = own[np.argsort(terms.places[own], kind="stable")]
+    starts, counts = np.searchsorted(terms.places[own], wanted), terms.counts[suspects.index]
+    rounding, error = tp.budgets.Rounding(suspects.expected, kind.accumulator, kind, True), np.zeros(len(wanted))
+    # The first budget of a few terms is their worst case already.
+    for count in np.unique(counts[counts > 2]):
+        group = counts == count
+        updates = terms.values[own[starts[group, None] + np.arange(count)]]
+        error[group] = rounding.sum(np.column_stack([terms.data[suspects.index][group], updates]), (1,))[:, 0]
+    return error
+
+
+def _by_overflow(terms: _Terms, suspects: tp.budgets.Suspects, reduction: str, wide: tp.DType) -> Any:
+    """Where several updates name one element, some order of them may leave the accumulator's range on the way."""
+
+    def combined(part: Callable[[tp.Array], Any]) -> Any:
+        return terms.combined(_COMBINE[reduction], part)[suspects.index]
+
+    several, actual = terms.counts[suspects.index] > 1, suspects.actual
+    if reduction == "add":
+        up, down = combined(lambda x: x.clip(min=0)) > wide.max, combined(lambda x: x.clip(max=0)) < wide.min
+        return several & suspects.overflowed(up, down)
+    overflows = combined(lambda x: np.abs(x).clip(min=1)) > wide.max
+    underflows = combined(lambda x: np.abs(x).clip(max=1)) < wide.smallest_normal
+    reached = underflows | (np.isinf(actual) & (actual * suspects.expected > 0))
+    return several & overflows & reached & ~np.isnan(suspects.expected)
+
+
+def _in_16_bits_on_torch(name: str, writes: Any, applies: Callable[..., bool]) -> tp.ExpectedFailure:
+    """`applies(data, **attributes)` says whether torch takes the path that adds in the tensor's own type."""
+
+    def when(data: tp.Array, *more: tp.Array, **attributes: Any) -> bool | None:
+        """It is sure to show where a 16-bit sum in the given order goes far astray."""
+        places, values = writes(data, *more, **attributes)
+        if not applies(data, **attributes) or _counts(data, places).max(initial=0) < 2:
+            return False
+        narrow, exact, kind = data.flatten(), tp.convert(data, tp.FP64).flatten(), tp.dtype(data.dtype)
+        with np.errstate(all="ignore"):
+            np.add.at(narrow, places, values)
+            np.add.at(exact, places, tp.convert(values, tp.FP64))
+            astray = np.abs(tp.convert(narrow, tp.FP64) - exact) > 16 * tp.ulp(exact, kind)
+        return True if np.count_nonzero(astray & np.isfinite(narrow)) >= 16 else None
+
+    reason = "torch adds repeated updates in 16 bits: 3,000 ones give 2,048 in fp16, and 256 in bf16"
+    return tp.ExpectedFailure(f"{name}-[bf][fp]16-*", "torch", reason, device="cpu", when=when)
+
+
+def _scatter_rows(data: tl.Tensor, updates: tl.Tensor, indices: tl.Tensor, row_of: Any, reduction: str) -> tl.Tensor:
+    """Sums and products of 16-bit floats go through a copy in fp32, since a store combines in its own type."""
+    kind = data.dtype
+    if reduction not in ("add", "mul") or not kind.is_float or kind is kind.accumulator:
+        return tl.scatter(data, updates, indices, row_of, _IN_TILES[reduction])
+
+    def converted(x: tl.Tensor, to: tp.DType) -> Any:
+        with tl.automatic_tiling():
+            return tl.map(lambda tile: tile.to(to), x)
+
+    wide_data, wide_updates = converted(data, kind.accumulator), converted(updates, kind.accumulator)
+    return converted(tl.scatter(wide_data, wide_updates, indices, row_of, _IN_TILES[reduction]), kind)
 
 
 def _scatter(name: str, writes: Any, reduction_of: Callable[..., str], **fields: Any) -> tp.Spec:
@@ -134,9 +225,7 @@ def _nd_kernel(data: tl.Tensor, indices: tl.Tensor, updates: tl.Tensor, reductio
         return row
 
     matrix = data.reshape((math.prod(data.shape[:depth]), width))
-    return tl.scatter(
-        matrix, updates.reshape((count, width)), indices.reshape((count, depth)), row_of, _IN_TILES[reduction]
-    )
+    return _scatter_rows(matrix, updates.reshape((count, width)), indices.reshape((count, depth)), row_of, reduction)
 
 
 def _torch_nd(data: Any, indices: Any, updates: Any, reduction: str) -> Any:
@@ -176,6 +265,10 @@ def _nd_samples(variants: list[dict[str, Any]]) -> Iterator[tp.Sample]:
     for variant in variants:
         yield tp.sample(data, indices, updates, data=tp.data.SPECIAL, **variant, **TILED)
         yield tp.sample(data, indices, updates, data=[None, _REPEATED, None], **variant, **TILED)
+        if variant in ({"reduction": "add"}, {"accumulate": True}):
+            yield from (
+                tp.sample(*_nd_shapes(_FEW_ROWS, _MANY_UPDATES[:1]), data=each, **variant) for each in _LONG_SUMS
+            )
 
 
 def _nd(name: str, attribute: str, declared: tp.attributes.Attribute, values: list[Any], reduction_of: Any) -> tp.Spec:
@@ -196,6 +289,7 @@ def _nd(name: str, attribute: str, declared: tp.attributes.Attribute, values: li
         ),
         kernel=lambda data, indices, updates, **how: _nd_kernel(data, indices, updates, reduction_of(**how)),
         torch=lambda data, indices, updates, **how: _torch_nd(data, indices, updates, reduction_of(**how)),
+        expected_failures=[_in_16_bits_on_torch(name, _nd_writes, lambda data, **how: reduction_of(**how) == "add")],
         shapes_for=_nd_shapes,
         samples=lambda kind: _nd_samples([{attribute: value} for value in values]),
     )
@@ -234,7 +328,7 @@ def _elements_kernel(data: tl.Tensor, indices: tl.Tensor, updates: tl.Tensor, ax
     data_column, *columns = (
         each.reshape((each.size, 1)) for each in (data, updates, flat_positions(data, indices, *axis))
     )
-    return tl.scatter(data_column, columns[0], columns[1], lambda row: row, _IN_TILES[reduction])
+    return _scatter_rows(data_column, columns[0], columns[1], lambda row: row, reduction)
 
 
 def _torch_elements(data: Any, indices: Any, updates: Any, axis: Axes, reduction: str) -> Any:
@@ -248,6 +342,7 @@ def _elements_samples(kind: tp.DType) -> Iterator[tp.Sample]:
     yield from (tp.sample(shape, indices, indices, **options) for shape, indices, options in along_samples(kind))
     for reduction in _COMBINE:
         yield tp.sample(RAGGED, (5, 100), (5, 100), reduction=reduction, **TILED)
+    yield from (tp.sample(_FEW_ROWS, _MANY_UPDATES, _MANY_UPDATES, data=each, reduction="add") for each in _LONG_SUMS)
 
 
 scatter_elements = _scatter(
@@ -287,7 +382,7 @@ def _added_kernel(data: tl.Tensor, indices: tl.Tensor, updates: tl.Tensor, axis:
     starts = tl.constant("starts", (np.arange(outer, dtype=np.int32) * size).reshape(outer, 1))
     rows = tl.map(lambda index, start: from_the_end(index, size) + start, indices, starts)
     operands = data.reshape((outer * size, width)), updates.reshape((rows.size, width)), rows.reshape((rows.size, 1))
-    return tl.scatter(*operands, lambda row: row, "sum")
+    return _scatter_rows(*operands, lambda row: row, "add")
 
 
 def _added_samples(kind: tp.DType) -> Iterator[tp.Sample]:
@@ -300,6 +395,7 @@ def _added_samples(kind: tp.DType) -> Iterator[tp.Sample]:
     for shape, _, options in along_samples(kind):
         if "data" not in options:
             yield tp.sample(shape, (shape[options["axis"]],), shape, **options)
+    yield from (tp.sample(_FEW_ROWS, _MANY_UPDATES[:1], _MANY_UPDATES, data=each) for each in _LONG_SUMS)
 
 
 index_add = _scatter(
@@ -320,6 +416,12 @@ index_add = _scatter(
     ),
     shapes_for=lambda shape: [shape, shape[:1], shape],
     samples=_added_samples,
+    # Along the first or the last of several axes, torch adds in fp32.
+    expected_failures=[
+        _in_16_bits_on_torch(
+            "index_add", _added_writes, lambda data, axis: data.ndim == 1 or 0 < axis[0] < data.ndim - 1
+        )
+    ],
     equivalent_faults={"sign of zero lost": "a sum does not define the sign of zero"},
 )
 
@@ -332,15 +434,20 @@ def _scaled_writes(data: tp.Array, indices: tp.Array, updates: tp.Array, alpha: 
 class _Scaled(_Scattered):
     """Each product may round to the output's type too, and then even a single update is not added exactly."""
 
-    def slack(self, problem: tp.budgets.Problem, expected: tp.Array) -> tp.Array | None:
+    def slack(self, problem: Problem, expected: tp.Array) -> tp.Array | None:
+        """At worst, only the products that round up are rounded, or only those that round down."""
         places, values = self.writes(*problem.operands, **problem.attributes)
-        kind, of_products = problem.output, np.zeros(expected.size)
-        rounding = kind.unit_roundoff + 2 * problem.compute.unit_roundoff
-        np.add.at(of_products, places, rounding * np.abs(values) + kind.smallest_subnormal)
-        of_sums: Any = super().slack(problem, expected)
-        return np.asarray(of_sums + of_products.reshape(expected.shape))
+        # Before that, alpha and the product each round in fp32, which can carry a value across a tie.
+        nudge = 2 * problem.compute.unit_roundoff * np.abs(values) + problem.compute.smallest_subnormal
 
-    def second_look(self, problem: tp.budgets.Problem, suspects: tp.budgets.Suspects) -> Any:
+        def at_most(sign: int) -> Any:
+            error = sign * (tp.convert(tp.convert(values + sign * nudge, problem.output), tp.FP64) - values)
+            return np.bincount(places, np.where(np.isfinite(error), np.maximum(error, nudge), 0), expected.size)
+
+        of_sums: Any = super().slack(problem, expected)
+        return np.asarray(of_sums + np.maximum(at_most(1), at_most(-1)).reshape(expected.shape))
+
+    def second_look(self, problem: Problem, suspects: tp.budgets.Suspects) -> Any:
         """A product may overflow where the sum does not, and gives NaN if it then meets the other infinity."""
         expected, slack = super().second_look(problem, suspects)
         places, values = self.writes(*problem.operands, **problem.attributes)
@@ -348,7 +455,7 @@ class _Scaled(_Scattered):
         up, down = (np.isin(wanted, places[sign * values > problem.output.max]) for sign in (1, -1))
         reached = np.where(
             np.isnan(actual),
-            (up & (expected == -np.inf)) | (down & (expected == np.inf)),
+            (up & down) | (up & (expected == -np.inf)) | (down & (expected == np.inf)),
             np.isfinite(expected) & ((up & (actual == np.inf)) | (down & (actual == -np.inf))),
         )
         return np.where(reached, actual, expected), slack
@@ -432,6 +539,7 @@ def _sourced_samples(kind: tp.DType) -> Iterator[tp.Sample]:
     for reduction in ("none", "add", "mul"):
         for source in ((7, 103), tp.suites.scalars(kind)[0]):
             yield tp.sample(RAGGED, (5, 100), source, reduction=reduction, **TILED)
+    yield from (tp.sample(_FEW_ROWS, _MANY_UPDATES, _MANY_UPDATES, data=each, reduction="add") for each in _LONG_SUMS)
 
 
 scatter = _scatter(
