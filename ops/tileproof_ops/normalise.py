@@ -78,11 +78,14 @@ def _log_softmax_body(x: tl.Tile) -> tl.Tile:
 
 
 def _log_softmax_error(r: Rounding, x: tp.Array, axis: Axes) -> Any:
-    """The logarithm turns the sum's relative error into an absolute one. x - (max + log) is right too."""
+    """The logarithm turns the sum's relative error into an absolute one.
+
+    x - (max + log) is no right form: it rounds at the size of the maximum, and so fails at a large offset.
+    """
     most = x.max(axis, keepdims=True, initial=-np.inf)
     weights = tp.exp(x - most)
     of_the_sum = r.sum(weights, axis) / weights.sum(axis, keepdims=True)
-    return of_the_sum + r.u * (8 + 8 * np.log(count(x, axis) + 1) + 3 * np.abs(r.g) + np.abs(most))
+    return of_the_sum + r.u * (8 + 8 * np.log(count(x, axis) + 1) + 3 * np.abs(r.g))
 
 
 log_softmax = tp.Spec(

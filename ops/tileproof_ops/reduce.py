@@ -270,14 +270,34 @@ argmax, argmin = _arg_extreme("argmax", tl.max), _arg_extreme("argmin", tl.min)
 
 
 def _cumsum_error(r: Rounding, x: tp.Array, axis: Axes) -> Any:
-    """One by one, each partial sum rounds once; as a tree, each term takes part in 2·log2(n) sums."""
+    """Each prefix is a sum as for `Sum`, whose partial sums are known, and never errs by more than the worst case.
+
+    In that, one by one, each partial sum rounds once; as a tree, each term takes part in 2·log2(n) sums.
+    """
     if x.dtype.kind != "f" or not axis:
         return None
-    sizes = np.cumsum(np.where(np.isfinite(x), np.abs(x), 0), axis[0])
+    terms = np.where(np.isfinite(x), x, 0)
+    sizes = np.cumsum(np.abs(terms), axis[0])
     if np.array_equal(x, np.rint(x)) and np.isfinite(x).all() and sizes.max(initial=0) <= 1 / r.u:
         return None
-    error = r.u * (np.cumsum(np.abs(r.g), axis[0]) + 2 * math.log2(count(x, axis) + 1) * sizes)
-    return tp.budgets.Bound(error, sizes >= r.compute.max)
+    worst = r.u * (np.cumsum(np.abs(r.g), axis[0]) + 2 * math.log2(count(x, axis) + 1) * sizes)
+    lengths = np.indices(x.shape, sparse=True)[axis[0]] + 1
+    spread = np.sqrt(lengths * np.cumsum(np.square(terms), axis[0]))
+    error = 4 * r.u * (spread + np.sqrt(np.cumsum(np.square(r.g), axis[0])))
+    if r.measured:
+        error = error + 4 * _running_error(terms, axis[0], r.compute)
+    return tp.budgets.Bound(np.fmin(error, worst), sizes >= r.compute.max)
+
+
+def _running_error(terms: tp.Array, axis: int, kind: tp.DType) -> Any:
+    """The greatest error so far of a scan that carries its total on after each term, or after each block of them."""
+    rows = np.moveaxis(terms, axis, -1)
+    length, worst = rows.shape[-1], np.zeros(rows.shape)
+    for block in (2**bits for bits in range(length.bit_length())):
+        totals = np.add.reduceat(rows, np.arange(0, length, block), -1)
+        errors = np.abs(np.cumsum(totals.astype(kind.numpy), -1) - np.cumsum(totals, -1))
+        worst = np.fmax(worst, np.fmax.accumulate(errors, -1).repeat(block, -1)[..., :length])
+    return np.moveaxis(worst, -1, axis)
 
 
 cumsum = _along_one_axis(

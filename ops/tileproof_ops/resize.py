@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator
 from fractions import Fraction
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -86,11 +87,25 @@ def _resize_kernel(
     return tl.map(blend, *weights, *(tl.move(images, [*kept, *corner]) for corner in itertools.product(*sides)))
 
 
-def _error(r: tp.budgets.Rounding, x: tp.Array, mode: str, **_: Any) -> Any:
-    """A kernel that computes coordinates in fp32 errs by a few u of the image's size, times the image's slope."""
+def _error(
+    r: tp.budgets.Rounding,
+    x: tp.Array,
+    size: tp.Shape,
+    mode: str,
+    align_corners: bool,
+    half_pixel_centers: bool,
+    **_: Any,
+) -> Any:
+    """A kernel that computes coordinates in fp32 errs by a few u of the image's size, times the slope nearby.
+
+    Such a coordinate may cross a pixel's edge, so the pixels next to those that are blended count too.
+    """
     if mode == "nearest":
         return None
-    most = np.abs(x).max((-2, -1), keepdims=True, initial=0)
+    most = np.abs(x)
+    for axis, new in zip((-2, -1), size, strict=True):
+        top, bottom = _coordinates(x.shape[axis], new, align_corners, half_pixel_centers)
+        most = reduce(np.maximum, (most.take(top // bottom + step, axis, mode="clip") for step in (-1, 0, 1, 2)))
     # Whether an infinite pixel of weight 0 spoils its neighbours is not defined.
     return tp.budgets.Bound(r.u * (8 + 6 * sum(x.shape[-2:])) * most, undefined=~np.isfinite(most))
 
