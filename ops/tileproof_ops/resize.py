@@ -42,7 +42,7 @@ def _resize(
         if mode == "bilinear":
             weight = np.array([float(each % 1) for each in at]).reshape(-1, *[1] * (-1 - axis))
             low, high = (x.take(np.array(list(map(side, at)), int), axis) for side in (math.floor, math.ceil))
-            x = low * (1 - weight) + high * weight
+            x = np.where(weight == 0, low, low * (1 - weight) + high * weight)
         else:
             nudge = half if align_corners else centre
             picks = [math.ceil(each - half) if rounding == "webnn" else math.floor(each + nudge) for each in at]
