@@ -157,9 +157,10 @@ def _scatter_rows(data: tl.Tensor, updates: tl.Tensor, indices: tl.Tensor, row_o
     if reduction not in ("add", "mul") or not kind.is_float or kind is kind.accumulator:
         return tl.scatter(data, updates, indices, row_of, _IN_TILES[reduction])
 
-    def converted(x: tl.Tensor, to: tp.DType) -> Any:
+    def converted(x: tl.Tensor, to: tp.DType) -> tl.Tensor:
         with tl.automatic_tiling():
-            return tl.map(lambda tile: tile.to(to), x)
+            result: tl.Tensor = tl.map(lambda tile: tile.to(to), x)
+        return result
 
     wide_data, wide_updates = converted(data, kind.accumulator), converted(updates, kind.accumulator)
     return converted(tl.scatter(wide_data, wide_updates, indices, row_of, _IN_TILES[reduction]), kind)
