@@ -14,14 +14,17 @@ from tileproof_ops.shared import (
     BOUNDED,
     EVERY_TYPE,
     EXACT,
+    LIMITS,
     MOVED,
     NO_SUBNORMALS,
     PICKS_THE_SCALAR,
     RAGGED,
     SIGNED,
     TILED,
+    half_a_subnormal,
     one_shape,
     torch_function,
+    underflow_before_scaling,
 )
 from tileproof_ops.unary import erf_of
 
@@ -168,7 +171,9 @@ def _sigmoid(x: tp.Array) -> Any:
 def _sigmoid_budget(factor: Any) -> tp.budgets.Budget:
     """For factor * sigmoid(x). 1 / (1 + exp(-x)) is right too, and gives 0 where exp overflows, below -88."""
     return Ulps(
-        6, lambda x, *_: 2 * np.clip(x, -200, 0), cancels=lambda x, *more: (x < -87) * 2.0**-101 * factor(x, *more)
+        LIMITS["sigmoid"],
+        lambda x, *_: 2 * np.clip(x, -200, 0),
+        cancels=lambda x, *more: (x < -87) * 2.0**-101 * factor(x, *more),
     )
 
 
@@ -195,10 +200,14 @@ silu = tp.elementwise(
 
 
 def _swiglu_error(r: tp.budgets.Rounding, gate: tp.Array, up: tp.Array) -> Any:
-    """As for sigmoid; and `up` magnifies an underflow of the gate, to NaN if it is infinite."""
+    """As for sigmoid; and `up` magnifies an underflow of the gate, to NaN if it is infinite.
+
+    Hugging Face's form rounds silu(gate) to the output's type, so it may underflow there too.
+    """
     underflow = ((gate < -87) * 2.0**-117 + 2 * r.compute.smallest_subnormal) * np.abs(up)
-    error = r.u * np.abs(r.g) * (14 - 2 * np.clip(gate, -200, 0)) + underflow
-    return tp.budgets.Bound(error, overflows=np.isinf(up) & (np.abs(gate * _sigmoid(gate)) < 2.0**-117))
+    error = r.u * np.abs(r.g) * (2 * LIMITS["sigmoid"] + 2 - 2 * np.clip(gate, -200, 0)) + underflow
+    vanishes = r.measured and np.abs(gate * _sigmoid(gate)) < max(2.0**-117, half_a_subnormal(r))
+    return tp.budgets.Bound(error + underflow_before_scaling(r, up), overflows=np.isinf(up) & vanishes)
 
 
 swiglu = tp.elementwise(
@@ -209,10 +218,40 @@ swiglu = tp.elementwise(
     torch=lambda gate, up: (torch_function("nn.functional.silu")(gate.float()) * up).to(gate.dtype),
     budget=tp.budgets.Propagated(_swiglu_error),
 )
+
+
+_GELU_SCALE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
+
+
+def _gelu_body(x: tl.Tile, approximate: str) -> tl.Tile:
+    if approximate == "tanh":
+        return _sigmoid_body((x * x * _GELU_CUBIC + 1) * x * (2 * _GELU_SCALE)) * x
+    return (erf_of(x * math.sqrt(0.5)) + 1) * (x * 0.5)
+
+
+def _gelu(x: tp.Array, approximate: str) -> Any:
+    """Neither form cancels: 1 + tanh(z) is 2 * sigmoid(2z), and 1 + erf(z) is erfc(-z)."""
+    if approximate == "tanh":
+        return x * _sigmoid(2 * _GELU_SCALE * x * (1 + _GELU_CUBIC * x * x))
+    return x / 2 * tp.on_torch(torch_function("erfc"))(-x / math.sqrt(2)).numpy()
+
+
+def _gelu_cancels(x: tp.Array, approximate: str) -> Any:
+    """Below zero, 1 + erf and 1 + tanh cancel. An ULP of either is at most u, times x / 2; 4 covers the other steps."""
+    return (LIMITS["tanh" if approximate == "tanh" else "erf"] / 2 + 4) * np.clip(x, -10, 10)
+
+
+def _gelu_samples(kind: tp.DType) -> Iterator[tp.Sample]:
+    yield from tp.suites.unary(kind)
+    yield from (replace(each, smoke=each.data is tp.data.SPECIAL) for each in tp.suites.unary(kind, approximate="tanh"))
+
+
 gelu = tp.elementwise(
     "gelu",
-    body=lambda x: (erf_of(x * math.sqrt(0.5)) + 1) * (x * 0.5),
-    reference=lambda x: x / 2 * tp.on_torch(torch_function("erfc"))(-x / math.sqrt(2)).numpy(),
+    attributes={"approximate": tp.attributes.choice("none", "tanh")},
+    body=_gelu_body,
+    reference=_gelu,
     torch=torch_function("nn.functional.gelu"),
-    budget=Ulps(4, cancels=lambda x: 6 * np.clip(x, -10, 10)),  # 1 + erf cancels below zero
+    budget=Ulps(4, cancels=_gelu_cancels),
+    samples=_gelu_samples,
 )
