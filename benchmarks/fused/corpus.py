@@ -2,12 +2,13 @@
 
 import ast
 import importlib
-import importlib.util
 import math
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial, wraps
 from pathlib import Path
+from types import ModuleType
 
 import torch
 
@@ -171,16 +172,20 @@ def with_trained_gains(norm):
     return norm
 
 
+def _executed(name, source, path, **given):
+    """Runs source as a module, and writes no bytecode beside it. Dynamo looks for the module in sys.modules."""
+    module = sys.modules[name] = ModuleType(name)
+    vars(module).update(given)
+    exec(compile(source, path, "exec"), vars(module))
+    return module
+
+
 @cache
 def _module(pattern):
     path = next(SHARED.glob(pattern), None)
     if path is None:
         raise FileNotFoundError(SHARED / pattern)
-    spec = importlib.util.spec_from_file_location(f"outside_{path.parent.name}_{path.stem}", path)
-    module = importlib.util.module_from_spec(spec)
-    # The source is compiled here so that no bytecode is written beside the shared data.
-    exec(compile(path.read_bytes(), path, "exec"), module.__dict__)
-    return module
+    return _executed(f"outside_{path.parent.name}_{path.stem}", path.read_bytes(), path)
 
 
 def cann_bench(name):
@@ -197,9 +202,8 @@ def sgl_kernel(file, name, *callees):
     path = SHARED / "sgl_kernel_npu" / "tests" / f"{file}.py"
     tree = ast.parse(path.read_bytes())
     tree.body = [node for node in tree.body if isinstance(node, ast.FunctionDef) and node.name in (name, *callees)]
-    namespace = {"__name__": f"outside_{file}", "torch": torch, "F": torch.nn.functional, "math": math}
-    exec(compile(tree, path, "exec"), namespace)
-    return namespace[name]
+    module = _executed(f"outside_{file}_{name}", tree, path, torch=torch, F=torch.nn.functional, math=math)
+    return getattr(module, name)
 
 
 def hugging_face(model, name):

@@ -76,10 +76,10 @@ def paged_decode(case, attend=flash, bug=None):
     kv_heads = key_cache.shape[2]
     if bug == "splits merged in base e":
         attend = partial(split_flash, merge_power=torch.exp)
+    if bug == "key pages taken for head-major":
+        key_cache = key_cache.view(len(key_cache), kv_heads, -1, q.shape[-1]).transpose(1, 2)
     outs = []
     for query, length, pages in zip(q.float(), lengths, table, strict=True):
-        if bug == "pages taken for consecutive":
-            pages = (pages[0] + torch.arange(len(pages))) % len(key_cache)
         if bug == "newest key lost":
             length -= 1
         k, v = (cache[pages].flatten(0, 1)[:length].transpose(0, 1).float() for cache in (key_cache, value_cache))
@@ -143,7 +143,7 @@ OPERATORS = [
         {"flash": paged_decode, "split keys": partial(paged_decode, attend=prescaled_split_flash)},
         [
             planted(paged_decode, "splits merged in base e", "other function"),
-            planted(paged_decode, "pages taken for consecutive", "stride"),
+            planted(paged_decode, "key pages taken for head-major", "stride"),
             planted(paged_decode, "newest key lost", "lost terms"),
             planted(paged_decode, "values of the first head for all", "head mapping"),
         ],

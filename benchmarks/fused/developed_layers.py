@@ -235,7 +235,7 @@ OPERATORS = [
         draw_moe_block,
         {"fused": moe_block, "stored steps": partial(moe_block, product=split_k_product, stores_steps=True)},
         [
-            planted(moe_block, "weights not renormalised", "missing step"),
+            planted(moe_block, "weights not renormalised", "missing step", NOT_BF16),
             planted(moe_block, "weights of the two experts swapped", "other"),
             planted(moe_block, "an expert's last token dropped", "lost terms"),
             planted(moe_block, "weight applied to the input", "other function"),

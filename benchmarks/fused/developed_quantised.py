@@ -5,11 +5,11 @@ from functools import partial
 import torch
 
 from . import corpus, pieces
-from .corpus import Case, Operator, planted, scaled, sizes
+from .corpus import FP32, Case, Operator, planted, scaled, sizes
 from .pieces import floats, rounded, saturated
 
 
-@sizes((13, 100), (16, 512), (6, 3001))
+@sizes((19, 100), (16, 512), (17, 3001))
 def draw_dynamic_quant(sample, rows, width):
     return Case(corpus.cann_bench("dynamic_quant"), (sample.activation(rows, width),), {})
 
@@ -140,7 +140,7 @@ OPERATORS = [
         [
             planted(weight_quant_product, "offset subtracted", "other function"),
             planted(weight_quant_product, "last tile of the sum lost", "lost terms"),
-            planted(weight_quant_product, "accumulator in 16 bits", "lower precision"),
+            planted(weight_quant_product, "accumulator in 16 bits", "lower precision", FP32),
             planted(weight_quant_product, "no bias", "missing step"),
         ],
     ),
