@@ -199,7 +199,8 @@ def test_metrics_against_a_budget(kind, small):
     actual = tp.convert(g + gap * RANDOM.uniform(-1, 1, x.size), kind)
     error = abs(tp.convert(actual, tp.FP64) - g)
     wanted = {"max_abs_error": error.max(), "max_ulp_error": max(error / gap), "mean_ulp_error": np.mean(error / gap)}
-    wanted |= {"budget_used": max((error - gap / 2) / (2 * gap)), "max_allowed_error": 2.5 * gap.max()}
+    ulps = tp.budgets.ULP_LIMITS["div"] if kind is tp.FP32 else 2
+    wanted |= {"budget_used": max((error - gap / 2) / (ulps * gap)), "max_allowed_error": (ulps + 0.5) * gap.max()}
     metrics = tp.judge("div", x, scale, actual=actual).metrics
     assert {name: metrics[name] for name in wanted} == pytest.approx(wanted, rel=1e-5)
 
