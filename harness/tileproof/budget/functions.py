@@ -3,7 +3,7 @@
 - OpenCL: the OpenCL C specification, "ULP Values for Single-Precision Built-in Math Functions" (full profile).
 - CUDA: the programming guide's table of single-precision functions, as quoted in intel/llvm's
   `cuda-vs-opencl-math-builtin-precisions.md`.
-- Ascend C rates Exp, Ln, Sqrt, Rsqrt, Reciprocal and Div at 1 ULP on the 950, which is never the widest.
+- Ascend C's vector instructions have modes rated at 1 ULP (asc-devkit, `Reciprocal.md`), so they set no limit here.
 """
 
 from dataclasses import dataclass, field
