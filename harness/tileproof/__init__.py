@@ -51,7 +51,7 @@ if TYPE_CHECKING:
     )
     from tileproof.scalars.quantisation import Padding, QuantParam, ValueRange
     from tileproof.scalars.rounding import convert, ulp
-    from tileproof.scalars.tensors import import_torch, on_torch, torch_dtype
+    from tileproof.scalars.tensors import import_torch, torch_dtype
     from tileproof.spec import attributes, data, suites
     from tileproof.spec.elementwise import broadcast, elementwise
     from tileproof.spec.loading import with_kernel
@@ -59,6 +59,7 @@ if TYPE_CHECKING:
     from tileproof.spec.own_kernel import adapter
     from tileproof.spec.sample import Sample, sample
     from tileproof.spec.spec import ExpectedFailure, Operand, Spec
+    from tileproof.trace.references import on_torch
     from tileproof.verdict.verdict import Verdict
 
 _MODULES = {
@@ -79,6 +80,7 @@ _HOMES = (
     "scalars.rounding",
     "scalars.tensors",
     "scalars.exponential",
+    "trace.references",
     "kernel.tracing",
     "spec.sample",
     "spec.spec",

@@ -56,7 +56,7 @@ def running_spec_code(what: str) -> Iterator[None]:
         raise
     except Exception as error:
         wants_torch = "numpy.ndarray" in str(error)
-        hint = "; a reference gets numpy arrays, unless it is wrapped in tp.on_torch" * wants_torch
+        hint = "; a spec's reference gets numpy arrays, unless it is wrapped in tp.on_torch" * wants_torch
         raise BadInput(f"{what} raised {first_line(error)}{place_in_user_code(error)}{hint}") from error
 
 

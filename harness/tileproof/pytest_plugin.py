@@ -15,7 +15,7 @@ import pytest
 from tileproof.errors import TileproofError
 from tileproof.importers.targets import is_imported
 from tileproof.pytest_run import CaseRun
-from tileproof.run.result import DID_NOT_RUN, WENT_WRONG, Result
+from tileproof.run.result import UNDECIDED, WENT_WRONG, Result
 from tileproof.run.settings import OPTIONS, add_options
 
 if TYPE_CHECKING:
@@ -125,7 +125,7 @@ class CaseItem(pytest.Item):
         backend = run.open_backend().backend
         if result.status in WENT_WRONG:
             pytest.fail(f"{result.status} on {backend}: {result.detail}", pytrace=False)
-        if result.status in DID_NOT_RUN:
+        if result.status in UNDECIDED:
             pytest.skip(f"{result.status} on {backend}: {result.reason}")
         if result.status == "xfailed":
             pytest.xfail(result.reason)

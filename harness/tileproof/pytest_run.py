@@ -225,9 +225,11 @@ class CaseRun:
         where = os.path.relpath(self.journal.folder / PAGE)
         self.last_words = [
             *summary.notes,
-            *[f"{summary.headline}, {summary.against}"] * bool(summary.baseline or run.unfinished),
+            *[f"{summary.headline}, {summary.against}"] * bool(summary.baseline or run.unfinished or summary.unproven),
         ]
         self.last_words.append(f"{summary.tally} on {run.platform.backend}; report: {where}")
+        if session.exitstatus == pytest.ExitCode.OK and summary.unproven:
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
         if session.exitstatus == pytest.ExitCode.OK and exit_code(results) == 2 and not self.others_ran:
             session.exitstatus = pytest.ExitCode.NO_TESTS_COLLECTED
 

@@ -178,17 +178,6 @@ def _weights(q: tp.Array, k: tp.Array, causal: bool, scale: float) -> Any:
     return weights / weights.sum(-1, keepdims=True)
 
 
-def _attention_error(r: tp.budgets.Rounding, q: tp.Array, k: tp.Array, v: tp.Array, causal: bool, scale: float) -> Any:
-    """An error in a score is a relative one in its weight. The weights may be rounded to the output's type."""
-    sizes = (np.abs(q) @ np.abs(k).swapaxes(-1, -2) * abs(_scale(q, scale))).max(-1, keepdims=True)
-    relative = r.u * ((q.shape[-1] + 16) * sizes + k.shape[-2] + 16) + r.output.epsilon
-    underflow = r.output.smallest_subnormal * np.abs(v).sum(-2, keepdims=True)
-    weights = _weights(q, k, causal, scale)
-    # A weight that underflows makes NaN of an infinite value, and unnormalised weights can overflow large ones.
-    vanishes = np.isinf(v).any() and (weights < r.output.smallest_normal) @ np.isinf(v)
-    return tp.budgets.Bound(relative * (weights @ np.abs(v)) + underflow, vanishes | r.overflows(v, (v.ndim - 2,)))
-
-
 def _attention_kernel(q: tl.Tensor, k: tl.Tensor, v: tl.Tensor, causal: bool, scale: float) -> tl.Tensor:
     scores = tl.contraction(q, k, transposed=(False, True))
 
@@ -222,7 +211,7 @@ attention = tp.Spec(
     attributes={"causal": tp.attributes.flag(), "scale": tp.attributes.number(0)},
     output=_attended,
     reference=lambda q, k, v, causal, scale: _weights(q, k, causal, scale) @ v,
-    budget=tp.budgets.Propagated(_attention_error, lambda q, k, v, **_: k.shape[-2]),
+    budget=tp.budgets.Traced(),
     kernel=_attention_kernel,
     torch=lambda q, k, v, causal, scale: torch_function("nn.functional.scaled_dot_product_attention")(
         q, k, v, is_causal=causal, scale=_scale(q, scale)

@@ -20,6 +20,7 @@ from tileproof.scalars.dtypes import Array, Shape
 from tileproof.scalars.tensors import is_tensor, to_numpy
 from tileproof.spec.call import Call, bind
 from tileproof.spec.own_kernel import OwnKernel
+from tileproof.trace.references import in_order
 
 _MOST_DOUBLED_ELEMENTS = 1 << 24
 _launching: ContextVar[tuple[Device, list[Guarded]]] = ContextVar("launching")
@@ -103,7 +104,7 @@ def _launch(
     outputs = {at: now[name] for at, name in in_place.items()} | {at: each.read() for at, each in made.items()}
     missing = [at for at in range(len(call.outputs)) if at not in outputs]
     if missing:
-        results = list(returned) if isinstance(returned, tuple | list) else [returned]
+        results = in_order(returned, call.spec.output_names) or [returned]
         if len(results) == len(call.outputs):  # it may return those that it wrote in place too
             results = [results[at] for at in missing]
         if len(results) != len(missing) or not all(map(is_tensor, results)):

@@ -11,7 +11,7 @@ from tileproof.errors import BadInput
 from tileproof.scalars.dtypes import Array, dtype
 from tileproof.scalars.rounding import convert, to_fp64
 
-_SWITCHES = ("hf32", "flush-subnormals", "saturation")
+_SWITCHES = ("hf32", "flush-subnormals", "saturation", "16-bit-steps")
 _AMOUNTS = ("approximation", "rtol", "atol")
 _HF32_ROUNDOFF = 2.0**-11
 
@@ -45,6 +45,10 @@ class Acceptance:
 
     def __bool__(self) -> bool:
         return bool(str(self))
+
+    @property
+    def has_tolerance(self) -> bool:
+        return any(getattr(self, name) is not None for name in _AMOUNTS)
 
     def widen(self, budget: Budget, problem: Problem, suspects: Suspects) -> tuple[Array, Array]:
         expected, actual, kind = suspects.expected, suspects.actual, problem.output

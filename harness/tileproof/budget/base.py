@@ -9,6 +9,7 @@ import numpy as np
 from tileproof.compiling import jit
 from tileproof.scalars.dtypes import Array, DType, Shape, dtype
 from tileproof.scalars.rounding import convert, scalar_ulp, to_fp64
+from tileproof.trace.runs import Trace
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,41 @@ class Suspects:
         return np.asarray(reached & (a != -self.expected) & ~np.isnan(self.expected))
 
 
+@dataclass(frozen=True)
+class Look:
+    """How closely a budget is worked out. A quick look may be too strict, so an output that it refuses gets another.
+
+    `accepted` holds the names of what the user accepts. `actual` is the kernel's outputs, which a budget may read
+    only to learn which of several right choices the kernel made.
+    """
+
+    quick: bool = False
+    accepted: frozenset[str] = frozenset()
+    actual: Sequence[Array] | None = None
+
+
+@dataclass(frozen=True)
+class Task:
+    """A reference and its operands, for a budget to make a golden of."""
+
+    outputs: Sequence[DType]
+    look: Look
+    plainly: Callable[[], list[tuple[Array, Problem]]]  # Runs the reference once, and returns each output.
+    trace: Callable[[], Trace]
+    checked: Callable[[Sequence[Any]], list[Array]]  # Takes the results of a run of the trace to the outputs.
+
+
+@dataclass(frozen=True)
+class Expected:
+    """One output's golden, and what a right kernel may make of it."""
+
+    values: Array
+    slack: Array | None  # The error allowed in each element before the last rounding, if any is.
+    groups: Array | None = None  # The limits of the tests on groups.
+    unproven: Array | None = None  # The elements at which a miss proves nothing.
+    provisional: bool = False  # A closer look may accept what this refuses.
+
+
 @dataclass(frozen=True, kw_only=True)
 class Budget:
     """No error at all: the result is the golden, rounded once. `signed_zero` tells -0 from +0."""
@@ -48,11 +84,16 @@ class Budget:
     signed_zero: bool = False
     on_the_cube: ClassVar[bool] = False  # HF32 can apply
     may_vary: ClassVar[bool] = False  # a right kernel's bits may differ between launches
+    in_blocks: ClassVar[bool] = True  # it may be worked out for each block of an output apart
 
     @property
     def exact(self) -> bool:
         """Whether tensor operands give no slack, so that a stored golden is just its rounded values."""
         return type(self).slack in (Budget.slack, Exact.slack)
+
+    def expect(self, task: Task) -> list[Expected]:
+        """Returns what is expected of each output."""
+        return [Expected(values, self.slack(problem, values)) for values, problem in task.plainly()]
 
     def slack(self, problem: Problem, expected: Array) -> Array | None:
         """The error allowed before the last rounding, for each element; None where there is none."""

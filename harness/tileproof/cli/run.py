@@ -57,7 +57,7 @@ def run(arguments: Namespace) -> int:
             record = replace(record, notes=tuple(runner.notes), unfinished=unfinished)
             print_summary(results)
             summary = conclude(record, results, settings.report, settings.baseline)
-    if summary.baseline or summary.notes:
+    if summary.baseline or summary.notes or summary.unproven:
         print_changes(summary, shown=0)
     seconds = time.perf_counter() - start
     print(f"\n{summary.tally} on {platform.backend} in {seconds:.1f} s; report: {journal.folder / PAGE}")

@@ -5,38 +5,48 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import numpy as np
 
-from tileproof.budget.automatic import Automatic
-from tileproof.budget.base import Budget, Problem
+from tileproof.budget.base import Look, Problem, Task
 from tileproof.errors import BadInput, running_spec_code
 from tileproof.kernel.tracing import TensorType
 from tileproof.parallel import in_parallel
 from tileproof.scalars.dtypes import FP64, Array, Shape, dtype, format_shape
-from tileproof.scalars.rounding import convert, to_fp64, widen
+from tileproof.scalars.rounding import convert, to_fp64
 from tileproof.scalars.tensors import to_numpy
 from tileproof.spec.call import Call
+from tileproof.trace.numpy_calls import for_reference
+from tileproof.trace.references import takes_real_types
+from tileproof.trace.runs import Trace, trace_of
 
 Answer = TypeVar("Answer")
 # Small enough to stay in the last cache, and large enough that threads seldom wait for the GIL.
 BLOCK_ELEMENTS = 1 << 18
-# The automatic budget draws its trials for each block, so stored goldens depend on this size.
-_AUTOMATIC_BLOCK = 1 << 16
 _LARGEST_SLICE = 1 << 19
 _PARTS_AT_ONCE = 32
 
 
 @dataclass(frozen=True)
 class Block:
-    """A flat run of one output's golden. Without `slack`, `values` are already in the output's type."""
+    """A flat run of one output's golden. Without `slack`, `values` are already in the output's type.
+
+    The further fields are those of `Expected`. A block that has any of them is a whole output.
+    """
 
     output: int
     start: int
     values: Array
     slack: Array | None
+    groups: Array | None = None
+    unproven: Array | None = None
+    provisional: bool = False
+
+    @property
+    def is_whole(self) -> bool:
+        return self.groups is not None or self.unproven is not None or self.provisional
 
     def cuts(self) -> list["Block"]:
         """Itself, in runs that stay in the cache."""
@@ -57,11 +67,9 @@ class Golden:
 
     @classmethod
     def of(cls, blocks: Iterable[Block]) -> "Golden":
-        return (
-            blocks
-            if isinstance(blocks, Golden)
-            else cls([partial(list, [cut]) for each in blocks for cut in each.cuts()])
-        )
+        if isinstance(blocks, Golden):
+            return blocks
+        return cls([partial(list, [cut]) for each in blocks for cut in ([each] if each.is_whole else each.cuts())])
 
     def map(self, function: Callable[[Block], Answer]) -> Iterator[Answer]:
         """The answer for each block, in order. Only a few parts are in memory at once."""
@@ -74,47 +82,69 @@ class Golden:
         return self.map(lambda block: block)
 
 
-def compute_golden(call: Call, inputs: Sequence[Array], budgeted: bool = True) -> Golden:
+def compute_golden(call: Call, inputs: Sequence[Array], budgeted: bool = True, look: Look | None = None) -> Golden:
     """Unless `budgeted`, the values are the reference's own, not yet rounded, and there is no slack."""
     parts, starts, operands = [], [0] * len(call.outputs), call.arrays(inputs)
     for cut, shapes in _cuts(call, operands):
-        parts.append(partial(_blocks, call, operands, cut, shapes, starts, budgeted))
+        task = _task(call, [None if x is None else _part_of(x, cut) for x in operands], shapes, look or Look())
+        parts.append(partial(_blocks, call, task, starts, budgeted))
         starts = [start + math.prod(shape) for start, shape in zip(starts, shapes, strict=True)]
     return Golden(parts)
 
 
-def _blocks(
-    call: Call, whole: list[Any], cut: tuple[slice, ...], shapes: list[Shape], starts: list[int], budgeted: bool
-) -> list[Block]:
-    spec, blocks = call.spec, []
-    operands = [None if x is None else _for_reference(_part_of(x, cut)) for x in whole]
-    with np.errstate(all="ignore"), _buffer_for(spec.budget), running_spec_code(f"{spec.name}'s reference"):
-        returned = spec.reference(*operands, **call.attributes)
-        results = returned if isinstance(returned, tuple) else (returned,)
+def task_of(call: Call, inputs: Sequence[Array]) -> Task:
+    return _task(call, call.arrays(inputs), [output.shape for output in call.outputs], Look())
+
+
+def _task(call: Call, given: list[Any], shapes: list[Shape], look: Look) -> Task:
+    spec, kinds = call.spec, [output.dtype for output in call.outputs]
+
+    def in_fp64() -> list[Any]:
+        return [None if x is None else for_reference(x) for x in given]
+
+    masks = cache(lambda: call.valid_masks(in_fp64() if spec.valid else given))
+
+    def outputs(results: Sequence[Any]) -> list[Array]:
         if len(results) != len(shapes):
             raise BadInput(f"{spec.name}'s reference returns {len(results)} tensors, not {len(shapes)}")
-        if spec.valid:
-            results = tuple(call.only_valid(operands, list(map(_as_array, results))))
-        for at, (result, shape, output) in enumerate(zip(results, shapes, call.outputs, strict=True)):
-            values = _checked(call, result, TensorType(shape, output.dtype))
-            slack = spec.budget.slack(problem_of(call, operands, at), values) if budgeted else None
-            if budgeted and slack is None:
-                values = convert(values, output.dtype)
-            elif slack is not None:
+        kept = zip(call.masked(masks(), list(map(_as_array, results))), shapes, kinds, strict=True)
+        return [_checked(call, result, TensorType(shape, kind)) for result, shape, kind in kept]
+
+    def plainly() -> list[tuple[Array, Problem]]:
+        operands = in_fp64()
+        returned = spec.reference(*(given if takes_real_types(spec.reference) else operands), **call.attributes)
+        found = outputs(returned if isinstance(returned, tuple) else (returned,))
+        return [(values, problem_of(call, operands, at)) for at, values in enumerate(found)]
+
+    def trace() -> Trace:
+        return trace_of(spec.reference, given, call.attributes, [each.dtype for each in (*call.inputs, *call.outputs)])
+
+    def checked(results: Sequence[Any]) -> list[Array]:
+        pairs = zip(outputs(results), kinds, strict=True)
+        return [convert(values, FP64 if kind.is_float else kind) for values, kind in pairs]
+
+    return Task(kinds, look, plainly, trace, checked)
+
+
+def _blocks(call: Call, task: Task, starts: list[int], budgeted: bool) -> list[Block]:
+    blocks = []
+    with np.errstate(all="ignore"), _small_buffer(), running_spec_code(f"{call.spec.name}'s reference"):
+        if not budgeted:
+            return [Block(at, starts[at], values.reshape(-1), None) for at, (values, _) in enumerate(task.plainly())]
+        for at, (each, kind) in enumerate(zip(call.spec.budget.expect(task), task.outputs, strict=True)):
+            values, slack = convert(each.values, FP64 if each.slack is not None and kind.is_float else kind), each.slack
+            if slack is not None:
                 slack = convert(slack, FP64)
-                slack = (slack if slack.shape == shape else np.broadcast_to(slack, shape)).reshape(-1)
-                values = convert(values, FP64 if output.dtype.is_float else output.dtype)
-            blocks.append(Block(at, starts[at], values.reshape(-1), slack))
+                slack = (slack if slack.shape == values.shape else np.broadcast_to(slack, values.shape)).reshape(-1)
+            unproven = None if each.unproven is None else each.unproven.reshape(-1)
+            blocks.append(Block(at, starts[at], values.reshape(-1), slack, each.groups, unproven, each.provisional))
     return blocks
 
 
 @contextmanager
-def _buffer_for(budget: Budget) -> Iterator[None]:
-    """numpy copies any broadcast row that is shorter than its buffer, so a small one is faster.
-
-    It also sets the order of some sums, which is nothing in fp64 but would move the automatic budget's fp32 trials.
-    """
-    before = np.setbufsize(np.getbufsize() if isinstance(budget, Automatic) else 512)
+def _small_buffer() -> Iterator[None]:
+    """numpy copies any broadcast row that is shorter than its buffer, so a small one is faster."""
+    before = np.setbufsize(512)
     try:
         yield
     finally:
@@ -139,7 +169,9 @@ def joined(blocks: Iterable[Block], outputs: Sequence[TensorType]) -> list[Block
         parts[block.output].append(block)
     whole = []
     for at, (own, output) in enumerate(zip(parts, outputs, strict=True)):
-        if all(block.slack is None for block in own):
+        if len(own) == 1:
+            whole.append(own[0])
+        elif all(block.slack is None for block in own):
             whole.append(Block(at, 0, np.concatenate([block.values for block in own]), None))
         else:
             kind = FP64 if output.dtype.is_float else output.dtype
@@ -167,15 +199,14 @@ def _cuts(call: Call, operands: list[Any]) -> Iterator[tuple[tuple[slice, ...], 
     batch_axes = call.spec.batch_axes(*call.operands, **call.attributes) if call.spec.batch_axes else 0
     axes = [axis for axis in range(batch_axes) if shapes[0][axis] > 1]
     given = [operand for operand in operands if operand is not None]
-    largest = max(*(operand.size for operand in given), *map(math.prod, shapes))
-    block = _AUTOMATIC_BLOCK if isinstance(call.spec.budget, Automatic) else BLOCK_ELEMENTS
-    if not axes or largest <= block:
+    largest = max([*(operand.size for operand in given), *map(math.prod, shapes)])
+    if not axes or largest <= BLOCK_ELEMENTS or not call.spec.budget.in_blocks:
         yield (), shapes
         return
     spans = [[slice(None)] for _ in range(max(operand.ndim for operand in given))]
     for axis in axes:
         length = shapes[0][axis]
-        step = max(block * length // largest, 1)
+        step = max(BLOCK_ELEMENTS * length // largest, 1)
         spans[axis] = [slice(start, min(start + step, length)) for start in range(0, length, step)]
         if (largest := largest // length) <= _LARGEST_SLICE:
             break
@@ -189,12 +220,6 @@ def _part_of(x: Array, cut: tuple[slice, ...]) -> Array:
     if not cut or not x.ndim:
         return x
     return x[tuple(span if size > 1 else slice(None) for span, size in zip(cut[-x.ndim :], x.shape, strict=True))]
-
-
-def _for_reference(operand: Array) -> Array:
-    """Floats become fp64. A reference gets its own copy, so that it can't change what the kernel reads."""
-    wide = to_fp64(operand) if dtype(operand.dtype).is_float else widen(operand)
-    return wide.copy() if wide is operand else wide
 
 
 def _as_array(result: object) -> Array:

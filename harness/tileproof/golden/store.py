@@ -85,7 +85,18 @@ class Store:
         if _checksums(tensors) != provenance.checksums:
             raise Unusable("damaged", f"a checksum differs in {provenance.data_path(path)}")
         flat = {name: tensor.reshape(-1) for name, tensor in tensors.items()}
-        return [Block(at, 0, flat[f"expected{at}"], flat.get(f"budget{at}")) for at in range(len(case.call.outputs))]
+        return [
+            Block(
+                at,
+                0,
+                flat[f"expected{at}"],
+                flat.get(f"budget{at}"),
+                tensors.get(f"groups{at}"),
+                flat.get(f"unproven{at}"),
+                f"provisional{at}" in tensors,
+            )
+            for at in range(len(case.call.outputs))
+        ]
 
     def save(self, case: Case, origin: Mapping[str, Any]) -> int:
         """Computes and writes the golden. Returns its size in bytes."""
@@ -93,9 +104,13 @@ class Store:
         case.call.validate(inputs)
         tensors = {}
         for block in joined(compute_golden(case.call, inputs), outputs):
-            tensors[f"expected{block.output}"] = block.values.reshape(outputs[block.output].shape)
-            if block.slack is not None:
-                tensors[f"budget{block.output}"] = block.slack.reshape(outputs[block.output].shape)
+            at, shape = block.output, outputs[block.output].shape
+            each_element = {"expected": block.values, "budget": block.slack, "unproven": block.unproven}
+            tensors |= {f"{name}{at}": x.reshape(shape) for name, x in each_element.items() if x is not None}
+            if block.groups is not None:
+                tensors[f"groups{at}"] = block.groups
+            if block.provisional:
+                tensors[f"provisional{at}"] = np.array(True)
         provenance = Provenance(
             format_version=1,
             case=case.description,

@@ -12,12 +12,13 @@ BLOCK_BYTES = 32
 class Soc:
     name: str
     memories: Mapping[str, int]
+    flushes_subnormals: bool = False  # By default, in exp, log, sqrt and divide.
 
 
 _SHARED = {"L1": 524_288, "L0A": 65_536, "L0B": 65_536}
 SOCS = {
     "910B": Soc("910B", {"UB": 196_608, **_SHARED, "L0C": 131_072}),
-    "950": Soc("950", {"UB": 253_952, **_SHARED, "L0C": 262_144}),
+    "950": Soc("950", {"UB": 253_952, **_SHARED, "L0C": 262_144}, flushes_subnormals=True),
 }
 DEFAULT_SOC = SOCS["910B"]
 # Atlas A2 and A3 (whose chips are named Ascend910_93..) have the same memories.

@@ -8,14 +8,14 @@ import pandas as pd
 
 from tileproof.report.history import Stored
 from tileproof.report.record import Run
-from tileproof.run.result import DID_NOT_RUN, RANDOM, WENT_WRONG
+from tileproof.run.result import RANDOM, UNDECIDED, WENT_WRONG
 
 NEW_FAILURE, STOPPED, VANISHED, DRIFT, FLAKY = "new failure", "no longer run", "vanished", "drift", "flaky"
 EXCUSED, FIXED, NOT_SELECTED, ADDED, STILL_FAILING = "now expected", "fixed", "not selected", "added", "still failing"
 # In the order of their weight: each kind's heading, and how much it should worry.
 KINDS = {
     NEW_FAILURE: ("new failures", "bad"),
-    STOPPED: ("now unsupported or skipped", "bad"),
+    STOPPED: ("now unsupported, skipped or inconclusive", "bad"),
     VANISHED: ("vanished", "bad"),
     DRIFT: ("drifted: passing, with more error", "warn"),
     FLAKY: ("flaky", "warn"),
@@ -56,7 +56,7 @@ def find_changes(
     passes, is_new = now["status"] == "passed", was["status"].isna()
     masks = {
         NEW_FAILURE: is_wrong & ~was_wrong,
-        STOPPED: now["status"].isin(DID_NOT_RUN) & ~is_new & ~was["status"].isin(DID_NOT_RUN),
+        STOPPED: now["status"].isin(UNDECIDED) & ~is_new & ~was["status"].isin(UNDECIDED),
         EXCUSED: (now["status"] == "xfailed") & ~is_new & (was["status"] != "xfailed"),
         FIXED: passes & (was_wrong | (was["status"] == "xfailed")),
         STILL_FAILING: is_wrong & was_wrong,

@@ -17,7 +17,7 @@ from tileproof.report.changes import KINDS, NEW_FAILURE
 from tileproof.report.record import Run
 from tileproof.report.summary import Summary, version_changes
 from tileproof.report.table import TIMINGS, summary_of
-from tileproof.run.result import DID_NOT_RUN, WENT_WRONG
+from tileproof.run.result import UNDECIDED, WENT_WRONG
 from tileproof.scalars.dtypes import FLOATS, TABLE
 
 _ASSETS = Path(__file__).with_name("assets")
@@ -81,7 +81,7 @@ def _budget_map(table: pd.DataFrame) -> dict[str, Any]:
     for operator, kind, status, used in zip(*columns, strict=True):
         cell = cells.setdefault(operator, {}).setdefault(kind or "none", [0, 0, None])
         cell[0] += status in WENT_WRONG
-        cell[1] += status not in DID_NOT_RUN
+        cell[1] += status not in UNDECIDED
         if status == "passed" and not math.isnan(used):
             cell[2] = max(cell[2] or 0.0, min(used, 9.99))
     present = {kind for row in cells.values() for kind in row}
@@ -115,9 +115,7 @@ def _trends(summary: Summary) -> list[_Chart]:
     used = {name: [each[f"{name}_used"] for each in figures] for name in ("most", "mean")}
     return [
         _chart("Cases that went wrong", "{:,.0f}", runs, [("went wrong", "bad", count(*WENT_WRONG))]),
-        _chart(
-            "Cases", "{:,.0f}", runs, [("passed", "good", count("passed")), ("not run", "warn", count(*DID_NOT_RUN))]
-        ),
+        _chart("Cases", "{:,.0f}", runs, [("passed", "good", count("passed")), ("not run", "warn", count(*UNDECIDED))]),
         _chart("Budget used", "{:.0%}", runs, [("most", "warn", used["most"]), ("mean", "plain", used["mean"])]),
     ]
 

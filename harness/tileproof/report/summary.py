@@ -18,7 +18,7 @@ from tileproof.report.changes import (
 )
 from tileproof.report.history import Stored, find_run, stored_runs
 from tileproof.report.record import Run
-from tileproof.run.result import DID_NOT_RUN, tally
+from tileproof.run.result import UNDECIDED, tally, unproven_operators
 
 _MOST_RUNS = 500
 
@@ -43,8 +43,12 @@ class Summary:
         return sum(len(found) for kind, found in self.changes.items() if KINDS[kind][1] == "bad")
 
     @property
+    def unproven(self) -> list[str]:
+        return unproven_operators(zip(self.table["op"].tolist(), self.table["status"].tolist(), strict=True))
+
+    @property
     def is_whole(self) -> bool:
-        return not self.run.unfinished and not self.table["status"].isin(DID_NOT_RUN).all()
+        return not self.run.unfinished and not self.unproven and not self.table["status"].isin(UNDECIDED).all()
 
     @property
     def mood(self) -> str:
@@ -66,6 +70,8 @@ class Summary:
         parts += [self.heading(STILL_FAILING)] if STILL_FAILING in self.changes else []
         if self.run.unfinished:
             parts.insert(0, f"UNFINISHED: {len(self.table):,} of {self.run.planned:,} cases have a result")
+        elif self.unproven:
+            parts.insert(0, f"No case of {', '.join(self.unproven)} was conclusive")
         elif not self.is_whole:
             parts.insert(0, "No case ran")
         return ", ".join(parts)

@@ -10,7 +10,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from tileproof.run.result import DID_NOT_RUN, STATUSES, WENT_WRONG, Result
+from tileproof.run.result import STATUSES, UNDECIDED, WENT_WRONG, Result
 
 if TYPE_CHECKING:
     from tileproof.report.summary import Summary
@@ -68,7 +68,7 @@ def print_summary(results: Sequence[Result]) -> None:
     left_out = Counter(
         f"{r.status}: {_without_place(r.reason.removeprefix(r.source + ': '))}"
         for r in results
-        if r.status in DID_NOT_RUN
+        if r.status in UNDECIDED
     )
     print(end="\n" * bool(left_out))
     for reason, count in left_out.most_common(_REASONS_SHOWN):

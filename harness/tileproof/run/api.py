@@ -1,7 +1,8 @@
 """The functions that Python programs call."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,22 +11,26 @@ from tileproof.backends.base import Launch, launch
 from tileproof.backends.choose import backend_for, open_backend
 from tileproof.errors import BadInput, KernelError
 from tileproof.golden.compute import compute_golden, rounded
+from tileproof.kernel.soc import DEFAULT_SOC, find_soc
 from tileproof.kernel.tiling import Tiling
 from tileproof.kernel.tracing import TensorType
+from tileproof.run.aliasing import refuse_shared_memory
+from tileproof.run.plain_references import bind_function, name_of
 from tileproof.scalars.dtypes import Array, Shape, dtype
 from tileproof.scalars.element import Element
 from tileproof.scalars.tensors import is_tensor, to_numpy
 from tileproof.spec.call import Call, bind
 from tileproof.spec.loading import find_spec
 from tileproof.spec.spec import Spec
+from tileproof.trace.references import in_order
 from tileproof.verdict.diagnosis import describe_unwritten
 from tileproof.verdict.region import Region
 from tileproof.verdict.verdict import Criteria, Verdict, judge_launch, judge_plainly
 
 
-def reference(operator: str | Spec, /, *operands: Any, **attributes: Any) -> Any:
+def reference(operator: str | Spec | Callable[..., Any], /, *operands: Any, **attributes: Any) -> Any:
     """The golden, rounded once to the output's type; a tuple where there are several outputs."""
-    call, inputs = bind_values(operator, operands, attributes)
+    call, inputs, _ = _bind(operator, operands, attributes)
     return _one_or_all(rounded(compute_golden(call, inputs, budgeted=False), call.outputs))
 
 
@@ -57,33 +62,42 @@ def execute(
 
 
 def judge(
-    operator: str | Spec,
+    operator: str | Spec | Callable[..., Any],
     /,
     *operands: Any,
     actual: Any,
     standard: str | None = None,
     also: str | Sequence[str] = (),
     accept: str | Sequence[str] = (),
+    soc: str | None = None,
     **attributes: Any,
 ) -> Verdict:
-    """The verdict on `actual` as the operator's output for these operands."""
-    criteria = Criteria.of(standard, also, accept)
-    call, inputs = bind_values(operator, operands, attributes)
-    outputs = [to_numpy(each) for each in (actual if isinstance(actual, tuple) else (actual,))]
-    return judge_outputs(call, inputs, outputs, criteria)
+    """Returns the verdict on `actual` as the output for these operands.
+
+    The operator is a name, a spec, or a reference: a function or a module, which gets the operands and attributes.
+    """
+    criteria = replace(Criteria.of(standard, also, accept), soc=find_soc(soc) if soc else DEFAULT_SOC)
+    call, inputs, originals = _bind(operator, operands, attributes)
+    outputs = in_order(actual, call.spec.output_names)
+    if not outputs:
+        raise BadInput(f"expected a numpy array or a torch tensor as `actual`, not {type(actual).__name__}")
+    refuse_shared_memory(call, inputs, originals, outputs)
+    return judge_outputs(call, inputs, list(map(to_numpy, outputs)), criteria, originals)
 
 
-def judge_outputs(call: Call, inputs: Sequence[Array], outputs: Sequence[Array], criteria: Criteria) -> Verdict:
-    outputs = call.only_valid(call.arrays(inputs), outputs)
-    return judge_launch(call, inputs, Launch(outputs, [None] * len(outputs)), compute_golden(call, inputs), criteria)
+def judge_outputs(
+    call: Call, inputs: Sequence[Array], outputs: Sequence[Array], criteria: Criteria, originals: Sequence[Any] = ()
+) -> Verdict:
+    launched = Launch(call.only_valid(call.arrays(inputs), outputs), [None] * len(outputs))
+    return judge_launch(call, inputs, launched, criteria=criteria, originals=originals)
 
 
-def assert_matches(operator: str | Spec, /, *operands: Any, actual: Any, **attributes: Any) -> None:
+def assert_matches(operator: str | Spec | Callable[..., Any], /, *operands: Any, actual: Any, **options: Any) -> None:
     """Raises AssertionError, with the diagnosis, unless `judge` passes with the same arguments."""
     __tracebackhide__ = True
-    verdict = judge(operator, *operands, actual=actual, **attributes)
+    verdict = judge(operator, *operands, actual=actual, **options)
     if not verdict.passed:
-        raise AssertionError(f"{find_spec(operator).name} {verdict}")
+        raise AssertionError(f"{name_of(operator) if callable(operator) else find_spec(operator).name} {verdict}")
 
 
 def compare(actual: Any, expected: Any, rtol: float | None = None, atol: float = 0) -> Verdict:
@@ -93,6 +107,17 @@ def compare(actual: Any, expected: Any, rtol: float | None = None, atol: float =
     if not (0 <= rtol < math.inf and 0 <= atol < math.inf):
         raise BadInput(f"rtol and atol must be finite and not negative, not {rtol} and {atol}")
     return judge_plainly(actual, expected, rtol, atol)
+
+
+def _bind(
+    operator: str | Spec | Callable[..., Any], operands: Sequence[Any], attributes: Mapping[str, Any]
+) -> tuple[Call, list[Array], list[Any]]:
+    """Returns the call, its inputs as arrays, and the user's tensors that those came from."""
+    if callable(operator):
+        return bind_function(operator, operands, attributes)
+    call, inputs = bind_values(operator, operands, attributes)
+    pairs = zip(operands, call.operands, strict=False)
+    return call, inputs, [given for given, operand in pairs if isinstance(operand, TensorType)]
 
 
 def bind_values(

@@ -85,4 +85,5 @@ def _account(results: Iterable[Result]) -> str:
     every = list(results)
     wrong = [result for result in every if result.status in WENT_WRONG]
     shown = [f"{r.status.upper()} {r.case_id}\n{r.detail}" for r in (wrong or every)[:_FAILURES_SHOWN]]
-    return "\n\n".join([f"{len(wrong)} of {len(every)} cases went wrong" if wrong else "no case ran", *shown])
+    head = "no case was conclusive" if any(result.status == "inconclusive" for result in every) else "no case ran"
+    return "\n\n".join([f"{len(wrong)} of {len(every)} cases went wrong" if wrong else head, *shown])

@@ -93,10 +93,10 @@ def judge_kernel(
         inputs = case.draw_inputs()
 
     def judged(launched: Launch) -> Verdict:
-        return judge_launch(call, inputs, launched, stored or compute_golden(call, inputs), criteria, program)
+        return judge_launch(call, inputs, launched, stored, criteria, program)
 
     verdict, shown = judged(first), first
-    for _ in range(max(repeat - 1, not verdict.passed)):
+    for _ in range(max(repeat - 1, verdict.status == "failed")):
         again = launch(kernel, [array.copy() for array in inputs] if may_change_inputs else inputs, may_change_inputs)
         if verdict.passed and (again.out_of_bounds or again.changed_inputs):
             verdict, shown = judged(again), again
@@ -110,7 +110,7 @@ def judge_kernel(
     if dump:
         from tileproof.golden.export import export_case
 
-        expected = rounded(stored or compute_golden(call, inputs), call.outputs)
+        expected = rounded(stored or compute_golden(call, inputs, budgeted=False), call.outputs)
         export_case(dump, case, inputs, {"expected": expected, "actual": shown.outputs}, "npy")
     return verdict
 
@@ -137,7 +137,7 @@ def _run(
         return call.only_valid(call.arrays(inputs), in_turn(partial(prepared, arrays, poison)))
 
     program = partial(backend.program, call, case.tiling)
-    criteria = replace(criteria_of(settings), wants_picture=True)
+    criteria = replace(criteria_of(settings), wants_picture=True, soc=backend.soc)
     verdict = judge_kernel(
         case, kernel, inputs, stored, criteria, program, settings.repeat, dump, backend.may_change_inputs
     )
@@ -145,7 +145,7 @@ def _run(
     if settings.measure and verdict.passed:
         timing = in_turn(partial(backend.measure, call, case.tiling, prepared, inputs))
     return replace(
-        entry.result("passed" if verdict.passed else "failed", verdict.diagnosis),
+        entry.result(verdict.status, verdict.diagnosis),
         metrics=verdict.metrics | timing,
         golden="stored" if stored else "computed",
         cause=", ".join(verdict.causes),

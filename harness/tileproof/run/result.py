@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
-STATUSES = ("passed", "failed", "error", "crashed", "timeout", "unsupported", "skipped", "xfailed")
+STATUSES = ("passed", "failed", "error", "crashed", "timeout", "inconclusive", "unsupported", "skipped", "xfailed")
 WENT_WRONG = ("failed", "error", "crashed", "timeout")
-DID_NOT_RUN = ("unsupported", "skipped")
+UNDECIDED = ("inconclusive", "unsupported", "skipped")
 RANDOM = "random"  # the source of a case that only one run draws
 
 
@@ -57,6 +57,20 @@ def tally(counts: Counter[str]) -> str:
     return ", ".join(f"{counts[status]} {status}" for status in STATUSES if counts[status] or status in STATUSES[:2])
 
 
+def unproven_operators(rows: Iterable[tuple[str, str]]) -> list[str]:
+    """Returns the operators whose cases ran and were all inconclusive. Each row is an operator and a status."""
+    pairs = dict.fromkeys(rows)
+    decided = {operator for operator, status in pairs if status not in UNDECIDED}
+    return [operator for operator, status in pairs if status == "inconclusive" and operator not in decided]
+
+
 def exit_code(results: Iterable[Result]) -> int:
-    statuses = {result.status for result in results}
-    return 1 if statuses.intersection(WENT_WRONG) else 0 if statuses.difference(DID_NOT_RUN) else 2
+    rows = {(result.op, result.status) for result in results}
+    statuses = {status for _, status in rows}
+    return (
+        1
+        if statuses.intersection(WENT_WRONG) or unproven_operators(rows)
+        else 0
+        if statuses.difference(UNDECIDED)
+        else 2
+    )

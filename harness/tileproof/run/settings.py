@@ -102,7 +102,9 @@ class Settings:
     standard: str | None = _option(None, "NAME", "let another standard decide, such as cann-mixed")
     also: tuple[str, ...] = _option((), "NAME", "report these standards as well, or `all`")
     accept: tuple[str, ...] = _option(
-        (), "NAME", "accept less accuracy: hf32, flush-subnormals, saturation, approximation=BITS, rtol=X, atol=X"
+        (),
+        "NAME",
+        "accept less accuracy: 16-bit-steps, hf32, flush-subnormals, saturation, approximation=BITS, rtol=X, atol=X",
     )
     repeat: int = _option(1, "N", "launch each case N times, and fail a kernel whose bits vary", _positive(int))
     golden: Path = _option(Path("golden"), "DIR", "the golden store (default: golden)", Path)

@@ -16,6 +16,10 @@ _SHIFTER = 1.5 * 2.0**52
 
 def exp(x: Array) -> Array:
     """Within one ULP of fp64."""
+    if (
+        isinstance(x, np.ndarray) and type(x).__array_ufunc__ is not np.ndarray.__array_ufunc__
+    ):  # A traced array has to see the step.
+        return np.asanyarray(np.exp(x))
     x = np.asarray(x)
     out = np.empty(x.shape, x.dtype)
     _fill_exp(x.ravel(), out.reshape(-1))

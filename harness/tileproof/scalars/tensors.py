@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -76,12 +76,3 @@ def checksum(*arrays: Array) -> str:
     for array in arrays:
         digest.update(array.reshape(-1).view(np.uint8).data)
     return digest.hexdigest()
-
-
-def on_torch(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Lets a torch function be a reference, which is given numpy arrays."""
-
-    def reference(*operands: Any, **attributes: Any) -> Any:
-        return function(*(x if x is None else to_torch(np.asarray(x, order="C")) for x in operands), **attributes)
-
-    return reference

@@ -37,6 +37,7 @@ class Attribute:
     default: Any
     check: Callable[[Any, TensorType], Any]
     required: bool = False
+    options: tuple[Any, ...] = ()  # Its values, where they are few. A diagnosis tries the others.
 
 
 def axes(default: int | tuple[int, ...] | None) -> Attribute:
@@ -100,7 +101,7 @@ def flag(default: bool = False) -> Attribute:
             raise BadInput(f"{value!r} is neither true nor false")
         return bool(value)
 
-    return Attribute(default, check)
+    return Attribute(default, check, options=(False, True))
 
 
 def integer(default: int) -> Attribute:
@@ -115,7 +116,7 @@ def choice(*options: str) -> Attribute:
             raise BadInput(f"{value!r} is not one of {', '.join(options)}")
         return str(value)
 
-    return Attribute(options[0], check)
+    return Attribute(options[0], check, options=options)
 
 
 def data_type(*options: DType) -> Attribute:

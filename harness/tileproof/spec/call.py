@@ -73,13 +73,19 @@ class Call:
             with _blaming(self.spec.name):
                 self.spec.validate(*self.arrays(inputs), **self.attributes)
 
+    def valid_masks(self, operands: Sequence[Any]) -> tuple[Any, ...]:
+        """Returns, for each output, the mask over its leading axes where the spec defines it, or None for all."""
+        with running_spec_code(f"{self.spec.name}'s `valid`"):
+            returned = self.spec.valid and self.spec.valid(*operands, **self.attributes)
+        return returned if isinstance(returned, tuple) else (returned,) * len(self.outputs)
+
     def only_valid(self, operands: Sequence[Any], outputs: Sequence[Array]) -> list[Array]:
-        """The outputs, with zeros where the spec leaves them undefined. A mask covers their leading axes."""
+        """The outputs, with zeros where the spec leaves them undefined."""
+        return self.masked(self.valid_masks(operands), outputs)
+
+    def masked(self, masks: Sequence[Any], outputs: Sequence[Array]) -> list[Array]:
         if self.spec.valid is None:
             return list(outputs)
-        with running_spec_code(f"{self.spec.name}'s `valid`"):
-            returned = self.spec.valid(*operands, **self.attributes)
-        masks = returned if isinstance(returned, tuple) else (returned,) * len(outputs)
         kept = [output.copy() for output in outputs]
         for output, mask in zip(kept, masks, strict=False):
             if mask is not None and output.shape[: np.ndim(mask)] == np.shape(mask):

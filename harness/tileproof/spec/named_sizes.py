@@ -12,8 +12,9 @@ from tileproof.errors import BadInput
 from tileproof.kernel.tracing import TensorType
 from tileproof.scalars.dtypes import FLOATS, FP32, INT32, Array, DType, Shape, dtype, format_shape
 from tileproof.scalars.element import Element
-from tileproof.scalars.tensors import to_numpy
+from tileproof.scalars.rounding import convert
 from tileproof.spec import data
+from tileproof.spec.libraries import in_its_library, result_types, weight_types
 from tileproof.spec.own_kernel import own_kernel
 from tileproof.spec.sample import Sample, SampleOperand, sample
 from tileproof.spec.spec import Operand, Spec
@@ -61,7 +62,7 @@ def operator(
     *,
     kernel: Callable[..., Any] | None = None,
     sizes: Mapping[str, int | Sequence[int]] | None = None,
-    dtypes: Sequence[Any] = FLOATS,
+    dtypes: Sequence[Any] | None = None,
     output_dtypes: Sequence[Any] = (),
     **fields: Any,
 ) -> Spec:
@@ -100,15 +101,14 @@ def operator(
         drawn = data.Data("", positions) if each.below else data.UNIFORM
         return Operand(key, dtypes=(each.dtype,) if each.dtype else None, domain=each.domain, data=drawn)
 
-    @cache
-    def results(*shapes: Shape) -> list[tuple[Shape, DType]]:
-        trial = [_trial_value(each, shape) for each, shape in zip(given.values(), shapes, strict=True)]
-        with np.errstate(all="ignore"):
-            returned = reference(*trial)
-        arrays = [to_numpy(each) for each in (returned if isinstance(returned, tuple) else (returned,))]
-        return [(each.shape, _dtype(each.dtype)) for each in arrays]
+    def trial(kind: DType, shapes: Sequence[Shape]) -> list[Array]:
+        return [_trial_value(each, shape, kind) for each, shape in zip(given.values(), shapes, strict=True)]
 
-    def output(*tensors: Any) -> tuple[TensorType, ...]:
+    @cache
+    def results(kind: DType, shapes: tuple[Shape, ...], *attributes: tuple[str, Any]) -> list[TensorType]:
+        return result_types(reference, trial(kind, shapes), dict(attributes), kind)
+
+    def output(*tensors: Any, **attributes: Any) -> tuple[TensorType, ...]:
         found = sizes_of(tensors)
         for (key, each), actual in zip(given.items(), tensors, strict=True):
             if isinstance(each, Shaped) and each.below:
@@ -117,12 +117,9 @@ def operator(
                     raise BadInput(f"{key} needs {actual.size} positions below {limit}")
         pairs = zip(given.values(), tensors, strict=True)
         kind = next(actual.dtype for each, actual in pairs if isinstance(each, Shaped) and each.dtype is None)
-        made = results(*(getattr(each, "shape", ()) for each in tensors))
+        made = results(kind, tuple(getattr(each, "shape", ()) for each in tensors), *attributes.items())
         chosen = [each and _dtype(each) for each in (*output_dtypes, *[None] * len(made))]
-        return tuple(
-            TensorType(shape, wanted or (kind if own.is_float else own))
-            for (shape, own), wanted in zip(made, chosen, strict=False)
-        )
+        return tuple(TensorType(own.shape, wanted or own.dtype) for own, wanted in zip(made, chosen, strict=False))
 
     def operands_at(found: Mapping[str, int]) -> list[SampleOperand]:
         return [each if isinstance(each, Element) else _shape(each.axes, found) for each in given.values()]
@@ -159,7 +156,12 @@ def operator(
         parsed = zip(map(_parse, axes), shape, strict=True)
         return operands_at(sizes_at(0) | {key: (size - add) // factor for (factor, key, add), size in parsed if key})
 
-    defaults: dict[str, Any] = {"samples": samples, "shapes_for": shapes_for, "any_data": False}
+    dtypes = dtypes or weight_types(reference) or FLOATS
+    first = trial(_dtype(dtypes[0]), [each if isinstance(each, tuple) else () for each in operands_at(sizes_at(0))])
+    numbers = tuple(at for at, each in enumerate(given.values()) if isinstance(each, Element))
+    usual = {key: each.default for key, each in fields.get("attributes", {}).items()}
+    reference, keys = in_its_library(name, reference, first, usual, numbers, _dtype(dtypes[0]))
+    defaults: dict[str, Any] = {"samples": samples, "shapes_for": shapes_for, "any_data": False, "output_names": keys}
     return Spec(
         name=name,
         operands=[declare(key, each) for key, each in given.items()],
@@ -181,12 +183,13 @@ def _operand(name: str, key: str, given: object) -> Shaped | Element:
     return given
 
 
-def _trial_value(operand: Shaped | Element, shape: Shape) -> Array:
+def _trial_value(operand: Shaped | Element, shape: Shape, kind: DType) -> Array:
     if isinstance(operand, Element):
-        return np.array(float(operand.value))
-    if operand.dtype is None or operand.dtype.is_float:
-        return np.ones(shape)
-    return np.zeros(shape, operand.dtype.numpy)
+        return np.array(operand.value)
+    kind = operand.dtype or kind
+    if kind.is_float:
+        return convert(np.resize(np.linspace(0.5, 1, 13), shape), kind)
+    return np.full(shape, int(operand.below is None), kind.numpy)
 
 
 def _parse(axis: str) -> tuple[int, str, int]:

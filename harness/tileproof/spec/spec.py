@@ -8,8 +8,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tileproof.budget.acceptance import Acceptance
-from tileproof.budget.automatic import Automatic
 from tileproof.budget.base import Budget
+from tileproof.budget.traced.budget import Traced
 from tileproof.errors import BadInput
 from tileproof.scalars.dtypes import FLOATS, Array, DType, Shape, dtype
 from tileproof.spec.attributes import Attribute
@@ -69,9 +69,10 @@ class Spec:
     dtypes: Sequence[DType] = FLOATS
     attributes: Mapping[str, Attribute] = field(default_factory=dict)
     output: Callable[..., Any] = _like_first
+    output_names: Sequence[str] = ()
     validate: Callable[..., None] | None = None
     compute: Callable[[DType], DType] = lambda kind: kind.accumulator
-    budget: Budget = field(default_factory=Automatic)
+    budget: Budget = field(default_factory=Traced)
     accept: Sequence[str] = ()
     kernel: Callable[..., Any] | None = None
     torch: Callable[..., Any] | None = None

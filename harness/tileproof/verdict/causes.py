@@ -4,7 +4,7 @@ One cause says where they lie and one what their values look like. Either is lef
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 
@@ -12,6 +12,7 @@ import numpy as np
 
 from tileproof.budget.acceptance import Acceptance
 from tileproof.budget.base import Suspects
+from tileproof.budget.traced.budget import Traced
 from tileproof.kernel.grid import Grid
 from tileproof.kernel.soc import BLOCK_BYTES
 from tileproof.scalars.dtypes import BF16, FP64, Array, DType, bits_of
@@ -39,10 +40,12 @@ CAUSES = {
     "transposed": "the output is the transpose of the right one",
     "lost term": "each sum lacks one of its terms",
     "constant factor": "every result is the right one times a constant",
-    "row factor": "each row is the right one times a factor of its own: its sum is wrong, as when pad lanes count",
+    "row factor": "each row is the right one times a factor of its own",
     "constant offset": "every result is the right one plus a constant",
     "lower precision": "the errors are those of a narrower type: in a step, an accumulator or a scalar",
 }
+# Many faults make these patterns, so a change to the reference that reproduces the output comes before them.
+_VAGUE = ("NaN or infinity", "constant factor", "constant offset", "row factor", "lower precision", "tail tiles")
 _CHANCE = 1e-3
 _MOST = 0.9
 _FEW = 64  # for tests that read every term of a sum
@@ -140,6 +143,10 @@ def where_cause(region: Region, itemsize: int, grid: Grid | None) -> Iterator[st
         yield "far lanes"
 
 
+def is_open_to_testing(causes: Sequence[str]) -> bool:
+    return all(cause in _VAGUE for cause in causes)
+
+
 def what_cause(evidence: Evidence) -> Iterator[str]:
     with np.errstate(all="ignore"):
         yield from next(([name] for name, shows in _PATTERNS.items() if shows(evidence)), [])
@@ -169,7 +176,7 @@ def _flushed(e: Evidence) -> bool:
     if e.leniency is None or not e.may_compute:
         return False
     few = e.comparison.sample(_FEW)
-    answer = replace(e.leniency, accepted=Acceptance.parse("flush-subnormals"))(few)
+    answer = replace(e.leniency, accepted=Acceptance.parse("flush-subnormals"), unproven=None, looked_at=[])(few)
     return answer is not None and measure(convert(few.actual, e.kind), *answer, e.comparison.rule).wrong is None
 
 
@@ -242,6 +249,9 @@ def _offset(e: Evidence) -> bool:
 
 
 def _lower_precision(e: Evidence) -> bool:
+    """Any small fault has errors of that size. So for a fused operator, only a test can name this cause."""
+    if e.leniency and isinstance(e.leniency.call.spec.budget, Traced):
+        return False
     terms = 1 if e.leniency is None else e.leniency.call.spec.budget.second_look_cost(e.leniency.problem)
     if not e.kind.is_float:
         past_fp32 = max(np.abs(values).max() for values in (e.g, *e.operands)) > 2**24

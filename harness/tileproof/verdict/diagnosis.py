@@ -1,6 +1,6 @@
 """Writing down where an output is wrong."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -26,10 +26,11 @@ def describe_misses(evidence: Evidence, region: Region) -> list[str]:
     return [count, *table, *(_tile_map(grid, wrong) if grid else [])]
 
 
-def describe_causes(causes: Sequence[str]) -> str:
+def describe_causes(causes: Sequence[str], tested: Mapping[str, str]) -> str:
+    """`tested` describes, for a cause, the change to the reference that reproduces the output."""
     if not causes:
-        return "likely cause: not clear from the pattern of the errors"
-    return "\n".join(f"likely cause: {cause} ({CAUSES[cause]})" for cause in causes)
+        return "likely cause: not clear"
+    return "\n".join(f"likely cause: {cause} ({tested.get(cause) or CAUSES[cause]})" for cause in causes)
 
 
 def _worst_element(evidence: Evidence, rank: int) -> dict[str, str]:

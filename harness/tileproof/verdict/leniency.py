@@ -1,49 +1,81 @@
-"""The second look at failing elements: the budget's own, then whatever the user accepts."""
+"""The second look at failing elements: the budget's own, then what the SoC does, then whatever the user accepts."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
 
 from tileproof.budget.acceptance import Acceptance, flushed
 from tileproof.budget.base import Problem, Suspects
-from tileproof.golden.compute import Block, compute_golden, joined, problem_of
+from tileproof.errors import running_spec_code
+from tileproof.golden.compute import Block, compute_golden, joined, problem_of, task_of
 from tileproof.scalars.dtypes import FP64, Array
-from tileproof.scalars.rounding import convert
+from tileproof.scalars.rounding import convert, to_fp64
 from tileproof.spec.call import Call
+from tileproof.trace.flushing import Flushing
+from tileproof.trace.runs import Run
 from tileproof.verdict.measure import Rule, measure
+from tileproof.verdict.proof import LARGEST_ORDINARY
 
 
-@dataclass(frozen=True)
+@dataclass
 class Leniency:
+    """`flushes` tells that the SoC's functions take subnormals as zero."""
+
     call: Call
     inputs: Sequence[Array]
     output: int
     accepted: Acceptance
+    flushes: bool = False
+    unproven: Array | None = None
+    excused: int = 0  # Elements that miss an ordinary golden, and are let through since a right kernel may.
+    looked_at: list[Array] = field(default_factory=list)
 
     @cached_property
     def problem(self) -> Problem:
         return problem_of(self.call, self.call.arrays(self.inputs), self.output)
 
     def __call__(self, suspects: Suspects) -> tuple[Array, Array] | None:
-        answer = self.call.spec.budget.second_look(self.problem, suspects)
-        if not self.accepted:
-            return answer
-        if answer:
-            suspects = replace(suspects, expected=answer[0], slack=answer[1])
-        expected, slack = self.accepted.widen(self.call.spec.budget, self.problem, suspects)
+        budget, kind = self.call.spec.budget, self.problem.output
+        answer = budget.second_look(self.problem, suspects)
+        if not (answer or self.accepted or self.flushes or self.unproven is not None):
+            return None
+        shape, golden = self.call.outputs[self.output].shape, suspects.expected
+        places = np.ravel_multi_index(suspects.index, shape) if suspects.index else np.zeros(1, int)
+        self.looked_at.append(places)
+        expected, slack = answer or (golden, suspects.slack)
+        # A budget lets an overflow through by expecting it. Where several results are right, it does so for any.
+        is_excused = (expected != golden) & kind.is_float & ~(budget.may_vary & np.isfinite(to_fp64(expected)))
+        if self.accepted:
+            expected, slack = self._accepting(replace(suspects, expected=expected, slack=slack), places)
+        for other in self._flushed_results if self.flushes and kind.is_float else ():
+            # A kernel with another formula flushes only some of the values, and lies between the two.
+            between = np.clip(suspects.actual, np.minimum(golden, other[places]), np.maximum(golden, other[places]))
+            nearest = np.where(np.isnan(other[places]) & np.isnan(suspects.actual), np.nan, np.nan_to_num(between))
+            nearest = np.where(other[places] == suspects.actual, suspects.actual, nearest)
+            is_usable = np.isfinite(other[places] - golden) | np.isnan(nearest) | (nearest == other[places])
+            expected = np.where(self._misses(suspects, expected, slack) & is_usable, nearest, expected)
+        if self.unproven is not None:
+            is_unproven = self.unproven[places] & self._misses(suspects, expected, slack)
+            expected, is_excused = np.where(is_unproven, suspects.actual, expected), is_excused | is_unproven
+        self.excused += np.count_nonzero(is_excused & (np.abs(to_fp64(golden)) < min(kind.max, LARGEST_ORDINARY)))
+        return expected, slack
+
+    def _misses(self, suspects: Suspects, expected: Array, slack: Array) -> Array:
+        kind = self.problem.output
+        wrong = measure(convert(suspects.actual, kind), expected, slack, Rule(kind)).wrong
+        return np.zeros(expected.size, bool) if wrong is None else wrong
+
+    def _accepting(self, suspects: Suspects, places: Array) -> tuple[Array, Array]:
+        budget, kind = self.call.spec.budget, self.problem.output
+        expected, slack = self.accepted.widen(budget, self.problem, suspects)
         if "flush-subnormals" in self.accepted.switches and (other := self._golden_of_flushed_inputs):
-            at = np.ravel_multi_index(suspects.index, self.call.outputs[self.output].shape) if suspects.index else [0]
-            values = convert(other.values[at], FP64 if self.problem.output.is_float else self.problem.output)
-            again = replace(
-                suspects, expected=values, slack=np.fmax(slack, 0 if other.slack is None else other.slack[at])
-            )
-            kind = self.problem.output
-            wrong = measure(convert(suspects.actual, kind), expected, slack, Rule(kind)).wrong
-            if wrong is not None:
-                widened = self.accepted.widen(self.call.spec.budget, self.problem, again)
-                expected, slack = np.where(wrong, widened[0], expected), np.where(wrong, widened[1], slack)
+            values = convert(other.values[places], FP64 if kind.is_float else kind)
+            room = np.fmax(slack, 0 if other.slack is None else other.slack[places])
+            widened = self.accepted.widen(budget, self.problem, replace(suspects, expected=values, slack=room))
+            wrong = self._misses(suspects, expected, slack)
+            expected, slack = np.where(wrong, widened[0], expected), np.where(wrong, widened[1], slack)
         return expected, slack
 
     @cached_property
@@ -52,3 +84,14 @@ class Leniency:
         if all(new is old for new, old in zip(inputs, self.inputs, strict=True)):
             return None
         return joined(compute_golden(self.call, inputs), self.call.outputs)[self.output]
+
+    @cached_property
+    def _flushed_results(self) -> list[Array]:
+        """Returns the output as the 950 computes it, where the reference is changed by that. Its functions take fp16
+        and fp32."""
+        task = task_of(self.call, self.inputs)
+        trace = task.trace()
+        with running_spec_code(f"{self.call.spec.name}'s reference"):
+            runs = [Run(trace), *(Flushing(trace, kind) for kind in {trace.work, trace.narrow or trace.work})]
+            plain, *found = (task.checked(run.results())[self.output].reshape(-1) for run in runs)
+        return [each for each in found if not np.array_equal(each, plain, equal_nan=True)]

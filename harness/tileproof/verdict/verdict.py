@@ -1,6 +1,6 @@
 """The verdict on a kernel's outputs."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property, lru_cache, partial, reduce
 from typing import Any, TypeAlias
@@ -11,21 +11,25 @@ from tileproof.backends.base import Launch
 from tileproof.backends.choose import open_backend
 from tileproof.backends.poison import FIRST_POISON
 from tileproof.budget.acceptance import Acceptance
+from tileproof.budget.base import Look
 from tileproof.errors import BadInput, Unsupported
-from tileproof.golden.compute import BLOCK_ELEMENTS, Block, Golden, joined, problem_of
+from tileproof.golden.compute import BLOCK_ELEMENTS, Block, compute_golden, joined, problem_of
 from tileproof.kernel.grid import grid_of
 from tileproof.kernel.program import Program
+from tileproof.kernel.soc import DEFAULT_SOC, Soc
 from tileproof.kernel.tiling import Tiling
 from tileproof.kernel.tracing import TensorType
 from tileproof.parallel import LONG_RUN, in_parallel
 from tileproof.scalars.dtypes import Array, DType, dtype
 from tileproof.spec.call import Call
-from tileproof.verdict.causes import Evidence, what_cause, where_cause
+from tileproof.verdict.causes import Evidence, is_open_to_testing, what_cause, where_cause
 from tileproof.verdict.comparison import Comparison
 from tileproof.verdict.diagnosis import describe_causes, describe_misses, describe_unwritten
-from tileproof.verdict.leniency import Leniency
+from tileproof.verdict.hypotheses import reproducing_change
+from tileproof.verdict.judging import judge_closely
 from tileproof.verdict.measure import Measured, Rule, Totals, measure
 from tileproof.verdict.picture import picture
+from tileproof.verdict.proof import masks_everything
 from tileproof.verdict.region import Region
 from tileproof.verdict.standards import Outputs, apply_standard, standard_names
 from tileproof.verdict.sums import CODES
@@ -33,7 +37,6 @@ from tileproof.verdict.sums import CODES
 Account: TypeAlias = tuple[str, tuple[str, ...]]
 OUR_STANDARD = "tileproof"
 _CHEAP_TO_COPY = 1 << 16
-_NONE = np.zeros(0)
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,8 @@ class Criteria:
     accept: tuple[str, ...] = ()
     may_compute: bool = True
     wants_picture: bool = False
+    tests_causes: bool = True
+    soc: Soc = DEFAULT_SOC
 
     @classmethod
     def of(
@@ -67,6 +72,11 @@ class Verdict:
     standards: dict[str, bool | None] = field(default_factory=dict)
     accepted: str = ""
     picture: dict[str, Any] = field(default_factory=dict)
+    inconclusive: bool = False  # No fault showed, but the case could not have shown one.
+
+    @property
+    def status(self) -> str:
+        return "passed" if self.passed else "inconclusive" if self.inconclusive else "failed"
 
     @cached_property
     def _account(self) -> Account:
@@ -94,7 +104,7 @@ class Verdict:
         answers = {True: "passes", False: "fails", None: "has no rule"}
         notes = [f"accepting {self.accepted}"] * bool(self.accepted)
         notes += [f"{name} {answers[answer]}" for name, answer in self.standards.items()]
-        head = "passed: " if self.passed else f"failed: {self.diagnosis}\n"
+        head = "passed: " if self.passed else f"{self.status}: {self.diagnosis}\n"
         return f"{head}{figures or ''}\n{'; '.join(notes)}".rstrip()
 
 
@@ -102,11 +112,15 @@ def judge_launch(
     call: Call,
     inputs: Sequence[Array],
     launch: Launch,
-    golden: Iterable[Block],
+    golden: Iterable[Block] | None = None,
     criteria: Criteria | None = None,
     program: Callable[[], Program | None] = lambda: None,
+    originals: Sequence[Any] = (),
 ) -> Verdict:
-    """`inputs` are those from before the launch. `program` gives the tiles, and is called only on a failure."""
+    """`inputs` are those from before the launch, and `originals` the user's tensors that they were read from.
+
+    Without a `golden`, it computes one. `program` gives the tiles, and is called only on a failure.
+    """
     criteria = criteria or Criteria()
     if launch.out_of_bounds:
         return Verdict(False, {}, _account([launch.out_of_bounds], ["out of bounds"]))
@@ -114,36 +128,54 @@ def judge_launch(
         return Verdict(False, {}, (mismatch, ()))
     accepted = Acceptance.parse([*call.spec.accept, *criteria.accept])
     names = [name for name in (criteria.standard, *criteria.also) if name != OUR_STANDARD]
+    golden = golden or compute_golden(call, inputs, look=Look(quick=True))
     golden = joined(golden, call.outputs) if names else golden
-    lenient = [Leniency(call, inputs, at, accepted) for at in range(len(call.outputs))]
-    comparisons = [_comparison(actual, each) for actual, each in zip(launch.outputs, lenient, strict=True)]
-    _compare(comparisons, Golden.of(golden))
+    judged, golden = judge_closely(call, inputs, launch.outputs, golden, accepted, criteria.soc.flushes_subnormals)
 
     standards = under_standards(names, call, inputs, launch.outputs, golden, criteria) if names else {}
-    values_pass = all(each.wrong is None for each in comparisons)
+    values_pass = not any(each.is_wrong for each in judged)
+    unproven = [_of_output(call, at, reason) for at, each in enumerate(judged) if (reason := each.why_unproven)]
     faults: list[str] = []
-    drawn: dict[str, Any] = {}
     if criteria.standard != OUR_STANDARD:
-        standards[OUR_STANDARD] = values_pass
+        standards[OUR_STANDARD] = values_pass and not unproven
         if standards[criteria.standard] is None:
             raise Unsupported(f"the standard {criteria.standard} has no rule for {call.spec.name} in {call.dtype}")
-        values_pass = bool(standards[criteria.standard])
+        values_pass, unproven = bool(standards[criteria.standard]), []
         faults += [f"it does not meet the standard {criteria.standard}"] * (not values_pass)
 
     causes = ["input overwritten"] * bool(launch.changed_inputs) + ["varies"] * bool(launch.varied)
     faults += [f"the kernel changed its input {call.input_names[at]}" for at in launch.changed_inputs]
     faults += [f"{launch.varied:,} elements differ between launches"] * bool(launch.varied)
-    for at, (comparison, unwritten) in enumerate(zip(comparisons, launch.unwritten, strict=True)):
-        if unwritten is not None or (comparison.wrong is not None and not values_pass):
+    drawn: dict[str, Any] = {}
+    for at, (own, unwritten) in enumerate(zip(judged, launch.unwritten, strict=True)):
+        if unwritten is not None or (own.is_wrong and not values_pass):
             tiled = program()
-            evidence = Evidence(comparison, grid_of(tiled, at) if tiled else None, lenient[at], criteria.may_compute)
-            text, found = _diagnose(evidence, unwritten)
-            faults.append(f"output {at}: " * (len(comparisons) > 1) + text)
+            evidence = Evidence(
+                own.comparison, grid_of(tiled, at) if tiled else None, own.leniency, criteria.may_compute
+            )
+            is_of_groups = unwritten is None and own.comparison.wrong is None
+            text, found = (own.groups.text, list[str]()) if is_of_groups else _diagnose(evidence, unwritten)
+            faults.append(_of_output(call, at, text))
             causes += found
             if criteria.wants_picture and not drawn:
-                drawn = picture(evidence, unwritten)
-    metrics = _metrics([each.totals for each in comparisons], sum(each.actual.size for each in comparisons))
-    return Verdict(not faults, metrics, _account(faults, causes), standards, str(accepted), drawn)
+                drawn = picture(evidence, own.groups.mask if is_of_groups else unwritten)
+    tested = {}
+    if faults and criteria.may_compute and criteria.tests_causes and is_open_to_testing(causes):
+        with np.errstate(all="ignore"):
+            change = reproducing_change(call, inputs, launch.outputs, joined(golden, call.outputs), originals)
+        if change:
+            tested, causes = dict([change]), [change[0]]
+    metrics = _metrics([each.comparison.totals for each in judged], sum(each.size for each in launch.outputs))
+    metrics["budget_used"] = max([metrics["budget_used"], *(each.groups.used for each in judged if each.is_wrong)])
+    if not faults and (reason := masks_everything(call, inputs) or "\n".join(unproven)):
+        return Verdict(False, metrics, (reason, ()), standards, str(accepted), inconclusive=True)
+    return Verdict(not faults, metrics, _account(faults, causes, tested), standards, str(accepted), drawn)
+
+
+def _of_output(call: Call, at: int, text: str) -> str:
+    if len(call.outputs) == 1:
+        return text
+    return f"output {call.spec.output_names[at] if call.spec.output_names else at}: {text}"
 
 
 def judge_plainly(actual: Array, expected: Array, rtol: float, atol: float) -> Verdict:
@@ -180,25 +212,6 @@ def _plain_account(actual: Array, expected: Array, rule: Rule, runs: list[slice]
 @lru_cache(16)
 def _plain_rule(kind: DType, rtol: float, atol: float) -> Rule:
     return Rule(kind, rounded=False, rtol=rtol, atol=atol)
-
-
-def _compare(comparisons: Sequence[Comparison], golden: Golden) -> None:
-    def look_at(whole: Block) -> list[tuple[Block, Measured]]:
-        looks = [(b, comparisons[b.output].first_look(b.start, b.values, b.slack)) for b in whole.cuts()]
-        # A block that is accepted is let go, while its memory is still in the cache for the next.
-        return [(b if seen.wrong is not None else Block(b.output, b.start, _NONE, None), seen) for b, seen in looks]
-
-    for looks in golden.map(look_at):
-        for block, measured in looks:
-            with np.errstate(all="ignore"):
-                comparisons[block.output].add(block.start, block.values, block.slack, measured)
-
-
-def _comparison(actual: Array, leniency: Leniency) -> Comparison:
-    budget, problem = leniency.call.spec.budget, leniency.problem
-    rule = Rule(problem.output, budget.signed_zero)
-    narrows = problem.output.is_float and not problem.output.holds(problem.compute) and not leniency.accepted
-    return Comparison(actual, rule, leniency, budget.second_look_cost(problem), watch_truncation=narrows)
 
 
 def _diagnose(evidence: Evidence, unwritten: Array | None) -> tuple[str, list[str]]:
@@ -264,6 +277,6 @@ def _metrics(parts: Sequence[Totals], elements: int) -> dict[str, float]:
     return {"elements": elements, "wrong_elements": totals.wrong, **totals.metrics()}
 
 
-def _account(faults: Sequence[str], causes: Sequence[str]) -> Account:
+def _account(faults: Sequence[str], causes: Sequence[str], tested: Mapping[str, str] | None = None) -> Account:
     distinct = tuple(dict.fromkeys(causes))
-    return "\n".join([*faults, describe_causes(distinct)]) if faults else "", distinct
+    return "\n".join([*faults, describe_causes(distinct, tested or {})]) if faults else "", distinct

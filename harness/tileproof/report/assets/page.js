@@ -2,7 +2,7 @@
 const $ = (id) => document.getElementById(id);
 const PAGE_ROWS = 50;
 const STALE_HOURS = 24;
-const TONES = { failed: "bad", error: "bad", crashed: "bad", timeout: "bad", xfailed: "warn", unsupported: "plain", skipped: "plain", passed: "good" };
+const TONES = { failed: "bad", error: "bad", crashed: "bad", timeout: "bad", xfailed: "warn", inconclusive: "warn", unsupported: "plain", skipped: "plain", passed: "good" };
 const BIN_LABELS = ["≤1", "4", "16", "64", "256", "1k", "4k", "16k", "64k", "256k", "1M", "4M", "16M", "more", "NaN/∞"];
 
 function make(tag, properties = {}, ...children) {

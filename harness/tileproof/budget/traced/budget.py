@@ -1,0 +1,188 @@
+"""The traced budget: from the trials of a reference to an interval for each element, and limits for groups."""
+
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, ClassVar
+
+import numpy as np
+
+from tileproof.budget.base import Budget, Expected, Task, flat
+from tileproof.budget.traced.choices import kernels_choices
+from tileproof.budget.traced.decisions import jumped
+from tileproof.budget.traced.groups import Groups
+from tileproof.budget.traced.noise import Grid, round_last
+from tileproof.budget.traced.spread import QUICK, THOROUGH, Effort, as_rows, fill_deviations, limit_of
+from tileproof.budget.traced.trials import Following, RealRounding, Recording, Trial, Trials
+from tileproof.scalars.dtypes import Array, DType
+from tileproof.scalars.rounding import convert, to_fp64, ulp
+from tileproof.trace.runs import Run
+from tileproof.trace.steps import Role, Step
+
+# Beyond so many values, the trials run twice and are not kept.
+_MOST_KEPT = 1 << 27
+_RANDOM_JUMP_RUNS = 4
+
+
+@dataclass(frozen=True)
+class Traced(Budget):
+    """Each step of the reference may err as much as the type of its result allows.
+
+    `version` counts in a golden's digest. Raise it with any change to what this budget gives.
+    """
+
+    version: int = field(default=1, kw_only=True)
+    in_blocks: ClassVar[bool] = False
+
+    @property
+    def exact(self) -> bool:
+        return False
+
+    def record(self, task: Task) -> Recording:
+        return Recording(task.trace())
+
+    def expect(self, task: Task) -> list[Expected]:
+        exact = self.record(task)
+        allowed, margins = _allowed(task, exact)
+        if task.look.actual is None or not exact.uses_indices:
+            provisional = task.look.quick or exact.uses_indices
+            return [replace(each, provisional=provisional) for each in allowed]
+        forced, unproven = kernels_choices(exact, margins, allowed, task.look.actual, partial(_results, task))
+        if any(not np.array_equal(indices, exact.selections[key][1]) for key, indices in forced.items()):
+            allowed, _ = _allowed(task, Recording(exact.trace, forced))
+        return [
+            each if mask is None else replace(each, unproven=mask) for each, mask in zip(allowed, unproven, strict=True)
+        ]
+
+
+class _Jumping(Following):
+    """The exact run, but for the jumps within each margin. They go `upwards`, downwards, or for a seed at random."""
+
+    def __init__(self, exact: Recording, margins: dict[Hashable, Array], upwards: bool | int, only_rare: bool) -> None:
+        super().__init__(exact)
+        self.margins, self.upwards, self.only_rare, self.met_a_jump = margins, upwards, only_rare, False
+        self.random = np.random.default_rng(int(upwards))
+
+    def evaluate(self, step: Step) -> Any:
+        result, margin = super().evaluate(step), self.margins.get(step.key)
+        if margin is None or step.role is Role.SELECTION or np.shape(result) != margin.shape:
+            return result
+        upwards = self.upwards if isinstance(self.upwards, bool) else self.random.random(margin.shape) < 0.5
+        result, is_near = jumped(step, result, margin, upwards, self.only_rare)
+        self.met_a_jump |= is_near
+        return result
+
+
+def _results(task: Task, run: Run) -> list[Array] | None:
+    """Returns None where a run's errors make the reference raise, or change the shape of an output."""
+    try:
+        return task.checked(run.results())
+    except MemoryError:
+        raise
+    except Exception:
+        return None
+
+
+def _allowed(task: Task, exact: Recording) -> tuple[list[Expected], dict[Hashable, Array]]:
+    """Returns what is allowed in each output, and the margin of each decision."""
+    effort, golden = QUICK if task.look.quick else THOROUGH, task.checked(exact.golden)
+    trials = Trials(exact, task.look.accepted, measures_sums=effort is THOROUGH)
+    outputs = [_Output(values, kind) for values, kind in zip(golden, task.outputs, strict=True)]
+
+    def deviations(runs: Iterable[Run]) -> Iterator[list[Array]]:
+        for results in filter(None, (_results(task, run) for run in runs)):
+            yield [output.deviations(result) for output, result in zip(outputs, results, strict=True)]
+
+    def of_trials() -> Iterator[list[Array]]:
+        return deviations(Trial(trials, number) for number in range(effort.trials))
+
+    kept = list(of_trials()) if effort.trials * sum(x.size for x in golden) <= _MOST_KEPT else None
+    variances, count = [np.zeros(x.shape) for x in golden], 0
+    for found in of_trials() if kept is None else kept:
+        count += 1
+        for output, variance, errors in zip(outputs, variances, found, strict=True):
+            variance += np.square(errors)
+            output.take_up(errors)
+    if count < 2:
+        return [output.unproven() for output in outputs], {}
+    margins = trials.margins.limits(exact.deciding, effort)
+    every, rare = (list(deviations(_jumping_runs(exact, margins, effort, only_rare))) for only_rare in (False, True))
+    real = _results(task, RealRounding(exact)) if effort is THOROUGH else None
+    allowed = []
+    for at, output in enumerate(outputs):
+        slack = output.slack(variances[at] / count, [found[at] for found in (*every, *rare)], exact.trace.work, effort)
+        own = (found[at] for found in (of_trials() if kept is None else kept))
+        allowed.append(output.expected(slack, own, [found[at] for found in rare[:2]], real and real[at]))
+    return allowed, margins
+
+
+def _jumping_runs(exact: Recording, margins: dict[Hashable, Array], effort: Effort, only_rare: bool) -> Iterator[Run]:
+    if margins.keys() - exact.selections.keys():
+        make: Callable[[Any], _Jumping] = partial(_Jumping, exact, margins, only_rare=only_rare)
+        yield (first := make(True))
+        # Jumps that all go one way may cancel in a later sum, where jumps at random don't.
+        seeds = range(2, 2 + _RANDOM_JUMP_RUNS) if effort is THOROUGH and only_rare else ()
+        yield from map(make, [False, *seeds] if first.met_a_jump else [])
+
+
+class _Output:
+    def __init__(self, golden: Array, kind: DType) -> None:
+        self.golden, self.kind, self.wide = golden, kind, flat(golden)
+        self.is_quantised = not kind.is_float or kind.bits < 16
+        self.unstable, self.reach = np.zeros(golden.size, bool), np.zeros(golden.shape)
+
+    def deviations(self, result: Array) -> Array:
+        errors = np.empty(self.golden.shape)
+        fill_deviations(flat(result), self.wide, errors.reshape(-1), self.unstable)
+        return errors
+
+    def take_up(self, errors: Array) -> None:
+        if self.is_quantised:
+            np.maximum(self.reach, np.abs(errors), out=self.reach)
+
+    def slack(self, variance: Array, jumps: list[Array], work: DType, effort: Effort) -> Array:
+        slack = limit_of(variance, self.golden, effort)
+        if self.is_quantised:
+            # The runs that jump show how far a rounding may go. Errors of several steps are those of a later sum.
+            step = ulp(self.golden, self.kind) if self.kind.is_float else 1
+            reach = np.max([self.reach, *map(np.abs, jumps)], 0)
+            return np.where(variance > np.square(step), np.maximum(slack, reach), reach)
+        if jumps:
+            reach = np.max(np.abs(jumps), 0)
+            of_rows = np.sqrt(np.square(reach).reshape(as_rows(reach.shape)).mean(1, keepdims=True))
+            in_rows = np.maximum(reach.reshape(as_rows(reach.shape)), 2 * of_rows).reshape(reach.shape)
+            slack += 1.5 * np.where(variance + reach > 0, in_rows, 0)
+        # A result that is not exact may be rounded in fp32 first, and to 16 bits more than once.
+        inexact = (slack > 0) | (to_fp64(convert(self.golden, self.kind)) != self.golden)
+        last = ulp(self.golden, self.kind) * (slack > 0) if not self.kind.holds(work) else 0
+        total = slack + last + inexact * work.epsilon * np.abs(self.golden)
+        return np.where(np.isfinite(total), total, 0)
+
+    def expected(self, slack: Array, trials: Iterable[Array], rare: list[Array], real: Array | None) -> Expected:
+        """`real` is the reference's own result at its real types. Where even that is refused, nothing is proved."""
+        if real is not None:
+            ends = (self.wide + side * flat(slack) for side in (-1, 1))
+            low, high, found = (self._rounded(x) for x in (*ends, flat(real)))
+            self.unstable |= ~(((low <= found) & (found <= high)) | (np.isnan(found) & np.isnan(low)))
+        unproven = self.unstable.reshape(self.golden.shape) if self.unstable.any() else None
+        if not slack.any():
+            return Expected(self.golden, None, unproven=unproven)
+        groups = Groups(self.golden, slack, self.golden.shape, self.kind, unproven)
+        limits = groups.limits(self._with_last_rounding(trials), rare)
+        if real is not None:
+            limits = np.maximum(limits, 1.5 * np.abs(groups.statistics(found - self.wide)))
+        return Expected(self.golden, slack, limits, unproven)
+
+    def unproven(self) -> Expected:
+        return Expected(self.golden, None, unproven=np.ones(self.golden.shape, bool))
+
+    def _rounded(self, values: Array) -> Array:
+        return to_fp64(convert(values, self.kind)) if self.kind.is_float else values
+
+    def _with_last_rounding(self, trials: Iterable[Array]) -> Iterator[Array]:
+        random = np.random.default_rng(0)
+        for errors in trials:
+            if not self.is_quantised:
+                grid = Grid(0.75 + random.random() / 2, random.random())
+                round_last(errors.reshape(-1), self.wide, self.kind.spacing, grid)
+            yield errors

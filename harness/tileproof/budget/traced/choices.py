@@ -1,0 +1,169 @@
+"""Selections among scores that are nearly equal, where a right kernel may choose other indices than the golden's.
+
+The kernel's indices are judged first. Where they are a possible choice, the golden is made again with them.
+"""
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tileproof.budget.base import Expected
+from tileproof.budget.traced.trials import Recording, with_indices
+from tileproof.scalars.dtypes import Array
+from tileproof.scalars.rounding import to_fp64
+from tileproof.trace.runs import Run
+from tileproof.trace.steps import Role, Step
+
+_SEARCHES = 96
+# The shares of their margins by which the scores move. Near ties are the likeliest to turn, so most shares are small.
+_SHARES = (0.0, 0.1, 0.2, 0.3, 0.15, 0.5, 0.25, 1.0)
+
+
+class _Choosing(Run):
+    """The exact run, but for its selections. `choose(step, indices)` proposes others, and the possible ones are taken."""
+
+    def __init__(self, exact: Recording, margins: dict[Hashable, Array], choose: Callable[[Step, Array], Any]) -> None:
+        super().__init__(exact.trace)
+        self.margins, self.choose, self.chosen = margins, choose, dict[Hashable, Array]()
+
+    def evaluate(self, step: Step) -> Any:
+        result = step.result()
+        if step.role is not Role.SELECTION:
+            return result
+        proposed = self.choose(step, result[1])
+        if proposed is not None and proposed.shape == result[1].shape:
+            possible = _is_possible(step, proposed, margin_of(step, self.margins))
+            self.chosen[step.key] = np.where(possible, proposed, result[1])
+        return with_indices(step, result, self.chosen.get(step.key), gathers=True)
+
+
+def margin_of(step: Step, margins: dict[Hashable, Array]) -> Array:
+    found, scores = margins.get(step.key), step.operands[0]
+    return found if found is not None and found.shape == scores.shape else np.zeros(scores.shape)
+
+
+def kernels_choices(
+    exact: Recording,
+    margins: dict[Hashable, Array],
+    allowed: Sequence[Expected],
+    actual: Sequence[Array],
+    results_of: Callable[[Run], list[Array] | None],
+) -> tuple[dict[Hashable, Array], list[Array | None]]:
+    """Returns the indices of each selection that explain `actual` best.
+
+    It also returns, for each output, the elements that depend on a choice which the search did not find.
+    """
+    shown = {
+        key: found.reshape(indices.shape).astype(np.int64)
+        for key, (_, indices) in exact.selections.items()
+        for found, each in zip(actual, allowed, strict=True)
+        if found.dtype.kind in "iu" and found.size == indices.size and (each.values.ravel() == indices.ravel()).all()
+    }
+    hidden = {key: found for key, found in exact.selections.items() if key not in shown and not _is_settled(found[0])}
+    forced: dict[Hashable, Array] = {}
+    unproven: list[Array | None] = [None] * len(actual)
+    if hidden:
+        forced, unproven = _search(exact, margins, hidden, shown, allowed, actual, results_of)
+    run = _Choosing(exact, margins, lambda step, _: (forced | shown).get(step.key))
+    return (run.chosen if results_of(run) else {}), unproven
+
+
+def _search(
+    exact: Recording,
+    margins: dict[Hashable, Array],
+    hidden: dict[Hashable, tuple[Step, Array]],
+    shown: dict[Hashable, Array],
+    allowed: Sequence[Expected],
+    actual: Sequence[Array],
+    results_of: Callable[[Run], list[Array] | None],
+) -> tuple[dict[Hashable, Array], list[Array | None]]:
+    """Tries possible choices, and keeps for each row the one whose outputs lie nearest to the kernel's.
+
+    A row of a selection, such as a token's experts, is taken to decide the same share of each output.
+    """
+    row_counts = {key: indices.size // max(indices.shape[step.axes[0]], 1) for key, (step, indices) in hidden.items()}
+    rows = max(row_counts.values())
+    best = {key: _rows(*hidden[key]).copy() for key, count in row_counts.items() if count == rows}
+    lined_up = [at for at, found in enumerate(actual) if found.size and found.size % rows == 0]
+    rooms = [_room(each) for each in allowed]
+    nearest, depends = np.full(rows, np.inf), [np.zeros(each.values.shape, bool) for each in allowed]
+    random = np.random.default_rng(0)
+
+    def choose(step: Step, indices: Array) -> Array | None:
+        if step.key not in best or not number:
+            return shown.get(step.key)
+        scores = _signed(step) + margin_of(step, margins) * share * random.uniform(-1, 1, step.operands[0].shape)
+        positions = np.indices(scores.shape)[step.axes[0]]
+        ties = {1: positions, 2: -positions}.get(number, random.random(scores.shape))
+        order = np.lexsort((ties, -scores), step.axes[0])
+        return np.take(order, np.arange(indices.shape[step.axes[0]]), step.axes[0])
+
+    for number in range(_SEARCHES):
+        share = _SHARES[max(number - 2, 0) % len(_SHARES)]
+        results = results_of(run := _Choosing(exact, margins, choose))
+        if results is None:
+            continue
+        distance = np.zeros(rows)
+        for at, result in enumerate(results):
+            depends[at] |= _distance(result, allowed[at].values, rooms[at]) > 1
+            if at in lined_up:
+                distance = np.fmax(distance, _distance(result, actual[at], rooms[at]).reshape(rows, -1).max(1))
+        better, nearest = distance < nearest, np.fmin(distance, nearest)
+        for key in best.keys() & run.chosen.keys():
+            best[key][better] = _rows(hidden[key][0], run.chosen[key])[better]
+        if lined_up and (nearest <= 1).all():
+            break
+    for at in lined_up:
+        depends[at] &= (nearest > 1).repeat(depends[at].size // rows).reshape(depends[at].shape)
+    forced = {key: _from_rows(*hidden[key], found) for key, found in best.items()}
+    return forced, [mask if mask.any() else None for mask in depends]
+
+
+def _is_settled(step: Step) -> bool:
+    """A stable sort of integers has one right answer."""
+    return bool(step.options["stable"]) and step.kind is None
+
+
+def _is_possible(step: Step, indices: Array, margin: Array) -> Array:
+    """Returns, for each row, whether scores within their margins could give these indices."""
+    (axis,), scores = step.axes, _signed(step)
+    inside = ((indices >= 0) & (indices < scores.shape[axis])).all(axis, keepdims=True)
+    indices = np.where(inside, indices, 0)
+    others = np.ones(scores.shape, bool)
+    np.put_along_axis(others, indices, False, axis)
+    distinct = (~others).sum(axis, keepdims=True) == indices.shape[axis]
+    highs, lows = (np.take_along_axis(ends, indices, axis) for ends in (scores + margin, scores - margin))
+    best_other = np.where(others, scores - margin, -np.inf).max(axis, keepdims=True)
+    if step.options["ordered"]:
+        best_other = np.maximum(best_other, np.flip(np.maximum.accumulate(np.flip(lows, axis), axis), axis))
+    possible = inside & distinct & (highs >= best_other).all(axis, keepdims=True)
+    # Exact scores leave a stable sort no choice.
+    return np.asarray(possible & margin.any(axis, keepdims=True) if step.options["stable"] else possible)
+
+
+def _signed(step: Step) -> Array:
+    """Returns scores of which the greatest are chosen. NaN counts as the greatest value, as in torch and numpy."""
+    scores = step.operands[0].astype(np.float64)
+    return np.asarray(np.where(np.isnan(scores), np.inf, scores) * (1 if step.options["largest"] else -1))
+
+
+def _room(allowed: Expected) -> Array:
+    """Another choice gives other values, so each element gets at least the mean budget."""
+    if allowed.slack is None or allowed.values.dtype.kind != "f":
+        return np.maximum(np.asarray(0 if allowed.slack is None else allowed.slack), 0.5)
+    return np.asarray(np.maximum(allowed.slack, allowed.slack.mean()) + math.ulp(0))
+
+
+def _distance(one: Array, other: Array, room: Array) -> Array:
+    a, b = (to_fp64(np.asarray(x)) for x in (one, other))
+    return np.where((a == b) | ((a != a) & (b != b)), 0, np.nan_to_num(np.abs(a - b) / room, nan=1e300, posinf=1e300))
+
+
+def _rows(step: Step, indices: Array) -> Array:
+    return np.moveaxis(indices, step.axes[0], -1).reshape(-1, indices.shape[step.axes[0]])
+
+
+def _from_rows(step: Step, like: Array, rows: Array) -> Array:
+    return np.moveaxis(rows.reshape(np.moveaxis(like, step.axes[0], -1).shape), -1, step.axes[0])

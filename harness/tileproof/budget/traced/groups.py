@@ -1,0 +1,113 @@
+"""Tests on groups of elements, which find a fault far below the budget of any one of them.
+
+Each error is first divided by its element's budget. A group then has three statistics: the root mean square, the
+slope against the golden, and the mean. The trials tell how large each may be, whatever errors the elements share.
+"""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from tileproof.budget.base import flat
+from tileproof.budget.traced.spread import as_rows, multiple
+from tileproof.compiling import jit_sums
+from tileproof.scalars.dtypes import Array, DType, Shape
+from tileproof.scalars.rounding import ulp
+
+TILE = (16, 64)
+RMS, SLOPE, MEAN = range(3)
+_SMALLEST_GROUP = 16
+# Another algorithm rounds at other places, and may so have this much more error.
+_ROOM = 1.25
+
+
+class Family(NamedTuple):
+    """Groups of one shape that cover the output. `places` are theirs among all groups."""
+
+    name: str
+    rows: int
+    columns: int
+    places: slice
+
+
+class Groups:
+    """The groups of one output. Elements that are `left_out` count in none."""
+
+    def __init__(self, expected: Array, slack: Array, shape: Shape, kind: DType, left_out: Array | None = None) -> None:
+        self.matrix = rows, columns = as_rows(shape)
+        values = flat(expected)
+        # That is about ten standard deviations of the error, with the output's own rounding.
+        weights = 1 / (flat(slack) + 3 * (ulp(values, kind) if kind.is_float else 1))
+        self._counts = np.isfinite(values) if left_out is None else np.isfinite(values) & ~left_out.reshape(-1)
+        self.weights = np.where(self._counts, weights, 0)
+        self._golden = np.where(self._counts, values * weights, 0)
+        shapes = {"whole": (rows, columns), "row": (1, columns), "column": (rows, 1), "tile": TILE}
+        self.families, count = list[Family](), 0
+        for name, (height, width) in shapes.items():
+            height, width = min(height, rows), min(width, columns)
+            is_new = (height, width) not in [(each.rows, each.columns) for each in self.families]
+            if is_new and height * width >= _SMALLEST_GROUP:
+                places = slice(count, count := count + -(-rows // height) * -(-columns // width))
+                self.families.append(Family(name, height, width, places))
+        sums = self._sums(self._counts.astype(np.float64), self._golden)
+        self._sizes = np.sqrt(np.maximum([sums[MEAN], self._sums(self._golden, self._golden)[RMS]], 1e-300))
+
+    def statistics(self, errors: Array) -> Array:
+        """Returns the three statistics of each group. With independent errors, all three are of the same size."""
+        sums = self._sums(np.where(self._counts, errors.reshape(-1) * self.weights, 0), self._golden)
+        return np.array(
+            [np.sqrt(sums[RMS]) / self._sizes[0], sums[SLOPE] / self._sizes[1], sums[MEAN] / self._sizes[0]]
+        )
+
+    def as_factor(self, slope: float, group: int) -> float:
+        """Returns a slope as a share of the golden."""
+        return float(slope / self._sizes[1, group])
+
+    def limits(self, trials: Iterable[Array], rare: Iterable[Array]) -> Array:
+        """Returns the greatest size of each statistic. `rare` are errors that may come on top of a trial's."""
+        found = np.array([self.statistics(errors) for errors in trials])
+        limits, k = np.empty(found.shape[1:]), multiple(found[0].size)
+        for family in self.families:
+            own = found[:, :, family.places]
+            typical, variance = own[:, RMS].mean(0), np.square(own).mean(0)
+            variance[RMS] = own[:, RMS].var(0, ddof=1)
+            # No estimate from a few trials is taken to be less than the family's, or than that of independent errors.
+            typical = np.maximum(typical, typical.mean())
+            independent = np.square(typical) / np.array([[2 * family.rows * family.columns], [1], [1]])
+            deviation = np.sqrt(np.maximum(np.maximum(variance, variance.mean(1, keepdims=True)), independent))
+            limits[:, family.places] = k * deviation
+            limits[RMS, family.places] += _ROOM * typical
+        return np.asarray(limits + sum(np.abs(self.statistics(errors)) for errors in rare))
+
+    def _sums(self, errors: Array, golden: Array) -> Array:
+        rows, columns = self.matrix
+        runs, by_column = np.zeros((3, rows, -(-columns // TILE[1]))), np.zeros((3, columns))
+        _add_up(flat(errors).reshape(rows, columns), flat(golden).reshape(rows, columns), runs, by_column)
+        by_name = {
+            "whole": lambda: by_column.sum(1, keepdims=True),
+            "row": lambda: runs.sum(2),
+            "column": lambda: by_column,
+            "tile": lambda: np.add.reduceat(runs, np.arange(0, rows, TILE[0]), 1).reshape(3, -1),
+        }
+        return np.hstack([np.zeros((3, 0)), *(by_name[family.name]() for family in self.families)])  # type: ignore[no-untyped-call]
+
+
+@jit_sums
+def _add_up(errors: Array, golden: Array, runs: Array, by_column: Array) -> None:
+    """`runs` gets the sums over each row's part of each tile."""
+    for row in range(errors.shape[0]):
+        for run in range(runs.shape[2]):
+            start = run * TILE[1]
+            some, goldens = errors[row, start : start + TILE[1]], golden[row, start : start + TILE[1]]
+            squares = products = total = 0.0
+            for i in range(some.size):
+                squares += some[i] * some[i]
+                products += some[i] * goldens[i]
+                total += some[i]
+            runs[RMS, row, run], runs[SLOPE, row, run], runs[MEAN, row, run] = squares, products, total
+        for i in range(errors.shape[1]):
+            error = errors[row, i]
+            by_column[RMS, i] += error * error
+            by_column[SLOPE, i] += error * golden[row, i]
+            by_column[MEAN, i] += error

@@ -1,0 +1,78 @@
+"""Errors that behave as rounding errors do.
+
+Each is a sawtooth function of the value, with a period of about one ULP. So equal values get equal errors, and on
+constant data those add up as real ones do.
+"""
+
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from tileproof.compiling import jit
+from tileproof.scalars.dtypes import Array
+from tileproof.scalars.rounding import power_of_two_below, scalar_round, scalar_ulp
+
+Spacing: TypeAlias = tuple[float, float, float]
+NO_AMPLITUDES = np.zeros(0)
+
+
+class Grid(NamedTuple):
+    """How one trial stretches and shifts the grid of a type."""
+
+    stretch: float
+    shift: float
+
+
+@jit
+def round_on_grid(values: Array, out: Array, spacing: Spacing, grid: Grid, spares_exact: bool) -> int:
+    """Adds an error of up to the unit roundoff, and returns how many values it changed.
+
+    That is the worst case within a power of two, since another algorithm rounds other multiples of the same values.
+    """
+    epsilon, smallest_normal, _ = spacing
+    changed = 0
+    for i in range(values.size):
+        x = values[i]
+        size = abs(x)
+        steps = size / (power_of_two_below(max(size, smallest_normal)) * epsilon)
+        turns = steps * grid.stretch + grid.shift
+        room = min(max(size, smallest_normal) * (epsilon / 2), size)
+        changes = (size < np.inf) & ((steps != np.floor(steps)) | (not spares_exact))
+        out[i] = x + np.copysign(room, x) * (2 * (turns - np.floor(turns)) - 1) if changes else x
+        changed += changes
+    return changed
+
+
+@jit
+def add_errors(
+    values: Array, relative: float, each_binade: float, amplitudes: Array, floor: float, grid: Grid, bias: float
+) -> None:
+    """Adds errors of up to (relative + each_binade * |log2(x)|) * |x| + amplitudes + floor, and `bias` times that."""
+    for i in range(values.size):
+        x = values[i]
+        size = abs(x)
+        bits = np.float64(size).view(np.int64)
+        digits = np.int64(bits & 0xFFFFFFFFFFFFF | 0x4160000000000000).view(np.float64)  # From 2^23 up to 2^24.
+        binades = abs(np.int64(bits >> 52 | 0x4330000000000000).view(np.float64) - (2.0**52 + 1023))
+        turns = digits * grid.stretch + grid.shift
+        room = (relative + each_binade * binades) * size + min(floor, size)
+        if amplitudes.size:
+            room += amplitudes[i]
+        values[i] = x + np.copysign(room, x) * (2 * (turns - np.floor(turns)) - 1 + bias) if room < np.inf else x
+
+
+@jit
+def round_really(values: Array, spacing: Spacing) -> None:
+    for i in range(values.size):
+        values[i] = scalar_round(values[i], *spacing)
+
+
+@jit
+def round_last(deviations: Array, expected: Array, spacing: Spacing, grid: Grid) -> None:
+    """Adds the error of an output's own rounding, which a trial leaves out."""
+    for i in range(expected.size):
+        x = expected[i] + deviations[i]
+        gap = scalar_ulp(x, *spacing)
+        turns = abs(x) / gap * grid.stretch + grid.shift
+        room = min(max(abs(x) * spacing[0], gap) / 2, abs(x))
+        deviations[i] += np.copysign(room, x) * (2 * (turns - np.floor(turns)) - 1)

@@ -1,0 +1,287 @@
+"""Runs of a reference that err as a right kernel may."""
+
+import math
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from tileproof.budget.functions import ULP_LIMITS
+from tileproof.budget.traced import sums
+from tileproof.budget.traced.decisions import DECIDING, Margins, decided_by
+from tileproof.budget.traced.noise import NO_AMPLITUDES, Grid, Spacing, add_errors, round_on_grid, round_really
+from tileproof.scalars.dtypes import FP16, FP32, FP64, Array, DType
+from tileproof.scalars.rounding import convert
+from tileproof.trace.runs import Run, Trace, flat_view
+from tileproof.trace.steps import Role, Site, Step, is_float_array
+
+_HF32 = (FP16.epsilon, FP32.smallest_normal, FP32.max)
+# For a function that no vendor's table has: the widest limit that OpenCL gives any.
+_OTHER_ULPS = 16
+_ULPS = ULP_LIMITS | {"silu": ULP_LIMITS["sigmoid"] + 0.5, "gelu": 4, "_softmax": 8, "_safe_softmax": 8}
+# These go through an exponential, which turns the rounding of its argument into an error that grows with it.
+_THROUGH_EXP = ("exp", "exp2", "expm1", "sinh", "cosh", "pow", "sigmoid", "silu", "erfc", "_softmax", "_safe_softmax")
+# These subtract terms as large as their operand: a multiple of pi, or erf from 1. Each with the greatest such term.
+_CANCELLING = {"sin": 2.0**25, "cos": 2.0**25, "tan": 2.0**25, "gelu": 10.0}
+# The budget is about ten standard deviations, so noise of this share of a limit admits errors up to the limit.
+_SHARE_OF_LIMIT = 1 / 3
+_PRODUCTS = (Role.PRODUCT, Role.CONTRACTION)
+
+
+class Recording(Run):
+    """The exact run, which gives the golden. It notes what the trials need.
+
+    `forced` holds, for some selections, the indices that they are to give.
+    """
+
+    def __init__(self, trace: Trace, forced: dict[Hashable, Array] | None = None) -> None:
+        self.forced = forced or {}
+        super().__init__(trace)
+        self.golden = self.results()
+        trace.types.update(self.output_types)
+
+    def reset(self) -> None:
+        super().reset()
+        self.deciding: dict[Hashable, Array] = {}
+        self.selections: dict[Hashable, tuple[Step, Array]] = {}
+        self.products: dict[Hashable, Array] = {}
+        self.scaled_products: set[Site] = set()
+
+    def evaluate(self, step: Step) -> Any:
+        if step.scaled_product:
+            self.scaled_products.add(step.scaled_product)
+        if step.role in DECIDING and (quantity := decided_by(step)) is not None:
+            self.deciding[step.key] = quantity.copy()
+        result = step.result()
+        if step.role is Role.SELECTION:
+            result = with_indices(step, result, self.forced.get(step.key), gathers=True)
+            self.selections[step.key] = step, result[1].copy()
+        elif step.role in _PRODUCTS and step.reads_only_inputs and is_float_array(result):
+            self.products[step.key] = result.copy()
+        return result
+
+
+def with_indices(step: Step, result: tuple[Array, Array], indices: Array | None, gathers: bool) -> tuple[Array, Array]:
+    """Returns a selection's result with other indices, and if it `gathers`, with the values at those."""
+    if indices is None or indices.shape != result[1].shape or indices.max(initial=0) >= _length(step):
+        return result
+    return np.take_along_axis(step.operands[0], indices, step.axes[0]) if gathers else result[0], indices.copy()
+
+
+def _length(step: Step) -> int:
+    return int(step.operands[0].shape[step.axes[0]])
+
+
+class Following(Run):
+    """A run that selects the same indices as the exact one, since another choice is not a small error."""
+
+    def __init__(self, exact: Recording) -> None:
+        super().__init__(exact.trace)
+        self.exact = exact
+
+    def evaluate(self, step: Step) -> Any:
+        result = step.result()
+        if step.role is Role.SELECTION and step.key in self.exact.selections:
+            return with_indices(step, result, self.exact.selections[step.key][1], step.key in self.exact.forced)
+        return result
+
+
+@dataclass
+class Trials:
+    """What the trials of one budget share. `accepted` holds the names of what the user accepts."""
+
+    exact: Recording
+    accepted: frozenset[str]
+    measures_sums: bool
+    amplitudes: dict[Hashable, Any] = field(default_factory=dict)
+    margins: Margins = field(default_factory=Margins)
+
+    def type_of(self, kind: DType) -> DType:
+        trace = self.exact.trace
+        if "16-bit-steps" in self.accepted and trace.narrow and kind.bits > 16:
+            return trace.narrow
+        return trace.work if kind is FP64 else kind
+
+
+class RealRounding(Following):
+    """The reference at its real types, where values overflow and underflow. A sum that may overflow gives NaN."""
+
+    def round(self, values: Array, kind: DType) -> bool:
+        round_really(values, kind.spacing)
+        return True
+
+    def evaluate(self, step: Step) -> Any:
+        result, largest = super().evaluate(step), self.trace.work.max
+        if step.role in (Role.SUM, Role.SCAN, Role.LINEAR, *_PRODUCTS) and is_float_array(result):
+            floats = list(filter(is_float_array, step.operands))
+            if math.prod(x.size * float(np.abs(x).max(initial=1)) for x in floats) < largest:
+                return result
+            sizes = [np.nan_to_num(np.abs(x), posinf=0) if is_float_array(x) else x for x in step.operands]
+            return np.where(step.result(sizes) > largest, np.nan, result)
+        return result
+
+
+class Trial(Following):
+    def __init__(self, trials: Trials, number: int) -> None:
+        super().__init__(trials.exact)
+        self.trials, self.work, self.random = trials, trials.exact.trace.work, np.random.default_rng(number)
+        self._grids: dict[Hashable, Grid] = {}
+
+    def grid(self, name: Hashable) -> Grid:
+        if name not in self._grids:
+            stretch, shift = self.random.random(2).tolist()
+            self._grids[name] = Grid(0.75 + stretch / 2, shift)
+        return self._grids[name]
+
+    def bias(self, name: Hashable) -> float:
+        """Returns a number from -1 to 1 that is the same for every use of `name` in this trial."""
+        return 2 * self.grid((name, "bias")).shift - 1
+
+    def type_of(self, kind: DType) -> DType:
+        return self.trials.type_of(kind)
+
+    def round(self, values: Array, kind: DType) -> bool:
+        return bool(round_on_grid(values, values, kind.spacing, self.grid(kind), True))
+
+    def blur(self, values: Array, is_input: bool) -> Array:
+        if is_input and not self.trace.leaves_the_trace:
+            return values
+        roundings = 4 + math.sqrt(max(values.shape, default=1)) if is_input else 2 * _OTHER_ULPS * _SHARE_OF_LIMIT
+        return self._with_errors(("unseen", is_input), values.copy(), roundings)
+
+    def evaluate(self, step: Step) -> Any:
+        if step.kind is None and step.role is not Role.SELECTION:
+            return step.result()
+        if step.role in (Role.MOVE, Role.ARITHMETIC, Role.FUNCTION, Role.COMPARISON, Role.CLAMP):
+            step.operands = [self._constant(each, step) for each in step.operands]
+        if step.role in DECIDING:
+            self.trials.margins.observe(step, self.exact.deciding.get(step.key))
+        if step.role in _PRODUCTS:
+            return self._product(step)
+        if step.role is Role.OTHER or (step.role is Role.FUNCTION and step.name not in _ULPS):
+            step.operands = [self._nudged(each) for each in step.operands]
+        result = super().evaluate(step)
+        if step.role is Role.FUNCTION and is_float_array(result):
+            return self._function(step, result)
+        if step.role is Role.OTHER:
+            return self._other(step, result)
+        if step.role in (Role.SUM, Role.SCAN, Role.LINEAR, Role.VARIANCE, Role.SOFTMAX):
+            return self._sum(step, result)
+        return result
+
+    def _constant(self, value: Any, step: Step) -> Any:
+        """A kernel may or may not round a constant to the type of its step."""
+        is_constant = type(value) is float or (type(value) is int and step.role is Role.ARITHMETIC and abs(value) > 256)
+        if not is_constant or step.kind is None:
+            return value
+        error = _rounding_error(float(value), step.kind)
+        return value + error * self.bias(abs(value)) / 2 if error else value
+
+    def _nudged(self, operand: Any) -> Any:
+        """An unknown algorithm is taken to be exact for operands that are off by an ULP."""
+        return self._with_errors("operand", operand.copy(), 2) if is_float_array(operand) else operand
+
+    def _function(self, step: Step, result: Array) -> Array:
+        name, x, constant = step.name, step.operands[0], step.operands[-1]
+        is_exact_division = name == "div" and isinstance(constant, int | float) and math.frexp(abs(constant))[0] == 0.5
+        if is_exact_division or (name == "pow" and isinstance(constant, int | float) and constant in (0, 1, 2)):
+            return result
+        if name in ("prod", "cumprod"):
+            return self._with_errors(
+                name, result, math.sqrt(x.shape[-1] if name == "cumprod" else x.size / result.size)
+            )
+        amplitudes = NO_AMPLITUDES
+        if name in _CANCELLING:
+            amplitudes = np.minimum(np.abs(x), _CANCELLING[name]) * (self.work.unit_roundoff * (1 + (name == "gelu")))
+        return self._with_errors(name, result, 2 * _ULPS.get(name, _OTHER_ULPS) * _SHARE_OF_LIMIT, amplitudes)
+
+    def _product(self, step: Step) -> Any:
+        operands, narrow = list(step.operands), self.trace.narrow
+        spacing: Spacing | None = narrow.spacing if narrow else _HF32 if "hf32" in self.trials.accepted else None
+        factors = [at for at, each in enumerate(operands) if is_float_array(each)]
+        for at in factors[: 2 if step.name == "convolution" else None] if spacing else ():
+            # A constant that scales the product may be applied to its first operand, before that is rounded.
+            is_scaled = at == factors[0] and step.site in self.exact.scaled_products
+            held = step.held[at] if step.held else None
+            if spacing and (is_scaled or not (narrow and held and narrow.holds(held))):
+                source = operands[at] if operands[at].flags.forc else operands[at].copy()
+                operands[at] = np.empty_like(source)
+                grid = self.grid(("operand", is_scaled))
+                round_on_grid(flat_view(source), flat_view(operands[at]), spacing, grid, not is_scaled)
+        known = self.exact.products.get(step.key)
+        is_unchanged = step.reads_only_inputs and all(a is b for a, b in zip(operands, step.operands, strict=True))
+        return self._sum(step, known.copy() if is_unchanged and known is not None else step.result(operands))
+
+    def _sum(self, step: Step, result: Any) -> Any:
+        totals = list(result) if isinstance(result, tuple | list) else [result]
+        if not any(is_float_array(each) and each.size for each in totals):
+            return result
+        shapes = [np.shape(each) for each in (*totals, step.operands[0])]
+        if self.trials.amplitudes.get(step.key, [None])[0] != shapes:
+            self.trials.amplitudes[step.key] = shapes, self._amplitudes(step, totals)
+        amplitudes = self.trials.amplitudes[step.key][1]
+        if step.role is Role.SOFTMAX:
+            # The error of a row's sum is the same throughout the row.
+            result *= 1 + amplitudes[0] * self.bias("sum")
+            return self._function(step, result)
+        totals = [
+            total if sizes is None else self._with_errors("sum", total, 0, sizes)
+            for total, sizes in zip(totals, amplitudes, strict=True)
+        ]
+        return type(result)(totals) if isinstance(result, tuple | list) else totals[0]
+
+    def _amplitudes(self, step: Step, totals: list[Any]) -> list[Any]:
+        x, work, narrow, measured = step.operands[0], self.work, self.trace.narrow, self.trials.measures_sums
+        if any(isinstance(each, np.ndarray) and each.dtype.kind == "c" for each in totals):
+            return [np.full(2 * each.size, self._typical_error(step, each)) for each in totals]
+        # Partial sums may then be held in 16 bits, each with an error of up to u times its size.
+        partials = narrow.unit_roundoff if narrow and "16-bit-steps" in self.trials.accepted else 0.0
+        arithmetic = sums.Arithmetic(work, narrow is not None, partials, measured)
+        if step.role is Role.PRODUCT:
+            return [sums.of_product(step, totals[0], arithmetic)]
+        if step.role is Role.SCAN:
+            return [sums.of_scan(x.reshape(totals[0].shape), totals[0], step.axes, arithmetic)]
+        if step.role is Role.SOFTMAX:
+            return [sums.of_rows(totals[0], step.axes, arithmetic)]
+        if step.role is Role.VARIANCE:
+            return [sums.of_variance(x, step.axes, arithmetic)]
+        if step.role is Role.SUM:
+            terms = np.nan_to_num(x) if step.name == "nansum" else x
+            return [sums.of_rows(terms, step.axes, arithmetic, is_mean=step.name == "mean")]
+        return sums.of_linear(step, totals, arithmetic)
+
+    def _other(self, step: Step, result: Any) -> Any:
+        if type(result) in (list, tuple):
+            return type(result)(self._other(step, each) for each in result)
+        if not is_float_array(result) or not result.size:
+            return result
+        result = np.array(result, order="C")
+        sizes = np.where(result != 0, self._typical_error(step, result), 0).repeat(1 + np.iscomplexobj(result))
+        return self._with_errors("other", result, 4, sizes)
+
+    def _typical_error(self, step: Step, result: Array) -> float:
+        """Returns the error of a sum along the operands' longest axis, whose terms add up to a typical result."""
+        length = max((size for x in step.operands if isinstance(x, np.ndarray) for size in x.shape), default=1)
+        finite = np.abs(result[np.isfinite(result)])
+        return self.work.unit_roundoff * math.sqrt(length * np.mean(np.square(finite))) if finite.size else 0.0
+
+    def _with_errors(self, name: Hashable, values: Array, roundings: float, sizes: Array = NO_AMPLITUDES) -> Array:
+        """Adds errors in fp32 of up to `roundings` unit roundoffs plus `sizes`. A part of them has one direction
+        throughout, as that of a polynomial or of a truncating accumulator has."""
+        if values.dtype not in (np.float64, np.complex128):
+            return values
+        is_dense = values.flags.c_contiguous or (values.flags.f_contiguous and not sizes.size)
+        values, u = values if is_dense else np.array(values, order="C"), self.work.unit_roundoff
+        flat, each_binade = flat_view(values), u * (name in _THROUGH_EXP)
+        sizes = np.ravel(sizes) if sizes.size == flat.size else NO_AMPLITUDES
+        floor = self.work.smallest_subnormal
+        add_errors(flat, roundings * u, each_binade, sizes, floor, self.grid(name), self.bias(name))
+        return values
+
+
+@lru_cache(1024)
+def _rounding_error(value: float, kind: DType) -> float:
+    error = float(convert(value, kind)) - value
+    return error if math.isfinite(error) else 0.0

@@ -1,0 +1,142 @@
+"""A function or module, where `judge` takes an operator's name: it becomes the reference of a call of its own."""
+
+import inspect
+import keyword
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tileproof.budget.base import Task
+from tileproof.budget.traced.budget import Traced
+from tileproof.budget.traced.trials import Recording
+from tileproof.errors import running_spec_code
+from tileproof.kernel.tracing import TensorType
+from tileproof.scalars.dtypes import FP32, FP64, Array, DType, dtype
+from tileproof.scalars.tensors import is_tensor, to_numpy
+from tileproof.spec.call import Call
+from tileproof.spec.libraries import libraries_named
+from tileproof.spec.spec import Operand, Spec
+from tileproof.trace.numpy_calls import run_numpy
+from tileproof.trace.references import as_tensor, run_torch
+from tileproof.trace.runs import Run, Trace, trace_of
+
+
+class _Bound:
+    """The function with its arguments. The tensors among those are its operands, wherever they are nested."""
+
+    def __init__(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        self.function, self.arguments = function, (list(args), dict(kwargs))
+        found = [pair for name, each in _by_name(function, args, kwargs) for pair in _tensors_in(each, name)]
+        self.names, self.originals = [name for name, _ in found], [tensor for _, tensor in found]
+        self.inputs = list(map(to_numpy, self.originals))
+        on_arrays = all(isinstance(each, np.ndarray) for each in self.originals)
+        is_wrapped = getattr(function, "__module__", "") == as_tensor.__module__  # It is from tp.on_torch.
+        self.on_torch = not is_wrapped and (not on_arrays or libraries_named(function) == {"torch"})
+
+    def __call__(self, *operands: Array) -> tuple[Array, ...]:
+        return tuple(Run(trace_of(self, operands, {})).results())
+
+    def run_in(self, run: Run, operands: Sequence[Array], attributes: Mapping[str, Any]) -> list[Array]:
+        if not self.on_torch:
+            return run_numpy(self._call_on, run, operands, {})
+        # The user's own tensors keep their strides, and whether they need gradients.
+        rows = zip(operands, self.inputs, self.originals, strict=True)
+        given = [as_tensor(original if x is known else x) for x, known, original in rows]
+        return run_torch(run, self.function, *_with_tensors(self.arguments, iter(given)))
+
+    def _call_on(self, *operands: Array) -> Any:
+        args, kwargs = _with_tensors(self.arguments, iter(operands))
+        return self.function(*args, **kwargs)
+
+
+@dataclass(frozen=True)
+class _Begun(Traced):
+    """The exact run has told the outputs' types already, and serves as the golden too."""
+
+    exact_run: Recording
+    inputs: Sequence[Array]
+
+    def record(self, task: Task) -> Recording:
+        trace = task.trace()
+        return self.exact_run if trace.has_operands(self.inputs) else Recording(trace)
+
+
+def bind_function(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[Call, list[Array], list[Any]]:
+    """Returns the call, its inputs as arrays, and the tensors that those came from."""
+    bound, name = _Bound(function, args, kwargs), name_of(function)
+    types = [TensorType(x.shape, dtype(x.dtype)) for x in bound.inputs]
+    trace: Trace = trace_of(bound, bound.inputs, {}, [each.dtype for each in types])
+    with running_spec_code(f"the reference {name}"):
+        exact = Recording(trace)
+    floats = [each.dtype for each in types if each.dtype.is_float]
+    kind = trace.narrow or (trace.work if floats or not types else types[0].dtype)
+    # A numpy reference computes in fp64, and its results are to have the type of its operands.
+    kinds = exact.output_types or [_of_result(dtype(x.dtype), floats) for x in exact.golden]
+    outputs = tuple(TensorType(x.shape, each) for x, each in zip(exact.golden, kinds, strict=True))
+    declared = tuple(Operand(each) for each in bound.names)
+    budget = _Begun(exact, bound.inputs)
+    spec = Spec(
+        name=name,
+        operands=declared,
+        reference=bound,
+        samples=lambda _: (),
+        budget=budget,
+        output_names=exact.output_names,
+    )
+    call = Call(spec, kind, trace.work, declared, tuple(types), {}, outputs)
+    return call, bound.inputs, bound.originals
+
+
+def name_of(function: Any) -> str:
+    return _identifier(getattr(function, "__name__", type(function).__name__).replace("<lambda>", "reference"))
+
+
+def _identifier(text: str) -> str:
+    name = re.sub(r"\W", "_", text, flags=re.ASCII)
+    return (
+        name
+        if name.isidentifier() and not keyword.iskeyword(name)
+        else f"{name}_"
+        if name[:1].isalpha()
+        else f"_{name}"
+    )
+
+
+def _of_result(kind: DType, floats: Sequence[DType]) -> DType:
+    return (floats or [FP32])[0] if kind is FP64 else kind
+
+
+def _by_name(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[tuple[str, Any]]:
+    names: list[str] = []
+    with suppress(TypeError, ValueError):  # A compiled function has no signature.
+        parameters = inspect.signature(getattr(function, "forward", function)).parameters.values()
+        names = [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
+    names += [f"input{at}" for at in range(len(names), len(args))]
+    return [*zip(names, args, strict=False), *kwargs.items()]
+
+
+def _is_operand(value: Any) -> bool:
+    """A complex tensor has no type of ours, so it counts among the reference's own constants."""
+    return is_tensor(value) and "complex" not in str(value.dtype)
+
+
+def _tensors_in(value: Any, name: str) -> Iterator[tuple[str, Any]]:
+    if _is_operand(value):
+        yield _identifier(name), value
+    elif type(value) in (list, tuple, dict):
+        for key, each in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _tensors_in(each, f"{name}__{key}")
+
+
+def _with_tensors(value: Any, tensors: Iterator[Any]) -> Any:
+    if type(value) is dict:
+        return {key: _with_tensors(each, tensors) for key, each in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_with_tensors(each, tensors) for each in value)
+    return next(tensors) if _is_operand(value) else value

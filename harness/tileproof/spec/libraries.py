@@ -1,0 +1,101 @@
+"""Telling whether a reference is written for numpy or for torch, and what it returns."""
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tileproof.errors import BadInput
+from tileproof.kernel.tracing import TensorType
+from tileproof.scalars.dtypes import FLOATS, Array, DType, dtype
+from tileproof.trace.references import TorchReference
+from tileproof.trace.runs import Run, trace_of
+
+
+def in_its_library(
+    name: str,
+    function: Callable[..., Any],
+    trial: Sequence[Array],
+    attributes: Mapping[str, Any],
+    numbers: tuple[int, ...],
+    kind: DType,
+) -> tuple[Callable[..., Any], list[str]]:
+    """Returns the function as a spec's reference, and the names of its results. It tries both libraries on `trial`.
+
+    Many a line is valid in both. If it means the same in both, it is taken as torch, whose types say where it rounds.
+    """
+    named, on_torch = libraries_named(function), TorchReference(function, numbers)
+    with_numpy = None if _is_module(function) else _attempt(function, trial, attributes)
+    if with_numpy and "numpy" in named:
+        return function, []
+    with_torch = _attempt(on_torch, trial, attributes)
+    if not with_torch:  # If neither runs, the first case shows the error of the likelier one.
+        return function if with_numpy or named == {"numpy"} else on_torch, []
+    if not with_numpy or named == {"torch"}:
+        return on_torch, with_torch[0].output_names
+    pairs = list(zip(with_numpy[1], with_torch[1], strict=False))
+    if len(with_numpy[1]) == len(with_torch[1]) and all(_agree(*pair) for pair in pairs):
+        same_types = _types(*with_numpy, kind) == _types(*with_torch, kind)
+        return (on_torch, with_torch[0].output_names) if same_types else (function, [])
+    imported = _libraries_among(getattr(function, "__globals__", {}).values())
+    if imported == {"numpy", "torch"}:
+        raise BadInput(
+            f"{name}: its reference gives other results on numpy arrays than on torch tensors; say which it takes, "
+            "by annotating a parameter as np.ndarray or as torch.Tensor"
+        )
+    return (on_torch, with_torch[0].output_names) if imported == {"torch"} else (function, [])
+
+
+def result_types(
+    reference: Callable[..., Any], trial: Sequence[Array], attributes: Mapping[str, Any], kind: DType
+) -> list[TensorType]:
+    run = Run(trace_of(reference, trial, attributes))
+    return _types(run, run.results(), kind)
+
+
+def weight_types(function: Any) -> list[DType]:
+    """Returns the float type of a module's parameters, the narrowest if they have several, as a list."""
+    found = {dtype(each.dtype) for each in function.parameters()} if _is_module(function) else set()
+    return sorted(found & set(FLOATS), key=lambda kind: kind.bits)[:1]
+
+
+def libraries_named(function: Callable[..., Any]) -> set[str]:
+    """Returns which of numpy and torch a reference names, in its annotations or else in its body."""
+    if _is_module(function):
+        return {"torch"}
+    if not inspect.isfunction(function):
+        return _libraries_among([function])
+    if function.__module__ == TorchReference.__module__:  # tp.on_torch takes numpy arrays.
+        return {"numpy"}
+    annotations = " ".join(map(str, function.__annotations__.values())).lower()
+    annotated = {library for library, word in (("numpy", "ndarray"), ("torch", "tensor")) if word in annotations}
+    named = inspect.getclosurevars(function)
+    return annotated or _libraries_among([*named.globals.values(), *named.nonlocals.values()])
+
+
+def _libraries_among(values: Iterable[Any]) -> set[str]:
+    homes = (each.__name__ if inspect.ismodule(each) else getattr(each, "__module__", "") for each in values)
+    return {str(home).partition(".")[0] for home in homes} & {"numpy", "torch"}
+
+
+def _is_module(function: Any) -> bool:
+    return any(kind.__module__.startswith("torch.nn.") for kind in type(function).__mro__)
+
+
+def _attempt(reference: Any, trial: Sequence[Array], attributes: Mapping[str, Any]) -> tuple[Run, list[Array]] | None:
+    run = Run(trace_of(reference, trial, attributes))
+    try:
+        return run, run.results()
+    except Exception:
+        return None
+
+
+def _types(run: Run, results: Sequence[Array], kind: DType) -> list[TensorType]:
+    """A numpy reference computes in fp64, and its float results have the case's type."""
+    kinds = run.output_types or [kind if dtype(x.dtype).is_float else dtype(x.dtype) for x in results]
+    return [TensorType(x.shape, each) for x, each in zip(results, kinds, strict=True)]
+
+
+def _agree(one: Array, other: Array) -> bool:
+    return one.shape == other.shape and np.allclose(one, other, rtol=1e-9, atol=1e-12, equal_nan=True)

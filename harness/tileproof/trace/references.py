@@ -1,0 +1,121 @@
+"""References that are written in torch, with any arguments and any nesting of results."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tileproof.errors import BadInput
+from tileproof.scalars.dtypes import Array, dtype
+from tileproof.scalars.tensors import import_torch, is_tensor, to_torch
+from tileproof.trace.numpy_calls import Tracked
+from tileproof.trace.runs import ACTIVE, Run, trace_of
+
+
+@dataclass(frozen=True, eq=False)
+class TorchReference:
+    """A torch function or module as a spec's reference. It takes its operands in their real types.
+
+    The operands at the positions in `numbers` reach it as Python numbers.
+    """
+
+    function: Callable[..., Any]
+    numbers: tuple[int, ...] = ()
+
+    def __call__(self, *operands: Any, **attributes: Any) -> tuple[Array, ...]:
+        return tuple(Run(trace_of(self, operands, attributes)).results())
+
+    def run_in(self, run: Run, operands: Sequence[Any], attributes: Mapping[str, Any]) -> list[Array]:
+        args = [x if x is None else x.item() if at in self.numbers else as_tensor(x) for at, x in enumerate(operands)]
+        return run_torch(run, self.function, args, attributes)
+
+
+def takes_real_types(reference: Any) -> bool:
+    return hasattr(reference, "run_in")
+
+
+def on_torch(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Lets a torch function be a reference, or part of one, that is given numpy arrays in fp64."""
+
+    def reference(*operands: Any, **attributes: Any) -> Any:
+        return _call_in_fp64(function, operands, attributes)
+
+    return reference
+
+
+def _call_in_fp64(function: Callable[..., Any], operands: Sequence[Any], attributes: Mapping[str, Any]) -> Any:
+    run, arrays = ACTIVE.get(), [x if x is None else np.asarray(x, order="C") for x in operands]
+    if run is None or not any(isinstance(x, Tracked) for x in operands):
+        return function(*(x if x is None else to_torch(x) for x in arrays), **attributes)
+    import_torch()
+    from tileproof.trace.torch_calls import tracing
+    from tileproof.trace.torch_tensors import new_shadow
+
+    shadows = [x if x is None else new_shadow(x, to_torch(x).dtype, run.trace.work) for x in arrays]
+    with tracing(run) as mode, mode:
+        return function(*shadows, **attributes)
+
+
+def run_torch(run: Run, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Array]:
+    """Returns the tensors that `function` returns; or if it returns None, the arguments that it has written."""
+    torch = import_torch()
+    from tileproof.trace.torch_calls import tracing
+
+    def stand_in(tensor: Any) -> Any:
+        given.append(mode.shadow(tensor.detach()).requires_grad_(tensor.requires_grad))
+        return given[-1]
+
+    given: list[Any] = []
+    with tracing(run) as mode, _state_kept(getattr(function, "__self__", function)):
+        args, kwargs = torch.utils._pytree.tree_map_only(torch.Tensor, stand_in, (list(args), dict(kwargs)))
+        run.inputs = [each.traced_values() for each in given]
+        with mode:
+            returned = function(*args, **kwargs)
+        results = named_results([each for each in given if each.memory.written] if returned is None else returned)
+        if not results:
+            raise BadInput(f"the reference returns {type(returned).__name__}, and no tensor")
+        tensors = [mode.shadow(as_tensor(each)) for each in results.values()]
+    run.output_names, run.output_types = list(results), [dtype(each.dtype) for each in tensors]
+    return [each.traced_values() for each in tensors]
+
+
+def named_results(results: Any, name: str = "") -> dict[str, Any]:
+    """Returns each tensor among nested tuples, lists and dicts, by its path. Other values are passed over."""
+    if isinstance(results, Mapping | list | tuple):
+        items = results.items() if isinstance(results, Mapping) else enumerate(results)
+        return {k: v for key, each in items for k, v in named_results(each, f"{name}.{key}".lstrip(".")).items()}
+    if isinstance(results, np.generic):
+        results = np.asarray(results)
+    return {name or "0": results} if is_tensor(results) else {}
+
+
+def in_order(results: Any, names: Sequence[str]) -> list[Any]:
+    """Returns a kernel's results in the order of the reference's `names`. Those in a dict are matched by their keys."""
+    found = named_results(results)
+    if found.keys() == set(names):
+        return [found[name] for name in names]
+    if isinstance(results, Mapping) and names and not names[0][0].isdecimal():
+        raise BadInput(f"the results have the keys {', '.join(found)}, and the reference's have {', '.join(names)}")
+    return list(found.values())
+
+
+def as_tensor(value: Any) -> Any:
+    if not isinstance(value, np.ndarray):
+        return value
+    return to_torch(np.asarray(value) if value.flags.writeable else value.copy())
+
+
+@contextmanager
+def _state_kept(function: Any) -> Iterator[None]:
+    """Undoes what a module assigns to itself, so that every run starts alike and the user's module is unchanged."""
+    modules = function.modules() if isinstance(function, import_torch().nn.Module) else ()
+    tables = [table for each in modules for table in (vars(each), each._buffers, each._parameters)]
+    before = [dict(table) for table in tables]
+    try:
+        yield
+    finally:
+        for table, saved in zip(tables, before, strict=True):
+            table.clear()
+            table.update(saved)

@@ -1,0 +1,382 @@
+"""Tracing a reference that is written in torch: a dispatch mode that turns each ATen call into a step."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache, reduce
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
+
+from tileproof.errors import BadInput
+from tileproof.scalars.dtypes import Array, dtype
+from tileproof.scalars.rounding import convert, to_fp64
+from tileproof.trace.runs import InputWritten, Run
+from tileproof.trace.steps import ROLES, Role, Step, is_float_array, scales_by_a_constant
+from tileproof.trace.torch_composites import composite
+from tileproof.trace.torch_tensors import (
+    Shadow,
+    as_array,
+    holds,
+    new_shadow,
+    our_type,
+    settle,
+    shadow_of,
+    wide_numpy_type,
+    wide_type,
+)
+
+aten = torch.ops.aten
+_UNDECLARED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "unsafe_chunk")
+_UNINITIALISED = ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided")
+# These keep the order of values, so a rounding may as well come after them.
+_KEEP_ORDER = (Role.MOVE,)
+
+
+class Tracing(TorchDispatchMode):
+    def __init__(self, run: Run) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.run = run
+        self.copies = run.trace.fp64_copies if run.trace.shares_inputs else {}
+        self.gradients: dict[int, tuple[torch.Tensor, Any]] = {}
+        self.being_decomposed: set[Any] = set()
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Else the first call would import torch's compiler, which takes seconds."""
+        return False
+
+    def shadow(self, value: Any) -> Any:
+        if isinstance(value, Shadow):
+            return value
+        if type(value) in (list, tuple):
+            return type(value)(map(self.shadow, value))
+        if not isinstance(value, torch.Tensor):
+            return value
+        if value.layout is not torch.strided:
+            raise BadInput(f"a reference can't be traced on a tensor of layout {value.layout}")
+        if value.requires_grad and value.is_leaf and id(value) not in self.gradients:
+            self.gradients[id(value)], value.grad = (value, value.grad), None
+        return shadow_of(self.run, value, self.copies)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = func.overloadpacket.__name__, kwargs or {}
+        if func.namespace == "prims":
+            with self:
+                return func.impl_aten(*args, **kwargs)
+        if name == "lift_fresh":
+            return self.cast(shadow_of(self.run, args[0], {}), args[0].dtype, copies=True)
+        if torch.Tag.nondeterministic_seeded in func.tags:
+            raise BadInput(f"the reference draws random numbers in {name}; give it those as an input, or call .eval()")
+        given = [self.shadow(each) for each in args]
+        options = {key: self.shadow(each) for key, each in kwargs.items()}
+        if torch.Tag.inplace_view in func.tags:
+            self.reshape_in_place(func, given, options)
+            return args[0]
+        if func.is_view or name in _UNDECLARED_VIEWS:
+            return self.view(func, given, options)
+        if func._schema.is_mutable and (functional := _functional_form(func)):
+            outs = [each.name for each in func._schema.arguments if each.is_out]
+            self.write(functional, given, options, [options.pop(each) for each in outs])
+            return args[0] if not outs else kwargs[outs[0]] if len(outs) == 1 else tuple(kwargs[each] for each in outs)
+        return self.compute(func, given, options)
+
+    def view(self, func: Any, args: list[Any], options: dict[str, Any]) -> Any:
+        source = args[0]
+        if func is aten.view.dtype and source.dtype != args[1]:  # It reads the bits, so it needs real values.
+            settle(self.run, source)
+            bits = source.inner.to(source.dtype).view(args[1])
+            return new_shadow(as_array(bits.to(wide_type(args[1]), copy=True)), args[1], our_type(args[1]))
+
+        def shown(inner: Any) -> Shadow:
+            kind = source.dtype
+            if inner.dtype != source.inner.dtype:
+                kind = kind.to_real() if kind.is_complex else kind.to_complex()
+            return Shadow(inner, kind, source.memory)
+
+        inner = source.inner if func is aten.view.dtype else func(*_inners(args), **options)
+        return list(map(shown, inner)) if isinstance(inner, list | tuple) else shown(inner)
+
+    def reshape_in_place(self, func: Any, args: list[Any], options: dict[str, Any]) -> None:
+        target = args[0]
+        if func.overloadpacket is aten.resize_ and np.prod(args[1]) > target.numel():
+            grown = new_shadow(np.zeros(args[1], wide_numpy_type(target.dtype)), target.dtype)
+            target.inner, target.memory = grown.inner, grown.memory
+        else:
+            func(*_inners(args), **options)
+        return_and_correct_aliasing(func, args, options, target)  # type: ignore[no-untyped-call]
+
+    def write(self, functional: Any, args: list[Any], options: dict[str, Any], outs: list[Shadow]) -> None:
+        """Does an operation that writes to its first operand, or to `outs`."""
+        result = args[1] if functional.overloadpacket is aten.copy else self.compute(functional, args, options)
+        targets = outs or (args[0] if isinstance(args[0], list) else args[:1])
+        for target, source in zip(targets, result if isinstance(result, list | tuple) else [result], strict=True):
+            if target.memory.is_input and self.run.trace.shares_inputs:
+                raise InputWritten
+            if outs and target.shape != source.shape:
+                self.reshape_in_place(aten.resize_.default, [target, list(source.shape)], {})
+            source = source if source.dtype == target.dtype else self.cast(source, target.dtype)
+            if target.memory.rounded:
+                settle(self.run, source)
+            else:
+                target.memory.held = None
+            target.memory.written, target.memory.are_indices = True, source.memory.are_indices
+            target.memory.product = None
+            target.inner.copy_(source.inner)
+
+    def cast(self, source: Shadow, to: torch.dtype, copies: bool = False) -> Shadow:
+        old, new, memory = our_type(source.dtype), our_type(to), source.memory
+        if old and (new is None or new.bits < 16) and to != source.dtype:  # Such a cast is part of the result.
+            name, call = ("ne", _is_not_zero) if to is torch.bool else ("trunc", _quantiser(to))
+            return self.step(name, Role.JUMP, call, [source], {}, to)  # type: ignore[no-any-return]
+        if old and new and not holds(old, new):
+            settle(self.run, source)
+        inner = source.inner
+        is_dense = inner.is_contiguous() or (inner.ndim > 1 and inner.mT.is_contiguous())
+        same_values = new and holds(new, memory.held) and inner.dtype == wide_type(to)
+        if memory.is_input and self.run.trace.shares_inputs and same_values and is_dense and not copies:
+            return Shadow(inner, to, memory)
+        values = as_array(inner.to(wide_type(to), copy=True))
+        made = new_shadow(values, to, memory.held if old else dtype(source.dtype), memory.rounded and old is new)
+        made.memory.product, made.memory.are_indices = memory.product, memory.are_indices
+        return made
+
+    def compute(self, func: Any, args: list[Any], options: dict[str, Any]) -> Any:
+        name = func.overloadpacket.__name__
+        if name == "_to_copy":
+            return self.cast(args[0], options.get("dtype") or args[0].dtype)
+        floats = [each for each in _tensors([*args, *options.values()]) if each.memory.values is not None]
+        if floats and func not in self.being_decomposed and (in_steps := composite(func)):
+            self.being_decomposed.add(func)
+            try:
+                with self:
+                    result = in_steps(*args, **options)
+            finally:
+                self.being_decomposed.remove(func)
+            if result is not NotImplemented:
+                return result
+        if (selection := _selection(func, args, options)) is not None:
+            return self.select(args[0], *selection)
+        kind = options.get("dtype") or _promoted(floats)
+        options = options | ({"device": torch.device("cpu")} if "device" in options else {})
+        options = options | ({"dtype": wide_type(kind)} if options.get("dtype") else {})
+        call = _on_arrays(func, zeroes=name in _UNINITIALISED)
+        role = _role(func, args, options)
+        axes = _axes(name, args, options) if role in (Role.SUM, Role.SCAN, Role.SOFTMAX, Role.VARIANCE) else ()
+        if name == "_softmax" and args[2]:
+            args, kind = [*args[:2], False], torch.float32
+        return self.step(name, role, call, args, options, kind, axes)
+
+    def step(
+        self,
+        name: str,
+        role: Role,
+        call: Callable[..., Any],
+        args: list[Any],
+        options: dict[str, Any],
+        kind: torch.dtype | None,
+        axes: tuple[int, ...] = (),
+    ) -> Any:
+        """`kind` is the type of its float results, where the operands or the options tell it."""
+        run, tensors = self.run, list(_tensors([*args, *options.values()]))
+        floats = [each for each in tensors if each.memory.values is not None]
+        stays_pending = role in _KEEP_ORDER and not any(each.memory.rounded or each.dtype != kind for each in floats)
+        for each in () if stays_pending else floats:
+            settle(run, each)
+        real = (our_type(kind) if kind else None) or (our_type(floats[0].dtype) if floats else None)
+        if real is None and (role is Role.FUNCTION or any(isinstance(each, float) for each in args)):
+            real = our_type(torch.get_default_dtype())
+        arrays = {key: _arrays(each) for key, each in options.items()}
+        step = Step(name, role, call, list(map(_arrays, args)), arrays, real and run.type_of(real), axes)
+        step.held = tuple(each.memory.held if isinstance(each, Shadow) else None for each in args)
+        step.reads_only_inputs = all(each.memory.is_input and not each.memory.written for each in tensors)
+        for tensor, factor in zip(args[:2], step.operands[1::-1], strict=False):
+            if isinstance(tensor, Shadow) and tensor.memory.product and scales_by_a_constant(name, factor):
+                step.scaled_product = tensor.memory.product
+        result = run.take(step)
+        helds = {each.memory.held for each in floats}
+        is_moved = role in (Role.MOVE, Role.CLAMP, Role.SELECTION) and bool(floats)
+        held = None if not is_moved else helds.pop() if len(helds) == 1 else None if stays_pending else step.kind
+        rounded = is_moved and any(each.memory.rounded and each.dtype == kind for each in floats)
+
+        def shown(values: Any) -> Any:
+            if isinstance(values, list | tuple):
+                return type(values)(map(shown, values))
+            if not isinstance(values, np.ndarray):
+                return values
+            if not is_float_array(values):
+                return new_shadow(values, torch.from_numpy(values).dtype)
+            made = new_shadow(values, _float_type(kind, values), held, rounded)
+            made.memory.product = step.site if role is Role.PRODUCT else None
+            return made
+
+        return shown(result)
+
+    def select(self, x: Shadow, axis: int | None, k: int | None, how: dict[str, bool], shape: Any) -> Any:
+        """`shape(values, indices)` gives the results as the operator returns them."""
+        with self:
+            rows, along = (x.reshape(-1), 0) if axis is None or not x.ndim else (x, axis % x.ndim)
+
+        def call(values: Array, largest: bool, ordered: bool, stable: bool) -> tuple[Array, Array]:
+            scores = torch.from_numpy(values)
+            if k is None:
+                found = scores.sort(stable=True, dim=along, descending=largest)
+            elif k == 1:
+                found = (torch.max if largest else torch.min)(scores, along, keepdim=True)
+            else:
+                found = scores.topk(k, along, largest, ordered)
+            return found[0].numpy(), found[1].numpy()
+
+        values, indices = self.step("topk", Role.SELECTION, call, [rows], how, x.dtype, (along,))
+        indices.memory.are_indices = True
+        with self:
+            return shape(values, indices)
+
+
+@contextmanager
+def tracing(run: Run) -> Iterator[Tracing]:
+    """torch's fused forms of attention and recurrent layers are switched off meanwhile, since they hide their steps."""
+    mode, fast_attention = Tracing(run), torch.backends.mha.get_fastpath_enabled()
+    with ExitStack() as stack:
+        needs_gradients = torch.is_grad_enabled()
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.set_grad_enabled(needs_gradients))
+        stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+        stack.callback(setattr, torch.backends.mkldnn, "enabled", torch.backends.mkldnn.enabled)
+        stack.callback(torch.backends.mha.set_fastpath_enabled, fast_attention)
+        torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
+        torch.backends.mha.set_fastpath_enabled(False)
+        try:
+            yield mode
+        finally:
+            for tensor, gradient in mode.gradients.values():
+                tensor.grad = gradient
+
+
+def _selection(func: Any, args: list[Any], options: dict[str, Any]) -> tuple[Any, ...] | None:
+    """Returns the arguments of `Tracing.select`, for an operator that returns the indices of extreme values."""
+    name = func.overloadpacket.__name__
+    if name not in ("topk", "sort", "argmax", "argmin") and func not in (aten.max.dim, aten.min.dim):
+        return None
+    named = _named(func, args, options)
+    x, axis, keepdim = named["self"], named["dim"], named.get("keepdim", True)
+    largest = named.get("largest", named.get("descending", name.endswith("max")))
+    how = {"largest": largest, "ordered": named.get("sorted", True), "stable": bool(named.get("stable"))}
+
+    def reshaped(found: Any) -> Any:
+        if axis is None or not x.ndim:
+            return found.reshape([1] * x.ndim if keepdim else [])
+        return found if keepdim else found.squeeze(axis)
+
+    def shape(values: Any, indices: Any) -> Any:
+        return reshaped(indices) if name.startswith("arg") else (reshaped(values), reshaped(indices))
+
+    return (axis, None if name == "sort" else named.get("k", 1), how, shape) if x.numel() else None
+
+
+def _named(func: Any, args: list[Any], options: dict[str, Any]) -> dict[str, Any]:
+    declared = func._schema.arguments
+    defaults = {each.name: each.default_value for each in declared}
+    return defaults | {each.name: value for each, value in zip(declared, args, strict=False)} | options
+
+
+def _role(func: Any, args: list[Any], options: dict[str, Any]) -> Role:
+    name = func.overloadpacket.__name__
+    if "index_put" in name or name in ("scatter", "scatter_reduce", "index_reduce", "put"):
+        named = _named(func, args, options)
+        how = "sum" if named.get("accumulate") else named.get("reduce")
+        return {"sum": Role.LINEAR, "add": Role.LINEAR, "prod": Role.OTHER, "mean": Role.OTHER}.get(
+            how or "", Role.MOVE
+        )
+    if name in _UNINITIALISED or name.endswith("_copy"):
+        return Role.MOVE
+    return ROLES.get(name) or (Role.FUNCTION if torch.Tag.pointwise in func.tags else Role.OTHER)
+
+
+def _axes(name: str, args: list[Any], options: dict[str, Any]) -> tuple[int, ...]:
+    rank, given = args[0].ndim, args[1] if len(args) > 1 else options.get("dim")
+    listed = [given] if isinstance(given, int) else given or range(rank)
+    return tuple(axis % rank for axis in listed) if rank else ()
+
+
+def _on_arrays(func: Any, zeroes: bool) -> Callable[..., Any]:
+    def call(*operands: Any, **options: Any) -> Any:
+        args = _from_arrays(operands)
+        options = {key: _from_arrays(each) for key, each in options.items()}
+        result = func(*args, **options)
+        if isinstance(result, torch.Tensor) and result.dtype is torch.float32:  # It made floats of integers.
+            if any(each.name == "dtype" for each in func._schema.arguments):
+                result = func(*args, **options | {"dtype": torch.float64})
+            else:
+                result = func(*(each.double() if isinstance(each, torch.Tensor) else each for each in args), **options)
+        return _to_arrays(result.zero_() if zeroes else result)
+
+    return call
+
+
+def _from_arrays(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return [_from_arrays(each) for each in value]
+    return torch.from_numpy(value) if isinstance(value, np.ndarray) else value
+
+
+def _to_arrays(result: Any) -> Any:
+    if isinstance(result, list | tuple):
+        return (list if isinstance(result, list) else tuple)(map(_to_arrays, result))
+    return as_array(result.to(wide_type(result.dtype))) if isinstance(result, torch.Tensor) else result
+
+
+def _arrays(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return [_arrays(each) for each in value]
+    return value.traced_values() if isinstance(value, Shadow) else value
+
+
+def _inners(args: list[Any]) -> list[Any]:
+    return [each.inner if isinstance(each, Shadow) else each for each in args]
+
+
+def _tensors(values: Any) -> Iterator[Shadow]:
+    for each in values:
+        if isinstance(each, Shadow):
+            yield each
+        elif type(each) in (list, tuple):
+            yield from _tensors(each)
+
+
+def _promoted(floats: list[Shadow]) -> torch.dtype | None:
+    """As in torch, a tensor of no axes counts only where no other is a float."""
+    kinds = {each.dtype for each in floats if each.ndim} or {each.dtype for each in floats}
+    return reduce(torch.promote_types, kinds) if kinds else None
+
+
+def _float_type(kind: torch.dtype | None, values: Array) -> torch.dtype:
+    kind = kind if kind and our_type(kind) else torch.get_default_dtype()
+    return kind.to_complex() if values.dtype.kind == "c" else kind.to_real()
+
+
+def _is_not_zero(values: Array) -> Array:
+    return np.asarray(values != 0)
+
+
+def _quantiser(to: torch.dtype) -> Callable[[Array], Array]:
+    if to.is_floating_point:
+        return lambda values: np.asarray(to_fp64(convert(values, dtype(to))))
+    return lambda values: torch.from_numpy(values).to(to).numpy()
+
+
+@cache
+def _functional_form(func: Any) -> Any:
+    """Returns the overload that gives the same results as new tensors, if there is one."""
+
+    def inputs(overload: Any) -> list[tuple[str, str]]:
+        return [(each.name, str(each.type)) for each in overload._schema.arguments if not each.is_out]
+
+    name = func.overloadpacket.__name__
+    name = f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_")
+    packet = getattr(getattr(torch.ops, func.namespace), name, None)
+    overloads = [getattr(packet, each) for each in packet.overloads()] if packet else []
+    fitting = (each for each in overloads if inputs(each)[: len(inputs(func))] == inputs(func))
+    return next((each for each in fitting if not each._schema.is_mutable), None)

@@ -1,0 +1,104 @@
+"""torch's operators that are several steps in a kernel, each written with the simpler ones."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch._decomp import core_aten_decompositions, decomposition_table
+
+from tileproof.trace.steps import ROLES
+
+# Beyond the core decompositions, torch has these too.
+_ALSO_DECOMPOSED = """_log_softmax native_layer_norm native_group_norm native_batch_norm _native_batch_norm_legit
+    _native_batch_norm_legit_no_training _batch_norm_no_update _batch_norm_with_update linalg_vector_norm dist elu
+    leaky_relu polar grid_sampler_2d upsample_bicubic2d _addmm_activation"""
+
+
+def _wide(x: Any) -> Any:
+    return x.float() if x.dtype in (torch.float16, torch.bfloat16) else x
+
+
+def _with_bias(product: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+    """The bias is added to the accumulator, before the result is rounded."""
+
+    def call(bias: Any, a: Any, b: Any, *, beta: Any = 1, alpha: Any = 1) -> Any:
+        total = product(_wide(a), _wide(b))
+        total = total if alpha == 1 else total * alpha
+        return (total if beta == 0 else total + (_wide(bias) if beta == 1 else _wide(bias) * beta)).to(a.dtype)
+
+    return call
+
+
+def _with_alpha(combine: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+    def call(a: Any, b: Any, alpha: Any = 1) -> Any:
+        if alpha == 1 or not isinstance(b, torch.Tensor):
+            return NotImplemented
+        return combine(a, _wide(b) * alpha).to(torch.result_type(a, b))
+
+    return call
+
+
+def _mv(a: Any, x: Any) -> Any:
+    return a.mm(x.unsqueeze(1)).squeeze(1)
+
+
+def _var_mean(x: Any, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Any:
+    return torch.var(x, dim, correction=1 if correction is None else correction, keepdim=keepdim), x.mean(dim, keepdim)
+
+
+def _std_mean(x: Any, *args: Any, **options: Any) -> Any:
+    variance, mean = _var_mean(_wide(x), *args, **options)
+    return variance.sqrt().to(x.dtype.to_real()), mean.to(x.dtype)
+
+
+def _divided(a: Any, b: Any, *, rounding_mode: str | None = None) -> Any:
+    return NotImplemented if rounding_mode is None else getattr(torch, rounding_mode)(a / b)
+
+
+def _rounded_to_decimals(x: Any, *, decimals: int = 0) -> Any:
+    return ((_wide(x) * 10.0**decimals).round() / 10.0**decimals).to(x.dtype) if decimals else NotImplemented
+
+
+_OURS: dict[str, Callable[..., Any]] = {
+    "add": _with_alpha(torch.add),
+    "sub": _with_alpha(torch.sub),
+    "addmm": _with_bias(torch.mm),
+    "baddbmm": _with_bias(torch.bmm),
+    "addbmm": _with_bias(lambda a, b: a.bmm(b).sum(0)),
+    "addmv": _with_bias(_mv),
+    "mv": _mv,
+    "dot": lambda a, b: _mv(a.unsqueeze(0), b).squeeze(0),
+    "var_mean": _var_mean,
+    "std_mean": _std_mean,
+    "std": lambda *args, **options: _std_mean(*args, **options)[0],
+    "div": _divided,
+    "round": _rounded_to_decimals,
+}
+
+
+@cache
+def composite(func: Any) -> Callable[..., Any] | None:
+    """Returns a function that takes the operator's steps. It may decline a call by returning NotImplemented."""
+    name = func.overloadpacket.__name__
+    if name in _OURS:
+        return _OURS[name]
+    if name in ROLES:
+        return None
+    if name.startswith("_foreach_"):
+        return _for_each(name.removeprefix("_foreach_"))
+    is_wanted = func in _core_decompositions() or name in _ALSO_DECOMPOSED.split()
+    return decomposition_table.get(func) if is_wanted else None
+
+
+def _for_each(name: str) -> Callable[..., Any]:
+    def call(tensors: Any, *args: Any, **options: Any) -> Any:
+        rows = [[each[at] if isinstance(each, list) else each for each in args] for at in range(len(tensors))]
+        if name.startswith("addc") and len(args) == 3:  # The single form takes its factor by name.
+            return [getattr(x, name)(*row[:2], value=row[2]) for x, row in zip(tensors, rows, strict=True)]
+        return [getattr(x, name)(*row, **options) for x, row in zip(tensors, rows, strict=True)]
+
+    return call
+
+
+_core_decompositions = cache(lambda: set(core_aten_decompositions()))

@@ -1,0 +1,126 @@
+"""The tensors that a torch reference gets. Each shows its real type, and holds fp64.
+
+A result is rounded to its type only when another step reads it. So an output's last rounding is left to the verdict.
+"""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+
+from tileproof.scalars.dtypes import FP32, FP64, Array, DType, dtype
+from tileproof.trace.numpy_calls import Tracked
+from tileproof.trace.runs import ACTIVE, Run, flat_view
+from tileproof.trace.steps import Site
+
+
+@dataclass(slots=True, eq=False)
+class Memory:
+    """What is known of the values that a tensor and its views share."""
+
+    values: Array | None  # All of them, or None where they are integers.
+    held: DType | None = None  # A type that holds them. If theirs does not, their rounding is still to come.
+    rounded: bool = False  # This run has rounded them.
+    is_input: bool = False
+    written: bool = False
+    product: Site | None = None  # The matrix product that gave them.
+    are_indices: bool = False  # A selection gave them.
+
+
+class Shadow(torch.Tensor):
+    inner: torch.Tensor
+    memory: Memory
+
+    @staticmethod
+    def __new__(cls: Any, inner: torch.Tensor, kind: torch.dtype, memory: Memory) -> Any:
+        made = torch.Tensor._make_wrapper_subclass(
+            cls, inner.shape, strides=inner.stride(), storage_offset=inner.storage_offset(), dtype=kind, device="cpu"
+        )
+        made.inner, made.memory = inner, memory
+        return made
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        """This runs only outside a trace, where a reference has kept a tensor, as in a cache of rotary tables."""
+        args, kwargs = torch.utils._pytree.tree_map_only(Shadow, lambda x: x.inner.to(x.dtype), (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"traced {self.dtype} {self.traced_values()!r}"
+
+    def traced_values(self) -> Array:
+        if self.memory.are_indices and (run := ACTIVE.get()):
+            run.uses_indices = True
+        return as_array(self.inner)
+
+    def numpy(self, *, force: bool = False) -> Any:
+        if run := ACTIVE.get():
+            settle(run, self)
+        return self.traced_values().view(Tracked)
+
+    def tolist(self) -> Any:
+        return np.asarray(self.numpy()).tolist()
+
+
+def new_shadow(values: Array, kind: torch.dtype, held: DType | None = None, rounded: bool = False) -> Shadow:
+    """`values` are the result of a step, which nothing else holds."""
+    if not (kind.is_floating_point or kind.is_complex):
+        return Shadow(torch.from_numpy(values), kind, Memory(None))
+    if not (values.flags.c_contiguous or np.may_share_memory(values, values.ravel("K"))):
+        values = values.copy()
+    return Shadow(torch.from_numpy(values), kind, Memory(flat_view(values), held, rounded))
+
+
+def shadow_of(run: Run, tensor: torch.Tensor, copies: dict[Any, Any]) -> Shadow:
+    """Returns the stand-in for a real tensor, which is never written. Views of one storage stay views of one."""
+    storage, kind = tensor.untyped_storage(), tensor.dtype
+    key = storage.data_ptr(), storage.nbytes(), kind, tensor.device
+    if key not in copies:
+        whole = tensor.detach().as_strided((storage.nbytes() // tensor.element_size(),), (1,), 0).cpu()
+        # numpy asks for huge pages, which fill several times faster than torch's memory does.
+        copy = torch.from_numpy(np.empty(whole.shape, wide_numpy_type(kind))).copy_(whole)
+        held = our_type(kind)
+        run.trace.types |= {held} if held and whole.numel() > 1 and tensor.ndim else set()
+        copies[key] = copy, Memory(flat_view(copy.numpy()) if held else None, held, is_input=True), tensor
+    copy, memory, _ = copies[key]
+    return Shadow(copy.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()), kind, memory)
+
+
+def settle(run: Run, tensor: Shadow) -> None:
+    """Gives its values the rounding that they are still due, since a step is about to read them."""
+    memory, real = tensor.memory, our_type(tensor.dtype)
+    if real and memory.values is not None and not (memory.is_input and not memory.written):
+        kind = run.type_of(real)
+        if not holds(kind, memory.held):
+            memory.rounded, memory.held = run.round(memory.values, kind), kind
+
+
+@cache
+def holds(kind: DType, other: DType | None) -> bool:
+    return other is not None and kind.holds(other)
+
+
+@cache
+def our_type(kind: torch.dtype) -> DType | None:
+    """Returns the type of a float or of a complex number's parts, and None for an integer."""
+    if kind.is_complex:
+        return FP64 if kind is torch.complex128 else FP32
+    return dtype(kind) if kind.is_floating_point else None
+
+
+def wide_type(kind: torch.dtype) -> torch.dtype:
+    return torch.complex128 if kind.is_complex else torch.float64 if kind.is_floating_point else kind
+
+
+@cache
+def wide_numpy_type(kind: torch.dtype) -> np.dtype[Any]:
+    return np.dtype(str(wide_type(kind)).removeprefix("torch."))
+
+
+def as_array(inner: torch.Tensor) -> Array:
+    with torch._C._DisableTorchDispatch():  # Else the mode would trace the `detach` that this makes.
+        return inner.resolve_conj().numpy() if inner.is_complex() else inner.resolve_neg().numpy()

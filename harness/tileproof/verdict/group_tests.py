@@ -1,0 +1,65 @@
+"""Applying the tests on groups to an output, and saying which group fails."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from tileproof.budget.traced.groups import RMS, SLOPE, Family, Groups
+from tileproof.golden.compute import Block
+from tileproof.scalars.dtypes import Array, Shape, dtype
+from tileproof.scalars.rounding import to_fp64
+
+
+class GroupResult(NamedTuple):
+    """`used` is the greatest share of a limit that a group takes. Above 1, `text` and `mask` say where."""
+
+    used: float
+    text: str = ""
+    mask: Array | None = None
+
+
+def judge_groups(actual: Array, golden: Block, accepted_apart: Array | None = None) -> GroupResult:
+    """`accepted_apart` are the positions of elements that a second look accepted, whose errors don't count."""
+    if golden.groups is None or golden.slack is None or not golden.groups.size:
+        return GroupResult(0.0)
+    groups = Groups(golden.values, golden.slack, actual.shape, dtype(actual.dtype), golden.unproven)
+    errors = to_fp64(actual).reshape(-1) - to_fp64(golden.values)
+    errors[~np.isfinite(errors)] = 0  # Those are right by each element's rule, as an overflow can be.
+    if accepted_apart is not None:
+        errors[accepted_apart] = 0
+    found = groups.statistics(errors)
+    shares = np.nan_to_num(np.abs(found) / golden.groups)
+    used = float(shares.max())
+    if used <= 1:
+        return GroupResult(used)
+    family = max(groups.families, key=lambda each: shares[:, each.places].max())
+    own = shares[:, family.places]
+    statistic, at = map(int, np.unravel_index(own.argmax(), own.shape))
+    value, limit = (each[statistic, family.places.start + at] for each in (found, golden.groups))
+    if statistic == RMS:
+        what = f"the RMS error is {value / limit:.3g} times the most that a right kernel has"
+    elif statistic == SLOPE:
+        factor, most = (groups.as_factor(x, family.places.start + at) for x in (abs(value), limit))
+        what = f"the results are {factor:.3%} too {'large' if value > 0 else 'small'}, and {most:.3%} is allowed"
+    else:
+        what = f"the mean error is {abs(value) / limit:.3g} times the most that a right kernel has"
+    failing = (own > 1).any(0)
+    count = "" if failing.size == 1 else f" ({np.count_nonzero(failing):,} of {failing.size:,} {family.name}s fail)"
+    text = f"each element is within its budget, but in {_named(family, at, groups.matrix, actual.shape)} {what}{count}"
+    return GroupResult(used, text, _covered(family, failing, groups.matrix))
+
+
+def _named(family: Family, at: int, matrix: tuple[int, int], shape: Shape) -> str:
+    if family.name == "whole":
+        return "the whole output"
+    down, across = divmod(at, math.ceil(matrix[1] / family.columns))
+    top, left = down * family.rows, across * family.columns
+    bottom, right = min(top + family.rows, matrix[0]) - 1, min(left + family.columns, matrix[1]) - 1
+    first, last = (np.unravel_index(row * matrix[1] + column, shape) for row, column in ((top, left), (bottom, right)))
+    return f"the {family.name} from {list(map(int, first))} to {list(map(int, last))}"
+
+
+def _covered(family: Family, failing: Array, matrix: tuple[int, int]) -> Array:
+    grid = failing.reshape(math.ceil(matrix[0] / family.rows), -1)
+    return grid.repeat(family.rows, 0).repeat(family.columns, 1)[: matrix[0], : matrix[1]].reshape(-1)

@@ -1,0 +1,110 @@
+"""Comparing a kernel's outputs with a golden, and looking more closely at those that it refuses."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from tileproof.budget.acceptance import Acceptance
+from tileproof.budget.base import Look
+from tileproof.budget.traced.budget import Traced
+from tileproof.golden.compute import Block, Golden, compute_golden
+from tileproof.scalars.dtypes import Array
+from tileproof.spec.call import Call
+from tileproof.verdict.comparison import Comparison
+from tileproof.verdict.group_tests import GroupResult, judge_groups
+from tileproof.verdict.leniency import Leniency
+from tileproof.verdict.measure import Measured, Rule
+from tileproof.verdict.proof import admits_zeros, count_informative, excuses_too_much
+
+_NONE = np.zeros(0)
+
+
+@dataclass
+class Judged:
+    """One output beside its golden."""
+
+    comparison: Comparison
+    leniency: Leniency
+    whole: Block | None = None  # Its golden, where that came in one piece with more than intervals.
+    groups: GroupResult = field(default=GroupResult(0.0))
+    ordinary: int = 0
+    informative: int = 0
+
+    @property
+    def is_wrong(self) -> bool:
+        return self.comparison.wrong is not None or self.groups.used > 1
+
+    @property
+    def why_unproven(self) -> str:
+        actual, leniency = self.comparison.actual, self.leniency
+        reason = admits_zeros(self.ordinary, self.informative)
+        if reason and self.whole and judge_groups(np.zeros_like(actual), self.whole).used > 1:
+            reason = ""
+        return reason or excuses_too_much(leniency.excused, actual.size, leniency.inputs)
+
+
+def judge_closely(
+    call: Call,
+    inputs: Sequence[Array],
+    actual: Sequence[Array],
+    golden: Iterable[Block],
+    accepted: Acceptance,
+    flushes: bool,
+) -> tuple[list[Judged], Iterable[Block]]:
+    """Returns each output's judgement, and the golden that decided it."""
+    with np.errstate(all="ignore"):
+        judged = _judge(call, inputs, actual, golden, accepted, flushes)
+        if not any(each.is_wrong or each.why_unproven for each in judged):
+            return judged, golden
+        is_traced = isinstance(call.spec.budget, Traced)
+        rounds_more = "16-bit-steps" in accepted.switches and call.dtype.is_float and call.dtype.bits == 16
+        if rounds_more and not is_traced:  # Only a trace knows the steps.
+            call = replace(call, spec=replace(call.spec, budget=Traced()))
+        is_provisional = any(each.whole and each.whole.provisional for each in judged)
+        if is_provisional or rounds_more or (is_traced and accepted.switches & {"hf32", "16-bit-steps"}):
+            golden = list(compute_golden(call, inputs, look=Look(accepted=accepted.switches, actual=actual)))
+            judged = _judge(call, inputs, actual, golden, accepted, flushes)
+    return judged, golden
+
+
+def _judge(
+    call: Call,
+    inputs: Sequence[Array],
+    actual: Sequence[Array],
+    golden: Iterable[Block],
+    accepted: Acceptance,
+    flushes: bool,
+) -> list[Judged]:
+    judged = [_start(found, Leniency(call, inputs, at, accepted, flushes)) for at, found in enumerate(actual)]
+
+    def look_at(whole: Block) -> tuple[Block | None, list[tuple[Block, Measured, tuple[int, int]]]]:
+        comparison, looks = judged[whole.output].comparison, []
+        for block in whole.cuts():
+            seen = comparison.first_look(block.start, block.values, block.slack)
+            # A block that is accepted is let go, while its memory is still in the cache for the next.
+            kept = block if seen.wrong is not None else Block(block.output, block.start, _NONE, None)
+            looks.append((kept, seen, count_informative(block, comparison.rule.dtype)))
+        return whole if whole.is_whole else None, looks
+
+    for whole, looks in Golden.of(golden).map(look_at):
+        for block, measured, (ordinary, informative) in looks:
+            own = judged[block.output]
+            if whole:
+                own.whole, own.leniency.unproven = whole, whole.unproven
+            own.comparison.add(block.start, block.values, block.slack, measured)
+            own.ordinary, own.informative = own.ordinary + ordinary, own.informative + informative
+    for own in judged:
+        # A tolerance that the user gives is for each element, and says nothing of groups.
+        if own.whole and own.comparison.wrong is None and not accepted.has_tolerance:
+            apart = np.concatenate(own.leniency.looked_at) if own.leniency.looked_at else None
+            own.groups = judge_groups(own.comparison.actual, own.whole, apart)
+    return judged
+
+
+def _start(actual: Array, leniency: Leniency) -> Judged:
+    budget, problem = leniency.call.spec.budget, leniency.problem
+    rule = Rule(problem.output, budget.signed_zero)
+    narrows = problem.output.is_float and not problem.output.holds(problem.compute) and not leniency.accepted
+    comparison = Comparison(actual, rule, leniency, budget.second_look_cost(problem), watch_truncation=narrows)
+    return Judged(comparison, leniency)

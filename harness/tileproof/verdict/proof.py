@@ -1,0 +1,66 @@
+"""Telling whether a case that shows no fault has proved anything. Each function returns the reason why not."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from tileproof.budget.base import flat
+from tileproof.compiling import jit
+from tileproof.golden.compute import Block
+from tileproof.scalars.dtypes import Array, DType, dtype
+from tileproof.scalars.rounding import to_fp64
+from tileproof.spec.call import Call
+
+# Values beyond this are put into a case to make it overflow.
+LARGEST_ORDINARY = 2.0**40
+_SAMPLE = 256
+_LEAST_INFORMATIVE = 0.1
+
+
+def count_informative(block: Block, kind: DType) -> tuple[int, int]:
+    """Returns how many of a sample of goldens are ordinary, and for how many of those the budget rules out zero."""
+    some = slice(None, None, block.values.size // _SAMPLE | 1)
+    if block.slack is None:
+        return (int(np.count_nonzero(block.values[some])),) * 2
+    return _count(flat(block.values[some]), flat(block.slack[some]), kind.smallest_normal if kind.is_float else 0.5)
+
+
+@jit
+def _count(expected: Array, slack: Array, smallest: float) -> tuple[int, int]:
+    ordinary = informative = 0
+    for i in range(expected.size):
+        size, room = abs(expected[i]), slack[i] if slack[i] < np.inf else 0.0
+        # What is left of a zero after fp64 has cancelled is far below the budget, and zero is right for it.
+        if smallest <= size < LARGEST_ORDINARY and (size > room * 2.0**-24 or size > 2.0**-10):
+            ordinary += 1
+            informative += size > room
+    return ordinary, informative
+
+
+def admits_zeros(ordinary: int, informative: int) -> str:
+    if informative >= _LEAST_INFORMATIVE * ordinary:
+        return ""
+    return "the budget is larger than the golden itself, since the reference cancels or is unstable on these inputs"
+
+
+def masks_everything(call: Call, inputs: Sequence[Array]) -> str:
+    if call.spec.valid is None or not any(output.size for output in call.outputs):
+        return ""
+    masks = call.valid_masks(call.arrays(inputs))
+    is_empty = len(masks) >= len(call.outputs) and not any(mask is None or np.any(mask) for mask in masks)
+    return "the spec's `valid` is false everywhere, so no element was compared" if is_empty else ""
+
+
+def excuses_too_much(excused: int, size: int, inputs: Sequence[Array]) -> str:
+    """`excused` elements have an ordinary golden, and miss it. A case that is meant to overflow may have some."""
+    if not excused or (2 * excused < size and not all(map(_is_ordinary, inputs))):
+        return ""
+    return (
+        f"{excused:,} of {size:,} elements miss a finite golden where a right kernel may miss it too: the reference "
+        "overflows or loses its value at its own types, or chooses among scores that are too close to tell apart"
+    )
+
+
+def _is_ordinary(values: Array) -> bool:
+    kind = dtype(values.dtype)
+    return not kind.is_float or bool((np.abs(to_fp64(values)) < min(kind.max, LARGEST_ORDINARY)).all())
