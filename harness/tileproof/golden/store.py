@@ -13,6 +13,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
+import numpy as np
 import xxhash
 from filelock import FileLock, Timeout
 from pydantic import BaseModel, ValidationError

@@ -70,6 +70,7 @@ def run_torch(run: Run, function: Callable[..., Any], args: Sequence[Any], kwarg
     given: list[Any] = []
     with tracing(run) as mode, _state_kept(getattr(function, "__self__", function)):
         args, kwargs = torch.utils._pytree.tree_map_only(torch.Tensor, stand_in, (list(args), dict(kwargs)))
+        args, kwargs = torch.utils._pytree.tree_map_only(float, run.argument, (args, kwargs))
         run.inputs = [each.traced_values() for each in given]
         with mode:
             returned = function(*args, **kwargs)

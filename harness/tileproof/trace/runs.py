@@ -88,6 +88,10 @@ class Run:
         """Rounds the results of a step in place, before another step reads them. Returns whether any changed."""
         return False
 
+    def argument(self, value: float) -> float:
+        """Returns a number among the reference's arguments as a kernel gets it, which is in fp32."""
+        return value
+
     def blur(self, values: Array, is_input: bool) -> Array:
         """Returns the values that enter or leave code whose steps can't be seen, with the errors that it may make."""
         return values

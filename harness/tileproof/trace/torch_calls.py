@@ -31,8 +31,7 @@ from tileproof.trace.torch_tensors import (
 aten = torch.ops.aten
 _UNDECLARED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "unsafe_chunk")
 _UNINITIALISED = ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided")
-# These keep the order of values, so a rounding may as well come after them.
-_KEEP_ORDER = (Role.MOVE,)
+_IMPLICIT = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
 class Tracing(TorchDispatchMode):
@@ -66,6 +65,9 @@ class Tracing(TorchDispatchMode):
         if func.namespace == "prims":
             with self:
                 return func.impl_aten(*args, **kwargs)
+        if _is_implicit(func):  # autograd takes such an operator apart, but is off in the calls that we make.
+            with self:
+                return func._op_dk(_IMPLICIT, *args, **kwargs)
         if name == "lift_fresh":
             return self.cast(shadow_of(self.run, args[0], {}), args[0].dtype, copies=True)
         if torch.Tag.nondeterministic_seeded in func.tags:
@@ -182,7 +184,8 @@ class Tracing(TorchDispatchMode):
         """`kind` is the type of its float results, where the operands or the options tell it."""
         run, tensors = self.run, list(_tensors([*args, *options.values()]))
         floats = [each for each in tensors if each.memory.values is not None]
-        stays_pending = role in _KEEP_ORDER and not any(each.memory.rounded or each.dtype != kind for each in floats)
+        # A move keeps its operands' values, so their rounding may as well come after it.
+        stays_pending = role is Role.MOVE and not any(each.memory.rounded or each.dtype != kind for each in floats)
         for each in () if stays_pending else floats:
             settle(run, each)
         real = (our_type(kind) if kind else None) or (our_type(floats[0].dtype) if floats else None)
@@ -365,6 +368,12 @@ def _quantiser(to: torch.dtype) -> Callable[[Array], Array]:
     if to.is_floating_point:
         return lambda values: np.asarray(to_fp64(convert(values, dtype(to))))
     return lambda values: torch.from_numpy(values).to(to).numpy()
+
+
+@cache
+def _is_implicit(func: Any) -> bool:
+    name = func.name()
+    return torch._C._dispatch_has_kernel(name) and torch._C._dispatch_has_kernel_for_dispatch_key(name, _IMPLICIT)
 
 
 @cache

@@ -10,9 +10,9 @@ from torch._decomp import core_aten_decompositions, decomposition_table
 from tileproof.trace.steps import ROLES
 
 # Beyond the core decompositions, torch has these too.
-_ALSO_DECOMPOSED = """_log_softmax native_layer_norm native_group_norm native_batch_norm _native_batch_norm_legit
-    _native_batch_norm_legit_no_training _batch_norm_no_update _batch_norm_with_update linalg_vector_norm dist elu
-    leaky_relu polar grid_sampler_2d upsample_bicubic2d _addmm_activation"""
+_ALSO_DECOMPOSED = """_log_softmax native_layer_norm _native_batch_norm_legit _native_batch_norm_legit_no_training
+    _batch_norm_no_update _batch_norm_with_update linalg_vector_norm dist elu leaky_relu polar
+    grid_sampler_2d upsample_bicubic2d _addmm_activation"""
 
 
 def _wide(x: Any) -> Any:
@@ -52,6 +52,37 @@ def _std_mean(x: Any, *args: Any, **options: Any) -> Any:
     return variance.sqrt().to(x.dtype.to_real()), mean.to(x.dtype)
 
 
+def _with_gain(normal: Any, weight: Any, bias: Any) -> Any:
+    """The weight and the bias have one value for each channel."""
+    shape = (-1, *[1] * (normal.ndim - 2))
+    normal = normal if weight is None else normal * _wide(weight).reshape(shape)
+    return normal if bias is None else normal + _wide(bias).reshape(shape)
+
+
+def _group_norm(x: Any, weight: Any, bias: Any, batch: int, channels: int, area: int, groups: int, eps: float) -> Any:
+    rows = _wide(x).reshape(batch, groups, channels // groups * area)
+    variance, mean = _var_mean(rows, [2], correction=0, keepdim=True)
+    scale, kind = (variance + eps).rsqrt(), x.dtype if weight is None else weight.dtype
+    result = _with_gain(((rows - mean) * scale).reshape(x.shape), weight, bias).to(x.dtype)
+    return result, mean.squeeze(2).to(kind), scale.squeeze(2).to(kind)
+
+
+def _batch_norm(x: Any, weight: Any, bias: Any, means: Any, variances: Any, training: bool, step: float, eps: float) -> Any:
+    """Its mean and scale are results too, in the parameters' type, and torch normalises with those rounded values."""
+    kind = next(each.dtype for each in (weight, bias, means, x) if each is not None)
+    if training:
+        variance, mean = _var_mean(_wide(x), [0, *range(2, x.ndim)], correction=0)
+        count = x.numel() // max(x.shape[1], 1)
+        for running, new in ((means, mean), (variances, variance * (count / max(count - 1, 1)))):
+            if running is not None:
+                running.copy_(_wide(running) * (1 - step) + new * step)
+    else:
+        variance, mean = _wide(variances), means
+    mean, scale, shape = mean.to(kind), (variance + eps).rsqrt().to(kind), (-1, *[1] * (x.ndim - 2))
+    result = _with_gain((_wide(x) - _wide(mean).reshape(shape)) * _wide(scale).reshape(shape), weight, bias).to(x.dtype)
+    return (result, mean, scale) if training else (result, mean[:0], scale[:0])
+
+
 def _divided(a: Any, b: Any, *, rounding_mode: str | None = None) -> Any:
     return NotImplemented if rounding_mode is None else getattr(torch, rounding_mode)(a / b)
 
@@ -72,6 +103,8 @@ _OURS: dict[str, Callable[..., Any]] = {
     "var_mean": _var_mean,
     "std_mean": _std_mean,
     "std": lambda *args, **options: _std_mean(*args, **options)[0],
+    "native_group_norm": _group_norm,
+    "native_batch_norm": _batch_norm,
     "div": _divided,
     "round": _rounded_to_decimals,
 }

@@ -41,7 +41,7 @@ def judge_groups(actual: Array, golden: Block, accepted_apart: Array | None = No
         what = f"the RMS error is {value / limit:.3g} times the most that a right kernel has"
     elif statistic == SLOPE:
         factor, most = (groups.as_factor(x, family.places.start + at) for x in (abs(value), limit))
-        what = f"the results are {factor:.3%} too {'large' if value > 0 else 'small'}, and {most:.3%} is allowed"
+        what = f"the results are {100 * factor:.3g}% too {'large' if value > 0 else 'small'}, and {100 * most:.2g}% is allowed"
     else:
         what = f"the mean error is {abs(value) / limit:.3g} times the most that a right kernel has"
     failing = (own > 1).any(0)

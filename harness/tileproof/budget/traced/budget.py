@@ -87,7 +87,7 @@ def _allowed(task: Task, exact: Recording) -> tuple[list[Expected], dict[Hashabl
     """Returns what is allowed in each output, and the margin of each decision."""
     effort, golden = QUICK if task.look.quick else THOROUGH, task.checked(exact.golden)
     trials = Trials(exact, task.look.accepted, measures_sums=effort is THOROUGH)
-    outputs = [_Output(values, kind) for values, kind in zip(golden, task.outputs, strict=True)]
+    outputs = [_Output(values, kind, exact.trace.work) for values, kind in zip(golden, task.outputs, strict=True)]
 
     def deviations(runs: Iterable[Run]) -> Iterator[list[Array]]:
         for results in filter(None, (_results(task, run) for run in runs)):
@@ -110,7 +110,7 @@ def _allowed(task: Task, exact: Recording) -> tuple[list[Expected], dict[Hashabl
     real = _results(task, RealRounding(exact)) if effort is THOROUGH else None
     allowed = []
     for at, output in enumerate(outputs):
-        slack = output.slack(variances[at] / count, [found[at] for found in (*every, *rare)], exact.trace.work, effort)
+        slack = output.slack(variances[at] / count, [found[at] for found in (*every, *rare)], effort)
         own = (found[at] for found in (of_trials() if kept is None else kept))
         allowed.append(output.expected(slack, own, [found[at] for found in rare[:2]], real and real[at]))
     return allowed, margins
@@ -126,8 +126,8 @@ def _jumping_runs(exact: Recording, margins: dict[Hashable, Array], effort: Effo
 
 
 class _Output:
-    def __init__(self, golden: Array, kind: DType) -> None:
-        self.golden, self.kind, self.wide = golden, kind, flat(golden)
+    def __init__(self, golden: Array, kind: DType, work: DType) -> None:
+        self.golden, self.kind, self.work, self.wide = golden, kind, work, flat(golden)
         self.is_quantised = not kind.is_float or kind.bits < 16
         self.unstable, self.reach = np.zeros(golden.size, bool), np.zeros(golden.shape)
 
@@ -140,7 +140,7 @@ class _Output:
         if self.is_quantised:
             np.maximum(self.reach, np.abs(errors), out=self.reach)
 
-    def slack(self, variance: Array, jumps: list[Array], work: DType, effort: Effort) -> Array:
+    def slack(self, variance: Array, jumps: list[Array], effort: Effort) -> Array:
         slack = limit_of(variance, self.golden, effort)
         if self.is_quantised:
             # The runs that jump show how far a rounding may go. Errors of several steps are those of a later sum.
@@ -154,8 +154,8 @@ class _Output:
             slack += 1.5 * np.where(variance + reach > 0, in_rows, 0)
         # A result that is not exact may be rounded in fp32 first, and to 16 bits more than once.
         inexact = (slack > 0) | (to_fp64(convert(self.golden, self.kind)) != self.golden)
-        last = ulp(self.golden, self.kind) * (slack > 0) if not self.kind.holds(work) else 0
-        total = slack + last + inexact * work.epsilon * np.abs(self.golden)
+        last = ulp(self.golden, self.kind) * (slack > 0) if not self.kind.holds(self.work) else 0
+        total = slack + last + inexact * self.work.epsilon * np.abs(self.golden)
         return np.where(np.isfinite(total), total, 0)
 
     def expected(self, slack: Array, trials: Iterable[Array], rare: list[Array], real: Array | None) -> Expected:
@@ -184,5 +184,7 @@ class _Output:
         for errors in trials:
             if not self.is_quantised:
                 grid = Grid(0.75 + random.random() / 2, random.random())
-                round_last(errors.reshape(-1), self.wide, self.kind.spacing, grid)
+                # A kernel may fold constants into a factor of its own, which is rounded too.
+                factor = self.work.epsilon * random.uniform(-1, 1)
+                round_last(errors.reshape(-1), self.wide, self.kind.spacing, grid, factor)
             yield errors

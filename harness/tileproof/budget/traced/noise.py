@@ -68,11 +68,11 @@ def round_really(values: Array, spacing: Spacing) -> None:
 
 
 @jit
-def round_last(deviations: Array, expected: Array, spacing: Spacing, grid: Grid) -> None:
-    """Adds the error of an output's own rounding, which a trial leaves out."""
+def round_last(deviations: Array, expected: Array, spacing: Spacing, grid: Grid, factor: float) -> None:
+    """Adds the error of an output's own rounding, which a trial leaves out, and `factor` times the output."""
     for i in range(expected.size):
         x = expected[i] + deviations[i]
         gap = scalar_ulp(x, *spacing)
         turns = abs(x) / gap * grid.stretch + grid.shift
         room = min(max(abs(x) * spacing[0], gap) / 2, abs(x))
-        deviations[i] += np.copysign(room, x) * (2 * (turns - np.floor(turns)) - 1)
+        deviations[i] += np.copysign(room, x) * (2 * (turns - np.floor(turns)) - 1) + factor * x

@@ -27,6 +27,8 @@ _THROUGH_EXP = ("exp", "exp2", "expm1", "sinh", "cosh", "pow", "sigmoid", "silu"
 _CANCELLING = {"sin": 2.0**25, "cos": 2.0**25, "tan": 2.0**25, "gelu": 10.0}
 # The budget is about ten standard deviations, so noise of this share of a limit admits errors up to the limit.
 _SHARE_OF_LIMIT = 1 / 3
+# The chunked form of a recurrence scales its operands, and passes each term through about four rounded products.
+_CHUNKED_SCAN = 2
 _PRODUCTS = (Role.PRODUCT, Role.CONTRACTION)
 
 
@@ -48,6 +50,8 @@ class Recording(Run):
         self.selections: dict[Hashable, tuple[Step, Array]] = {}
         self.products: dict[Hashable, Array] = {}
         self.scaled_products: set[Site] = set()
+        self.written_out_products: set[Site] = set()  # Each is a `mul` that a kernel may do as a matrix product.
+        self._last_mul: tuple[Step, Array] | None = None
 
     def evaluate(self, step: Step) -> Any:
         if step.scaled_product:
@@ -60,7 +64,21 @@ class Recording(Run):
             self.selections[step.key] = step, result[1].copy()
         elif step.role in _PRODUCTS and step.reads_only_inputs and is_float_array(result):
             self.products[step.key] = result.copy()
+        self._note_written_out_product(step, result)
         return result
+
+    def _note_written_out_product(self, step: Step, result: Any) -> None:
+        """`(state * k[:, None]).sum(0)` is a matrix times a vector, and `k[:, None] * v` is an outer product."""
+        if step.name == "mul" and all(is_float_array(x) and x.size > 1 for x in step.operands[:2]):
+            self._last_mul = step, result
+            if all(x.size < result.size for x in step.operands[:2]):
+                self.written_out_products.add(step.site)
+        elif step.name == "sum" and self._last_mul and step.axes:
+            (mul, product), terms = self._last_mul, step.operands[0]
+            a, b = ((1,) * (product.ndim - x.ndim) + x.shape for x in mul.operands[:2])
+            is_that_product = terms.shape == product.shape and np.may_share_memory(terms, product)
+            if is_that_product and a != b and all(a[axis] == b[axis] for axis in step.axes):
+                self.written_out_products.add(mul.site)
 
 
 def with_indices(step: Step, result: tuple[Array, Array], indices: Array | None, gathers: bool) -> tuple[Array, Array]:
@@ -145,6 +163,9 @@ class Trial(Following):
     def round(self, values: Array, kind: DType) -> bool:
         return bool(round_on_grid(values, values, kind.spacing, self.grid(kind), True))
 
+    def argument(self, value: float) -> float:
+        return value + _rounding_error(value, self.work) * self.bias(abs(value)) / 2
+
     def blur(self, values: Array, is_input: bool) -> Array:
         if is_input and not self.trace.leaves_the_trace:
             return values
@@ -160,6 +181,8 @@ class Trial(Following):
             self.trials.margins.observe(step, self.exact.deciding.get(step.key))
         if step.role in _PRODUCTS:
             return self._product(step)
+        if step.site in self.exact.written_out_products:
+            step.operands = self._for_the_cube(step)
         if step.role is Role.OTHER or (step.role is Role.FUNCTION and step.name not in _ULPS):
             step.operands = [self._nudged(each) for each in step.operands]
         result = super().evaluate(step)
@@ -197,20 +220,27 @@ class Trial(Following):
             amplitudes = np.minimum(np.abs(x), _CANCELLING[name]) * (self.work.unit_roundoff * (1 + (name == "gelu")))
         return self._with_errors(name, result, 2 * _ULPS.get(name, _OTHER_ULPS) * _SHARE_OF_LIMIT, amplitudes)
 
-    def _product(self, step: Step) -> Any:
+    def _for_the_cube(self, step: Step) -> list[Any]:
+        """Returns a product's operands, rounded to the type that the cube unit takes."""
         operands, narrow = list(step.operands), self.trace.narrow
         spacing: Spacing | None = narrow.spacing if narrow else _HF32 if "hf32" in self.trials.accepted else None
+        is_a_scan = step.site in self.exact.written_out_products and self.exact.occurrences[step.site] > 1
+        if spacing and is_a_scan:
+            spacing = (spacing[0] * _CHUNKED_SCAN, *spacing[1:])
         factors = [at for at, each in enumerate(operands) if is_float_array(each)]
         for at in factors[: 2 if step.name == "convolution" else None] if spacing else ():
             # A constant that scales the product may be applied to its first operand, before that is rounded.
-            is_scaled = at == factors[0] and step.site in self.exact.scaled_products
+            is_scaled = is_a_scan or (at == factors[0] and step.site in self.exact.scaled_products)
             held = step.held[at] if step.held else None
             if spacing and (is_scaled or not (narrow and held and narrow.holds(held))):
                 source = operands[at] if operands[at].flags.forc else operands[at].copy()
                 operands[at] = np.empty_like(source)
                 grid = self.grid(("operand", is_scaled))
                 round_on_grid(flat_view(source), flat_view(operands[at]), spacing, grid, not is_scaled)
-        known = self.exact.products.get(step.key)
+        return operands
+
+    def _product(self, step: Step) -> Any:
+        operands, known = self._for_the_cube(step), self.exact.products.get(step.key)
         is_unchanged = step.reads_only_inputs and all(a is b for a, b in zip(operands, step.operands, strict=True))
         return self._sum(step, known.copy() if is_unchanged and known is not None else step.result(operands))
 
