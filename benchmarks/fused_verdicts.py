@@ -22,6 +22,7 @@ TRUE_CAUSES = {
     "wrong constant": {"wrong constant", "constant factor", "constant offset"},
     "stride": {"stride", "transposed"},
     "rounding mode": {"rounding mode", "truncation", "tie rounding"},
+    "other": {"wrong index", "wrong order"},
     "tail": {"tail tiles", "unaligned row ends", "never written"},
 }
 

@@ -117,7 +117,9 @@ def _task(call: Call, given: list[Any], shapes: list[Shape], look: Look) -> Task
         return [(values, problem_of(call, operands, at)) for at, values in enumerate(found)]
 
     def trace() -> Trace:
-        return trace_of(spec.reference, given, call.attributes, [each.dtype for each in (*call.inputs, *call.outputs)])
+        made = trace_of(spec.reference, given, call.attributes, [each.dtype for each in (*call.inputs, *call.outputs)])
+        made.input_names = call.input_names
+        return made
 
     def checked(results: Sequence[Any]) -> list[Array]:
         pairs = zip(outputs(results), kinds, strict=True)

@@ -1,5 +1,6 @@
 """Tracing a reference that is written in numpy. It has no types of its own, so every step counts as fp32."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -37,6 +38,8 @@ _TORCH_NAMES = {
     "add.reduceat": "index_add",
     "multiply.reduce": "prod",
     "multiply.accumulate": "cumprod",
+    "maximum.reduce": "amax",
+    "minimum.reduce": "amin",
     "correlate": "convolve",
     "concatenate": "cat",
     "tile": "repeat",
@@ -55,7 +58,9 @@ def run_numpy(
     reference: Callable[..., Any], run: Run, operands: Sequence[Any], attributes: Mapping[str, Any]
 ) -> list[Array]:
     run.inputs = [None if x is None else for_reference(x) for x in operands]
-    given = [None if x is None else (run.blur(x, True) if is_float_array(x) else x).view(Tracked) for x in run.inputs]
+    names = map(run.trace.input_name, itertools.count())
+    read = [x if x is None or not x.ndim else run.given(x, next(names)) for x in run.inputs]
+    given = [None if x is None else (run.blur(x, True) if is_float_array(x) else x).view(Tracked) for x in read]
     returned = reference(*given, **attributes)
     return [_result(run, each) for each in (returned if isinstance(returned, tuple) else (returned,))]
 
@@ -83,10 +88,7 @@ class Tracked(np.ndarray[Any, Any]):
         call, outs = getattr(ufunc, method), options.pop("out", None)
         if method == "at":
             call, outs = _on_a_copy(call), inputs[:1]
-        if outs and "where" in options and method == "__call__":
-            written = np.asarray(options.pop("where"))
-        else:
-            written = np.True_
+        written = np.asarray(options.pop("where", True) if outs and method == "__call__" else True)
         if name in _TORCH_NAMES or name in ROLES or "." not in name:
             role = ROLES.get(_TORCH_NAMES.get(name, name), Role.FUNCTION)
         else:

@@ -64,11 +64,17 @@ def run_torch(run: Run, function: Callable[..., Any], args: Sequence[Any], kwarg
     from tileproof.trace.torch_calls import tracing
 
     def stand_in(tensor: Any) -> Any:
-        given.append(mode.shadow(tensor.detach()).requires_grad_(tensor.requires_grad))
+        detached.append(tensor.detach())
+        mode.names[id(detached[-1])] = run.trace.input_name(len(given))
+        given.append(mode.shadow(detached[-1]).requires_grad_(tensor.requires_grad))
         return given[-1]
 
     given: list[Any] = []
-    with tracing(run) as mode, _state_kept(getattr(function, "__self__", function)):
+    detached: list[Any] = []  # They are kept, so that no other tensor takes their ids.
+    owner = getattr(function, "__self__", function)
+    module = owner if isinstance(owner, torch.nn.Module) else torch.nn.Module()
+    with tracing(run) as mode, _state_kept(module):
+        mode.names |= {id(each): name for name, each in (*module.named_parameters(), *module.named_buffers())}
         args, kwargs = torch.utils._pytree.tree_map_only(torch.Tensor, stand_in, (list(args), dict(kwargs)))
         args, kwargs = torch.utils._pytree.tree_map_only(float, run.argument, (args, kwargs))
         run.inputs = [each.traced_values() for each in given]
@@ -109,10 +115,9 @@ def as_tensor(value: Any) -> Any:
 
 
 @contextmanager
-def _state_kept(function: Any) -> Iterator[None]:
+def _state_kept(module: Any) -> Iterator[None]:
     """Undoes what a module assigns to itself, so that every run starts alike and the user's module is unchanged."""
-    modules = function.modules() if isinstance(function, import_torch().nn.Module) else ()
-    tables = [table for each in modules for table in (vars(each), each._buffers, each._parameters)]
+    tables = [table for each in module.modules() for table in (vars(each), each._buffers, each._parameters)]
     before = [dict(table) for table in tables]
     try:
         yield

@@ -26,9 +26,14 @@ class Trace:
     def __init__(self, start: Callable[["Run"], list[Array]], operands: Sequence[Any], types: Sequence[DType]) -> None:
         self.start, self.operands = start, operands
         self.types = set(types)  # Those of the inputs, the outputs and the tensors that the reference holds.
+        self.input_names: Sequence[str] = ()
         self.shares_inputs = True
         self.fp64_copies: dict[Any, Any] = {}
         self.leaves_the_trace = False  # Some of its values come from code whose steps can't be seen.
+
+    def input_name(self, at: int) -> str:
+        """Returns the name of a tensor among the operands, by its position among those."""
+        return self.input_names[at] if at < len(self.input_names) else f"input {at}"
 
     def has_operands(self, operands: Sequence[Any]) -> bool:
         return all(a is b for a, b in zip(self.operands, operands, strict=True))
@@ -87,6 +92,10 @@ class Run:
     def round(self, values: Array, kind: DType) -> bool:
         """Rounds the results of a step in place, before another step reads them. Returns whether any changed."""
         return False
+
+    def given(self, values: Array, name: str) -> Array:
+        """Returns an input or a weight as a kernel reads it."""
+        return values
 
     def argument(self, value: float) -> float:
         """Returns a number among the reference's arguments as a kernel gets it, which is in fp32."""

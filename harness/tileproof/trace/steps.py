@@ -78,7 +78,7 @@ class Site(NamedTuple):
     name: str
     file: str
     line: int
-    instruction: int
+    instruction: int  # It tells apart the steps of one line, and those within one of torch's composite operators.
 
     @property
     def place(self) -> str:
@@ -91,14 +91,15 @@ class Site(NamedTuple):
 
 def site_of(name: str) -> Site:
     frame: FrameType | None = sys._getframe(1)
+    instruction = 0
     while frame is not None:
-        code = frame.f_code
+        code, instruction = frame.f_code, hash((instruction, frame.f_lasti))
         if not _is_library(code.co_filename):
-            return Site(name, code.co_filename, frame.f_lineno, frame.f_lasti)
+            return Site(name, code.co_filename, frame.f_lineno, instruction)
         if code.co_filename == _OUTERMOST and code.co_name == "results":
             break
         frame = frame.f_back
-    return Site(name, "", 0, 0)
+    return Site(name, "", 0, instruction)
 
 
 @cache

@@ -41,6 +41,7 @@ class Tracing(TorchDispatchMode):
         self.copies = run.trace.fp64_copies if run.trace.shares_inputs else {}
         self.gradients: dict[int, tuple[torch.Tensor, Any]] = {}
         self.being_decomposed: set[Any] = set()
+        self.names: dict[int, str] = {}  # Of the real tensors, by their ids.
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -58,7 +59,11 @@ class Tracing(TorchDispatchMode):
             raise BadInput(f"a reference can't be traced on a tensor of layout {value.layout}")
         if value.requires_grad and value.is_leaf and id(value) not in self.gradients:
             self.gradients[id(value)], value.grad = (value, value.grad), None
-        return shadow_of(self.run, value, self.copies)
+        shadow = shadow_of(self.run, value, self.copies)
+        if id(value) not in self.names:
+            return shadow
+        read = self.run.given(values := as_array(shadow.inner), self.names[id(value)])
+        return shadow if read is values else new_shadow(read, value.dtype)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = func.overloadpacket.__name__, kwargs or {}
@@ -166,7 +171,8 @@ class Tracing(TorchDispatchMode):
         options = options | ({"dtype": wide_type(kind)} if options.get("dtype") else {})
         call = _on_arrays(func, zeroes=name in _UNINITIALISED)
         role = _role(func, args, options)
-        axes = _axes(name, args, options) if role in (Role.SUM, Role.SCAN, Role.SOFTMAX, Role.VARIANCE) else ()
+        reduces = role in (Role.SUM, Role.SCAN, Role.SOFTMAX, Role.VARIANCE) or name in ("amax", "amin")
+        axes = _axes(name, args, options) if reduces else ()
         if name == "_softmax" and args[2]:
             args, kind = [*args[:2], False], torch.float32
         return self.step(name, role, call, args, options, kind, axes)

@@ -67,7 +67,9 @@ def _group_norm(x: Any, weight: Any, bias: Any, batch: int, channels: int, area:
     return result, mean.squeeze(2).to(kind), scale.squeeze(2).to(kind)
 
 
-def _batch_norm(x: Any, weight: Any, bias: Any, means: Any, variances: Any, training: bool, step: float, eps: float) -> Any:
+def _batch_norm(
+    x: Any, weight: Any, bias: Any, means: Any, variances: Any, training: bool, step: float, eps: float
+) -> Any:
     """Its mean and scale are results too, in the parameters' type, and torch normalises with those rounded values."""
     kind = next(each.dtype for each in (weight, bias, means, x) if each is not None)
     if training:

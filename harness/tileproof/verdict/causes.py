@@ -12,7 +12,6 @@ import numpy as np
 
 from tileproof.budget.acceptance import Acceptance
 from tileproof.budget.base import Suspects
-from tileproof.budget.traced.budget import Traced
 from tileproof.kernel.grid import Grid
 from tileproof.kernel.soc import BLOCK_BYTES
 from tileproof.scalars.dtypes import BF16, FP64, Array, DType, bits_of
@@ -45,8 +44,17 @@ CAUSES = {
     "lower precision": "the errors are those of a narrower type: in a step, an accumulator or a scalar",
 }
 # Many faults make these patterns, so a change to the reference that reproduces the output comes before them.
-_VAGUE = ("NaN or infinity", "constant factor", "constant offset", "row factor", "lower precision", "tail tiles")
+_VAGUE = (
+    "NaN or infinity",
+    "constant factor",
+    "constant offset",
+    "row factor",
+    "lower precision",
+    "tail tiles",
+    "unaligned row ends",
+)
 _CHANCE = 1e-3
+_LONGEST_TAIL = 256
 _MOST = 0.9
 _FEW = 64  # for tests that read every term of a sum
 
@@ -126,11 +134,11 @@ def where_cause(region: Region, itemsize: int, grid: Grid | None) -> Iterator[st
                 return
     if grid is None:
         # A kernel's own tiles are unknown, but its tails are the last positions along each axis.
-        if mask.flat[-1] and not mask.flat[0]:
-            edges = (mask[(0,) * axis + (slice(None),) + (0,) * (mask.ndim - axis - 1)] for axis in range(mask.ndim))
-            body = mask[tuple(slice(int(edge.argmax()) or None) for edge in edges)]
-            if count == mask.size - body.size and not body.any() and unlikely(count / mask.size):
-                yield "tail tiles"
+        tails = [size - first for size, (first, _) in zip(mask.shape, box, strict=True)]
+        shares = [tail / size for tail, size in zip(tails, mask.shape, strict=True) if tail <= _LONGEST_TAIL]
+        is_one_tail = any(share <= 1 / 3 and unlikely(share) for share in shares)
+        if is_one_tail or _fills_the_tails(mask, count, unlikely):
+            yield "tail tiles"
         return
     counts, tails = grid.count(mask), grid.tail_mask()
     lanes = np.concatenate([np.arange(size) for size in grid.sizes(len(grid.shape) - 1)])
@@ -141,6 +149,15 @@ def where_cause(region: Region, itemsize: int, grid: Grid | None) -> Iterator[st
         yield "one tile"
     elif first_lane >= 64 and unlikely(float(np.mean(lanes >= first_lane))):
         yield "far lanes"
+
+
+def _fills_the_tails(mask: Array, count: int, unlikely: Callable[[float], bool]) -> bool:
+    """Returns whether all that lies past some position on any axis is wrong, and nothing else."""
+    if not mask.flat[-1] or mask.flat[0]:
+        return False
+    edges = (mask[(0,) * axis + (slice(None),) + (0,) * (mask.ndim - axis - 1)] for axis in range(mask.ndim))
+    body = mask[tuple(slice(int(edge.argmax()) or None) for edge in edges)]
+    return count == mask.size - body.size and not body.any() and count < mask.size / 2 and unlikely(count / mask.size)
 
 
 def is_open_to_testing(causes: Sequence[str]) -> bool:
@@ -249,9 +266,6 @@ def _offset(e: Evidence) -> bool:
 
 
 def _lower_precision(e: Evidence) -> bool:
-    """Any small fault has errors of that size. So for a fused operator, only a test can name this cause."""
-    if e.leniency and isinstance(e.leniency.call.spec.budget, Traced):
-        return False
     terms = 1 if e.leniency is None else e.leniency.call.spec.budget.second_look_cost(e.leniency.problem)
     if not e.kind.is_float:
         past_fp32 = max(np.abs(values).max() for values in (e.g, *e.operands)) > 2**24

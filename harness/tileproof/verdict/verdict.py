@@ -12,6 +12,7 @@ from tileproof.backends.choose import open_backend
 from tileproof.backends.poison import FIRST_POISON
 from tileproof.budget.acceptance import Acceptance
 from tileproof.budget.base import Look
+from tileproof.budget.traced.budget import Traced
 from tileproof.errors import BadInput, Unsupported
 from tileproof.golden.compute import BLOCK_ELEMENTS, Block, compute_golden, joined, problem_of
 from tileproof.kernel.grid import grid_of
@@ -22,10 +23,10 @@ from tileproof.kernel.tracing import TensorType
 from tileproof.parallel import LONG_RUN, in_parallel
 from tileproof.scalars.dtypes import Array, DType, dtype
 from tileproof.spec.call import Call
-from tileproof.verdict.causes import Evidence, is_open_to_testing, what_cause, where_cause
+from tileproof.verdict.causes import CAUSES, Evidence, is_open_to_testing, what_cause, where_cause
 from tileproof.verdict.comparison import Comparison
 from tileproof.verdict.diagnosis import describe_causes, describe_misses, describe_unwritten
-from tileproof.verdict.hypotheses import reproducing_change
+from tileproof.verdict.reproducing import reproducing_change
 from tileproof.verdict.judging import judge_closely
 from tileproof.verdict.measure import Measured, Rule, Totals, measure
 from tileproof.verdict.picture import picture
@@ -159,17 +160,29 @@ def judge_launch(
             causes += found
             if criteria.wants_picture and not drawn:
                 drawn = picture(evidence, own.groups.mask if is_of_groups else unwritten)
-    tested = {}
-    if faults and criteria.may_compute and criteria.tests_causes and is_open_to_testing(causes):
-        with np.errstate(all="ignore"):
-            change = reproducing_change(call, inputs, launch.outputs, joined(golden, call.outputs), originals)
-        if change:
-            tested, causes = dict([change]), [change[0]]
+    described: dict[str, str] = {}
+    if faults and not values_pass and is_open_to_testing(causes):
+        wrong = [at for at, each in enumerate(judged) if each.is_wrong]
+        if wrong and criteria.may_compute and criteria.tests_causes:
+            with np.errstate(all="ignore"):
+                change = reproducing_change(
+                    call, inputs, launch.outputs, joined(golden, call.outputs), wrong, originals
+                )
+            described = dict([change]) if change else {}
+        if described or isinstance(call.spec.budget, Traced):
+            # In a fused operator, many faults make each of these patterns. So one is only described.
+            is_a_tail = "tail tiles" in causes and not described
+            faults += [
+                f"pattern: {CAUSES[each]}"
+                for each in dict.fromkeys(causes)
+                if not (described or is_a_tail or each == "lower precision")
+            ]
+            causes = ["tail tiles"] if is_a_tail else list(described)
     metrics = _metrics([each.comparison.totals for each in judged], sum(each.size for each in launch.outputs))
     metrics["budget_used"] = max([metrics["budget_used"], *(each.groups.used for each in judged if each.is_wrong)])
     if not faults and (reason := masks_everything(call, inputs) or "\n".join(unproven)):
         return Verdict(False, metrics, (reason, ()), standards, str(accepted), inconclusive=True)
-    return Verdict(not faults, metrics, _account(faults, causes, tested), standards, str(accepted), drawn)
+    return Verdict(not faults, metrics, _account(faults, causes, described), standards, str(accepted), drawn)
 
 
 def _of_output(call: Call, at: int, text: str) -> str:

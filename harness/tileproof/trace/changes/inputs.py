@@ -1,0 +1,132 @@
+"""Changes to how a kernel reads its inputs and weights. They need no knowledge of the reference's steps."""
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tileproof.scalars.dtypes import Array
+from tileproof.trace.changes import precision
+from tileproof.trace.changes.change import Change
+from tileproof.trace.changes.masks import is_mask
+from tileproof.trace.runs import Trace
+from tileproof.trace.steps import is_float_array
+
+_MOST_TENSORS = 16
+_LONGEST_FILTER = 9
+
+
+def changes(given: Mapping[str, Array], outputs: list[Array], trace: Trace) -> Iterator[Change]:
+    tensors = dict(itertools.islice(((name, x) for name, x in given.items() if x.size), _MOST_TENSORS))
+    floats = [name for name, x in tensors.items() if is_float_array(x) and not is_mask(x)]
+    alike = [pair for pair in itertools.combinations(floats, 2) if tensors[pair[0]].shape == tensors[pair[1]].shape]
+    for names in dict.fromkeys([tuple(floats), *((name,) for name in floats), *alike]):
+        inputs = dict.fromkeys(names, lambda x, narrow: narrow(x))
+        text = f"{_listed(names)} rounded to {{}}"
+        yield Change(precision.CAUSE, text, inputs=inputs, amounts=precision.narrowings(trace, with_fp8=True))
+    for a, b in alike:
+        swapped = {a: partial(_instead, tensors[b]), b: partial(_instead, tensors[a])}
+        yield Change("other function", f"{a} and {b} are swapped", inputs=swapped)
+    yield from _regrouped({name: tensors[name] for name in floats}, outputs)
+    for name, x in tensors.items():
+        for cause, text, alter, amounts in _of_tensor(name, x, list(tensors.values())):
+            yield Change(cause, text, inputs={name: alter}, amounts=amounts)
+
+
+def _regrouped(tensors: Mapping[str, Array], outputs: list[Array]) -> Iterator[Change]:
+    """An axis that stands for two, such as groups and their members or a pair's halves, is split the other way round.
+
+    That is the right result for inputs in another order, put back into the first.
+    """
+    if not tensors:
+        return
+    first, shapes = next(iter(tensors.values())), {each.shape for each in outputs}
+    for axis in range(-first.ndim, 0):
+        size, is_last = first.shape[axis], axis == -1
+        groups = {2, size // 2} if is_last else range(2, min(size, 33))
+        amounts = tuple((axis, size, n) for n in groups if 1 < n < size and size % n == 0)
+        cause, what = ("other function", "neighbours for halves") if is_last else ("head mapping", "h % n for h // g")
+        text = f"along axis {{0[0]}}, it takes {what} or the reverse, with {{0[2]}} groups of {{0[1]}} in all"
+        like_outputs = [name for name, x in tensors.items() if x.shape in shapes or x is first]
+        for names in dict.fromkeys([tuple(like_outputs), tuple(tensors)]):
+            inputs = dict.fromkeys(names, _interleaved)
+            yield Change(cause, text, inputs=inputs, amounts=amounts, outputs=partial(_interleaved, back=True))
+
+
+def _interleaved(x: Array, how: tuple[int, int, int], back: bool = False) -> Array:
+    axis, size, groups = how
+    axis = axis if x.ndim > 1 else -1
+    if x.ndim < -axis or x.shape[axis] != size:
+        return x
+    return np.take(x, np.arange(size).reshape(size // groups if back else groups, -1).T.reshape(-1), axis)
+
+
+def _of_tensor(
+    name: str, x: Array, every: list[Array]
+) -> Iterator[tuple[str, str, Callable[[Array, Any], Any], tuple[Any, ...]]]:
+    axes = [axis for axis, size in enumerate(x.shape) if size > 1]
+    if is_mask(x):
+        yield "mask", f"{name} is ignored", _filled, (0, 1)[: 1 + (x.dtype == bool)]
+        yield "mask", f"the first part of {name} along axis {{}} is used for all", _first_for_all, (*axes,)
+        return
+    yield "missing step", f"{name} is ignored, as if it were {{}}", _filled, (0, 1)
+    if not is_float_array(x):
+        is_length = x.ndim <= 1 and x.min() > 0
+        yield "mask" if is_length and "len" in name else "wrong index", f"{name} is off by {{}}", np.add, (-1, 1)
+    else:
+        yield "other function", f"{name} has the other sign", lambda x, _: -x, (None,)
+        yield "other function", f"{name} is taken with {{:+}}", np.add, (1, -1)
+    # An axis of heads is one whose size divides that of a longer axis of another tensor.
+    heads = [
+        axis
+        for axis in axes[:-1]
+        if x.ndim > 2
+        and any(n > x.shape[axis] and n % x.shape[axis] == 0 for y in every if y is not x for n in y.shape[:-1])
+    ]
+    yield "head mapping", f"the first head of {name}, along axis {{}}, is used for all", _first_for_all, (*heads,)
+    others = tuple(axis for axis in axes if axis not in heads)
+    yield "wrong index", f"the first part of {name} along axis {{}} is used for all", _first_for_all, others
+    shifts = tuple(itertools.product(axes, (1, -1)))
+    yield "wrong index", f"{name} is read {{0[1]:+}} away along axis {{0[0]}}", _shifted, shifts
+    pairs = tuple(pair for pair in itertools.permutations(axes, 2) if pair[0] < pair[1])
+    yield "stride", f"{name} is read as if its axes {{0[0]}} and {{0[1]}} were swapped in memory", _other_layout, pairs
+    yield "stride", f"{name} is read with its axes {{0[0]}} and {{0[1]}} swapped", _swapped_axes, pairs
+    filters = tuple(axis for axis in axes[-2:] if x.shape[axis] <= _LONGEST_FILTER)
+    yield (
+        "stride",
+        f"{name} is read backwards along the axes {{}}",
+        np.flip,
+        (*((a,) for a in filters), filters)[: 2 * len(filters) - 1],
+    )
+
+
+def _listed(names: tuple[str, ...]) -> str:
+    return (
+        f"{names[0]} is" if len(names) == 1 else f"{' and '.join(names)} are" if len(names) == 2 else "the inputs are"
+    )
+
+
+def _instead(other: Array, x: Array, _: None) -> Array:
+    return other
+
+
+def _filled(x: Array, value: int) -> Array:
+    return np.full_like(x, value)
+
+
+def _first_for_all(x: Array, axis: int) -> Array:
+    return np.take(x, [0], axis)
+
+
+def _shifted(x: Array, how: tuple[int, int]) -> Array:
+    return np.take(x, np.arange(x.shape[how[0]]) + how[1], how[0], mode="clip")
+
+
+def _other_layout(x: Array, axes: tuple[int, int]) -> Array:
+    return x.reshape(x.swapaxes(*axes).shape).swapaxes(*axes)
+
+
+def _swapped_axes(x: Array, axes: tuple[int, int]) -> Array:
+    return x.swapaxes(*axes).reshape(x.shape)

@@ -1,0 +1,131 @@
+"""Changes to which terms a sum, a softmax or a maximum takes in."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tileproof.scalars.dtypes import Array
+from tileproof.trace.changes.change import Change, as_rows, from_rows, term_count
+from tileproof.trace.runs import Trace
+from tileproof.trace.steps import Role, Step, is_float_array
+
+_REDUCING = (Role.SUM, Role.PRODUCT, Role.SOFTMAX, Role.VARIANCE, Role.SELECTION)
+_BLOCKS = (64, 32, 16, 128, 8, 256, 4, 512, 1024)
+
+
+def lost(step: Step, result: Array, trace: Trace) -> Iterator[Change]:
+    def change(text: str, alter: Callable[[Step, Any], Any], counts: tuple[int, ...]) -> Change:
+        return Change("lost terms", text, step.site, alter, counts, varies=True)
+
+    name = step.name.strip("_")
+    for axis, what in ((1, "input channels"), (-1, "taps")) if name == "convolution" else ():
+        if (count := step.operands[1].shape[axis]) > 1:
+            yield change(f"the convolution loses its last {{}} {what}", partial(_without_weights, axis), _tails(count))
+    if step.role is Role.SCAN and (count := term_count(step)) > 8:
+        blocks = tuple(block for block in _BLOCKS if block < count)
+        for text, carry in _CARRIES.items():
+            yield Change("lost terms", f"{name}, in blocks of {{}}, {text}", step.site, partial(_scan, carry), blocks)
+    is_exp = name == "exp" and result.ndim and result.shape[-1] > 2
+    if is_exp or ((step.role in _REDUCING or name in ("amax", "amin")) and term_count(step) > 1):
+        count = result.shape[-1] if is_exp else term_count(step)
+        yield change(f"{name} loses its last {{}} terms", _without, _tails(count))
+        yield change(f"{name} loses its first {{}} terms", partial(_without, first=True), (1, min(16, count // 2)))
+        if step.role is Role.SOFTMAX:
+            yield change("softmax leaves its last {} terms out of its divisor", _short_divisor, _tails(count))
+        if step.role is Role.VARIANCE or name == "mean":
+            yield change("the statistics leave out their last {} terms", _statistics_without, _tails(count))
+
+
+def padded(step: Step, result: Array, trace: Trace) -> Iterator[Change]:
+    """The lanes past the end of a row hold zeros, and are not masked."""
+    name = step.name.strip("_")
+    if not is_float_array(result) or not step.axes:
+        return
+    if step.role in (Role.SOFTMAX, Role.VARIANCE) or name in ("amax", "amin"):
+        count = term_count(step)
+        lanes = tuple(dict.fromkeys(-count % block for block in (*_BLOCKS, 2048, 4096) if count % block))
+        text = f"{name} counts {{}} pad lanes that hold zero"
+        yield Change("mask", text, step.site, _with_zeros, lanes[: 1 if name[0] == "a" else None])
+
+
+def not_rescaled(step: Step, result: Array, trace: Trace) -> Iterator[Change]:
+    """An online softmax has to scale what it has so far whenever its running maximum grows."""
+    is_shifted = step.name == "exp" and result.ndim and result.max() <= 1
+    if step.role is Role.SOFTMAX or is_shifted:
+        blocks = tuple(block for block in _BLOCKS if block < (result.shape[-1] if is_shifted else term_count(step)))
+        for parts in ("sum",) if is_shifted else ("sum", "result", "sum and result"):
+            text = f"an online softmax in blocks of {{}} does not rescale its running {parts}"
+            yield Change("missing step", text, step.site, partial(_online_softmax, parts), blocks)
+
+
+def _online_softmax(stale: str, step: Step, block: int) -> Any:
+    rows = as_rows(step) if step.axes else step.operands[0]
+    maxima = np.maximum.accumulate(np.maximum.reduceat(rows, np.arange(0, rows.shape[-1], block), -1), -1)
+    kept, right = np.exp(rows - maxima.repeat(block, -1)[..., : rows.shape[-1]]), np.exp(rows - maxima[..., -1:])
+    kept = np.nan_to_num(kept)
+    if not step.axes:
+        return kept
+    return from_rows(
+        step, (kept if "result" in stale else right) / (kept if "sum" in stale else right).sum(-1)[..., None]
+    )
+
+
+def _tails(count: int) -> tuple[int, ...]:
+    """Returns the likely lengths of a lost tail: what is left after whole blocks, or one block."""
+    lengths = (1, *(count % block or block for block in _BLOCKS), 2, count // 2, count // 4)
+    return tuple(dict.fromkeys(length for length in lengths if 0 < length < count))
+
+
+def _without(step: Step, count: int, first: bool = False) -> Any:
+    gone = slice(count) if first else slice(-count, None)
+    if step.role is Role.VARIANCE:
+        return np.delete(as_rows(step), gone, -1).var(-1).reshape(step.result().shape)
+    along_last = step.role is Role.PRODUCT or step.name == "exp"
+    rows = (step.operands[0] if along_last else as_rows(step)).copy()
+    is_least = step.name == "amin" or step.options.get("largest") is False
+    rows[..., gone] = 0 if step.role in (Role.SUM, Role.PRODUCT) else np.inf if is_least else -np.inf
+    return step.result(step.with_operand(0, rows if along_last else from_rows(step, rows)))
+
+
+def _statistics_without(step: Step, count: int) -> Any:
+    kept = as_rows(step)[..., :-count]
+    return (kept.var(-1) if step.role is Role.VARIANCE else kept.mean(-1)).reshape(step.result().shape)
+
+
+def _short_divisor(step: Step, count: int) -> Array:
+    shares = as_rows(step, step.result())
+    return from_rows(step, shares / shares[..., :-count].sum(-1, keepdims=True))
+
+
+def _without_weights(axis: int, step: Step, count: int) -> Any:
+    weights = step.operands[1].copy()
+    np.moveaxis(weights, axis, 0)[-count:] = 0
+    return step.result(step.with_operand(1, weights))
+
+
+def _with_zeros(step: Step, lanes: int) -> Any:
+    result, rows = step.result(), as_rows(step)
+    if step.role is Role.VARIANCE:
+        return result + (lanes * np.square(rows.mean(-1)) / rows.shape[-1]).reshape(result.shape)
+    if step.role is Role.SOFTMAX:
+        return from_rows(step, as_rows(step, result) / (1 + lanes / np.exp(rows).sum(-1, keepdims=True)))
+    return (np.maximum if step.name == "amax" else np.minimum)(result, 0)
+
+
+# Each gives the next carry from the last one and a block's own running sums.
+_CARRIES: dict[str, Callable[[Array, Array], Any]] = {
+    "carries nothing from one to the next": lambda carry, sums: carry * 0,
+    "carries only the sum of the one before": lambda carry, sums: sums[..., -1:],
+    "leaves each one's last term out of the carry": lambda carry, sums: carry + sums[..., -2:][..., :1],
+}
+
+
+def _scan(next_carry: Callable[[Array, Array], Any], step: Step, block: int) -> Array:
+    rows, carry, parts = as_rows(step), np.zeros(()), []
+    for start in range(0, rows.shape[-1], block):
+        sums = rows[..., start : start + block].cumsum(-1)
+        parts.append(sums + carry)
+        carry = next_carry(carry, sums)
+    return from_rows(step, np.concatenate(parts, -1))

@@ -1,0 +1,185 @@
+"""Finding the cause of a failure by testing it: the change to the reference that reproduces the kernel's output."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tileproof.errors import BadInput, running_spec_code
+from tileproof.golden.compute import Block
+from tileproof.scalars.dtypes import Array, dtype
+from tileproof.scalars.rounding import convert, to_fp64, ulp
+from tileproof.spec.call import Call
+from tileproof.trace.changes.precision import CAUSE as LOWER_PRECISION
+from tileproof.verdict.hypotheses import Hypothesis, hypotheses
+
+# In multiplications, of which two cores do some ten thousand million a second.
+_MOST_WORK, _FEWEST_RUNS = 6e10, 30
+# The RMS of a right kernel's errors, as a share of their budgets, is below this.
+_NOISE = 0.16
+_REFINEMENTS = 8
+# Of changes that are about as near, the simplest is named. Each further freedom has to bring it this much nearer.
+_PRICE = 1.02
+_FEWEST_ELEMENTS = 16
+
+
+class _Tried(NamedTuple):
+    distance: float
+    hypothesis: Hypothesis
+    amount: Any
+    outputs: tuple[float, ...]  # The distance of each wrong output.
+    sizes: tuple[float, float]  # The RMS and the median of the errors that the change itself makes.
+
+
+class _Search:
+    """Measures how far the wrong outputs lie from those of each hypothesis, in units of the budget."""
+
+    def __init__(self, actual: Sequence[Array], golden: Sequence[Block], wrong: Sequence[int]) -> None:
+        self.golden, self.wrong, self.tried = [to_fp64(block.values) for block in golden], wrong, list[_Tried]()
+        self.kinds, self.actual = [dtype(each.dtype) for each in actual], [to_fp64(x).reshape(-1) for x in actual]
+        self.is_settled = False  # A change leaves nothing but a right kernel's errors.
+        self.rooms = []
+        for a, g, block, kind in zip(self.actual, self.golden, golden, self.kinds, strict=True):
+            steps = ulp(np.fmax(np.abs(g), np.abs(a)), kind) if kind.is_float else np.ones(a.size)
+            self.rooms.append(np.nan_to_num(0 if block.slack is None else block.slack, posinf=0) + 3 * steps)
+        self.unchanged = [self._errors(at, self.golden[at]) for at in wrong]
+        self.before = [_rms(each) for each in self.unchanged]
+
+    def _errors(self, at: int, result: Array) -> Array:
+        a, other, kind = self.actual[at], to_fp64(np.asarray(result)).reshape(-1), self.kinds[at]
+        if kind.is_float and not np.abs(other).max(initial=0) <= kind.max:
+            other = to_fp64(convert(other, kind))
+        shares = (a - other) / self.rooms[at]
+        if not np.isfinite(shares).all():
+            shares = np.where((a == other) | ((a != a) & (other != other)), 0, np.nan_to_num(shares, nan=1e9))
+        return np.asarray(shares.clip(-1e9, 1e9))
+
+    def attempt(self, hypothesis: Hypothesis, amount: Any) -> Array | None:
+        """Returns the errors that are left, scaled so that their norm is 1 where none is explained."""
+        if (results := hypothesis.results(amount)) is None:
+            return None
+        left = [self._errors(at, results[at]) for at in self.wrong]
+        scales = [
+            max(before, 1e-9) * math.sqrt(len(left) * x.size) for before, x in zip(self.before, left, strict=True)
+        ]
+        errors = np.concatenate([x / scale for x, scale in zip(left, scales, strict=True)])
+        sizes = _sizes(self.unchanged[0] - left[0]) if hypothesis.cause == LOWER_PRECISION else (0.0, 0.0)
+        self.tried.append(tried := _Tried(_norm(errors), hypothesis, amount, tuple(map(_rms, left)), sizes))
+        is_fitted = isinstance(amount, float) and amount not in hypothesis.amounts
+        self.is_settled |= not is_fitted and tried.distance < 0.2 and max(tried.outputs) < _NOISE / 2
+        return errors
+
+    def reproduces(self, tried: _Tried) -> bool:
+        """No other fault follows the pattern of one rounding's errors, so half of their square is enough there."""
+        if tried.hypothesis.cause == LOWER_PRECISION:
+            return tried.distance < 0.7
+        pairs = zip(tried.outputs, self.before, strict=True)
+        return all(left < 0.03 * before or left < min(0.75 * before, _NOISE) for left, before in pairs)
+
+    def fit_constant(self, start: _Tried) -> None:
+        """Takes Gauss-Newton steps, with secants for derivatives, until one gains little."""
+        amounts = [start.amount * 1.001 or 0.001, start.amount]
+        before, last = (self.attempt(start.hypothesis, amount) for amount in amounts)
+        for _ in range(_REFINEMENTS):
+            if before is None or last is None or np.array_equal(before, last):
+                return
+            slope = (last - before) / (amounts[-1] - amounts[-2])
+            amounts.append(amounts[-1] - float(slope @ last / (slope @ slope)))
+            before, last = last, self.attempt(start.hypothesis, amounts[-1])
+            if _norm(last) > 0.95 * _norm(before):
+                return
+
+    def fit_count(self, start: _Tried) -> None:
+        """Walks to the nearest count, and halves its stride where no neighbour is nearer."""
+        distances, count, stride = {start.amount: start.distance}, start.amount, max(start.amount // 2, 1)
+        while stride and len(distances) < 2 * _REFINEMENTS:
+            for other in {count + stride, max(count - stride, 1)} - distances.keys():
+                distances[other] = _norm(self.attempt(start.hypothesis, other))
+            nearest = min(distances, key=distances.__getitem__)
+            count, stride = nearest, stride if nearest != count else stride // 2
+
+
+def reproducing_change(
+    call: Call,
+    inputs: Sequence[Array],
+    actual: Sequence[Array],
+    golden: Sequence[Block],
+    wrong: Sequence[int],
+    originals: Sequence[Any],
+) -> tuple[str, str] | None:
+    """Returns the cause and the description of the change that reproduces the `wrong` outputs, if one does."""
+    search = _Search(actual, golden, wrong)
+    try:
+        with running_spec_code("the reference"):
+            candidates, work = hypotheses(call, inputs, originals)
+    except BadInput:  # A reference that runs only on plain arrays leaves the patterns to tell the cause.
+        return None
+
+    def scaled(by: float) -> list[Array]:
+        return [g * by if kind.is_float else g for g, kind in zip(search.golden, search.kinds, strict=True)]
+
+    factor = Hypothesis("constant factor", "every result is the right one times {:.6g}".format, scaled, (), True)
+    is_small = sum(actual[at].size for at in wrong) < _FEWEST_ELEMENTS  # Then a fitted amount explains anything.
+    if not is_small:
+        search.fit_constant(_Tried(1.0, factor, 1.0, (), (0, 0)))
+    runs = max(int(_MOST_WORK / max(work, 1)), _FEWEST_RUNS)
+    _try(search, candidates, runs, fits_constants=not is_small)
+
+    def weighed(each: _Tried) -> float:
+        is_fitted = isinstance(each.amount, float) and each.amount not in each.hypothesis.amounts
+        return each.distance * _PRICE ** (is_fitted + (is_fitted and each.hypothesis is not factor))
+
+    # Many changes give zeros throughout, and so does a kernel that writes nothing. Only an overflow is worth naming.
+    is_blank = not any(search.actual[at].any() for at in wrong)
+    usable = [each for each in search.tried if not is_blank or each.hypothesis.cause == LOWER_PRECISION]
+    if best := min(filter(search.reproduces, usable), key=weighed, default=None):
+        return best.hypothesis.cause, best.hypothesis.describe(best.amount)
+    return None if is_small else _of_the_same_size(search)
+
+
+def _try(search: _Search, candidates: list[Hypothesis], runs: int, fits_constants: bool) -> None:
+    """Tries the first amount of each before the second of any, and follows up at once on one that explains a part."""
+    plan = sorted((rank, at) for at, each in enumerate(candidates) for rank in range(len(each.amounts)))
+    followed = set()
+    for rank, at in plan:
+        if len(search.tried) >= runs or search.is_settled:
+            break
+        each = candidates[at]
+        if search.attempt(each, each.amounts[rank]) is None or not each.varies or at in followed:
+            continue
+        start = search.tried[-1]
+        if isinstance(start.amount, int) and start.distance < 0.98:
+            followed.add(at)
+            search.fit_count(start)
+        elif isinstance(start.amount, float) and fits_constants and rank == 0 and runs > len(plan):
+            search.fit_constant(start)
+
+
+def _of_the_same_size(search: _Search) -> tuple[str, str] | None:
+    """A narrow step is reproduced only with the kernel's own tiles and order. Failing that, its errors still have the
+    size and spread of that step's, and no change of another kind explains any of them."""
+    others = (each.distance for each in search.tried if each.hypothesis.cause != LOWER_PRECISION)
+    found = _sizes(search.unchanged[0])
+    if min(others, default=1) < 0.8 or not found[1]:
+        return None
+
+    def mismatch(each: _Tried) -> float:
+        return max(abs(math.log2(max(size, 1e-300) / own)) for size, own in zip(each.sizes, found, strict=True))
+
+    alike = [each for each in search.tried if "fp8" not in str(each.amount) and mismatch(each) < 1]
+    if best := min(alike, key=mismatch, default=None):
+        return LOWER_PRECISION, f"the errors are as large as when {best.hypothesis.describe(best.amount)}"
+    return None
+
+
+def _sizes(errors: Array) -> tuple[float, float]:
+    return _rms(errors), float(np.median(np.abs(errors[:: errors.size // 4096 | 1])))
+
+
+def _rms(errors: Array) -> float:
+    return _norm(errors) / math.sqrt(errors.size or 1)
+
+
+def _norm(errors: Array | None) -> float:
+    return math.inf if errors is None else float(np.linalg.norm(errors))
