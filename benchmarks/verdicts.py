@@ -26,23 +26,23 @@ from tileproof.spec.resizing import random_cases
 from tileproof.verdict.standards import STANDARDS
 from tileproof.verdict.verdict import OUR_STANDARD, Criteria, judge_launch
 
-AUTOMATIC = "tileproof, automatic budget"
-WITH_AUTOMATIC = ("matmul", "reduce_sum", "softmax")
+TRACED = "tileproof, traced in place of written"
+WITH_TRACED = ("matmul", "reduce_sum", "softmax")
 # The other standards are slow, so they judge every so many cases.
 STANDARDS_EVERY = 10
 
 
-def with_automatic_budget(spec):
-    return replace(spec, budget=tp.budgets.Automatic())
+def with_traced_budget(spec):
+    return replace(spec, budget=tp.budgets.Traced())
 
 
 def right_outputs(operator, kind, count, seed):
     spec, tally, failures = catalogue()[operator], Counter(), []
-    automatic = with_automatic_budget(spec) if operator in WITH_AUTOMATIC else None
+    traced = with_traced_budget(spec) if operator in WITH_TRACED else None
     choices = random.Random(f"{operator}/{kind}/{seed}")
     for number, case in enumerate(itertools.islice(random_cases(spec, kind, seed), count)):
         inputs, criteria = case.draw_inputs(), Criteria(also=() if number % STANDARDS_EVERY else tuple(STANDARDS))
-        calls = {OUR_STANDARD: case.call} | ({AUTOMATIC: replace(case.call, spec=automatic)} if automatic else {})
+        calls = {OUR_STANDARD: case.call} | ({TRACED: replace(case.call, spec=traced)} if traced else {})
         goldens = {name: joined(compute_golden(call, inputs), call.outputs) for name, call in calls.items()}
         tally["cases"] += 1
         for implementation, prepare in right_kernels(case, choices):
@@ -51,7 +51,9 @@ def right_outputs(operator, kind, count, seed):
             except (tp.Unsupported, tp.TilingError):
                 continue
             known = case.expected_failure(implementation, "cpu")
-            if known and not judge_launch(case.call, inputs, launched, goldens[OUR_STANDARD]):
+            if known and not judge_launch(
+                case.call, inputs, launched, goldens[OUR_STANDARD], Criteria(tests_causes=False)
+            ):
                 tally["really wrong", implementation] += 1
                 continue
             tally["outputs", implementation] += 1
@@ -59,25 +61,26 @@ def right_outputs(operator, kind, count, seed):
                 verdict = judge_launch(
                     call, inputs, launched, goldens[name], criteria if name == OUR_STANDARD else None
                 )
-                for standard, answer in ({name: verdict.passed} | verdict.standards).items():
+                tally["inconclusive", name] += verdict.inconclusive
+                for standard, answer in ({name: verdict.status != "failed"} | verdict.standards).items():
                     tally["right", standard] += answer is not None
                     tally["right failed", standard] += answer is False
-                if not verdict.passed:
+                if verdict.status == "failed":
                     failures.append(f"{name} fails {implementation} on {case.id}, seed {case.seed}\n{verdict}")
     return tally, failures
 
 
 def mutants(operator, kind):
     spec, tally, survivors = catalogue()[operator], Counter(), []
-    specs = [(spec, tuple(STANDARDS))] + [(with_automatic_budget(spec), ())] * (operator in WITH_AUTOMATIC)
+    specs = [(spec, tuple(STANDARDS))] + [(with_traced_budget(spec), ())] * (operator in WITH_TRACED)
     for each, also in specs:
         suite = [make_case(each, kind, sample) for sample in each.samples(kind)]
         for mutant in (m for m in mutate(suite, [], DEFAULT_SOC, Criteria(also=also)) if not m.equivalent):
             for standard, killed in mutant.killed.items():
-                tally["wrong", standard if also else AUTOMATIC] += 1
-                tally["wrong passed", standard if also else AUTOMATIC] += not killed
+                tally["wrong", standard if also else TRACED] += 1
+                tally["wrong passed", standard if also else TRACED] += not killed
             if also:
-                tally["named"] += mutant.named
+                tally["named"] += bool(mutant.named)
                 survivors += [f"{operator} {kind}: {mutant.fault} survives"] * (not mutant.killer)
     return tally, survivors
 
@@ -111,7 +114,7 @@ def main():
             mistakes += found
             print(*(f"{line}\n" for line in found[:2]), sep="", end="", flush=True)
     print("| standard | wrong kernels passed | right outputs failed |\n|---|---|---|")
-    for name in (OUR_STANDARD, AUTOMATIC, *STANDARDS):
+    for name in (OUR_STANDARD, TRACED, *STANDARDS):
         print(
             "|",
             name,
@@ -123,6 +126,7 @@ def main():
         )
     outputs = ", ".join(f"{tally['outputs', name]:,} from {name}" for name in ("sim", "torch", "numpy"))
     print(f"\n{tally['cases']:,} random cases gave right outputs: {outputs}.")
+    print(f"{tally['inconclusive', OUR_STANDARD]:,} right outputs are inconclusive.")
     print(f"{tally['really wrong', 'torch']:,} of torch's outputs are left out as expected failures.")
     print(f"The diagnosis names the planted cause for {tally['named']:,} of {tally['wrong', OUR_STANDARD]:,} mutants.")
     return int(bool(mistakes))

@@ -23,9 +23,9 @@ def mutate(arguments: Namespace) -> int:
     standards = (OUR_STANDARD, *criteria_of(settings).also)
     groups: dict[tuple[Origin, str, str], list[str]] = {}
     for entry in select(settings.targets, settings.drawing, settings.keyword, settings.project_targets):
-        if entry.case and not entry.case.call.spec.own_kernel and not entry.without_running(settings):
+        if entry.case and not entry.without_running(settings):
             groups.setdefault((entry.origin, entry.operator, entry.case.call.dtype.name), []).append(entry.id)
-    print(f"tileproof: planting faults on the simulator, against {sum(map(len, groups.values()))} cases", flush=True)
+    print(f"tileproof: planting faults, against {sum(map(len, groups.values()))} cases", flush=True)
 
     def ask(worker: Worker, key: tuple[Origin, str, str]) -> Any:
         try:
@@ -38,20 +38,22 @@ def mutate(arguments: Namespace) -> int:
     found.sort(key=lambda mutant: (mutant.operator, mutant.dtype))
     mutants = [mutant for mutant in found if not mutant.equivalent]
     if not mutants:
-        raise BadInput("none of the selected cases has a kernel to plant faults in")
+        raise BadInput("none of the selected cases has a place for a fault")
     _print_left_out(found, arguments.verbose)
     _print_scores(mutants, standards, arguments.verbose)
     survivors = [mutant for mutant in mutants if not mutant.killer]
     for mutant in survivors:
         print(f"SURVIVED {mutant.operator} {mutant.dtype}: {mutant.fault}")
     for mutant in mutants if arguments.verbose else ():
-        if mutant.killer and not mutant.named:
+        if mutant.named is False:
             print(f"not named: {mutant.fault} in {mutant.killer}: {', '.join(mutant.diagnosed) or 'not clear'}")
-    killed, named = len(mutants) - len(survivors), sum(mutant.named for mutant in mutants)
-    print(
-        f"{killed} of {len(mutants)} mutants killed; "
-        f"the diagnosis names the planted cause for {named} ({named / len(mutants):.1%})"
-    )
+    diagnosed = [mutant.named for mutant in mutants if mutant.named is not None]
+    summary = f"{len(mutants) - len(survivors)} of {len(mutants)} mutants killed"
+    if diagnosed:
+        summary += (
+            f"; the diagnosis names the planted cause for {sum(diagnosed)} ({sum(diagnosed) / len(diagnosed):.1%})"
+        )
+    print(summary)
     return int(bool(survivors))
 
 

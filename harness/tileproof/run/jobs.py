@@ -104,10 +104,12 @@ def write_bug_report(origin: Origin, case_id: str, settings: Settings, smaller: 
 
 
 def mutate(origin: Origin, case_ids: list[str], settings: Settings) -> list[Any]:
-    from tileproof.run.mutation import campaign
+    from tileproof.run.mutation import campaign, reference_faults
 
     suite = [entries_of(origin)[case_id].its_case for case_id in case_ids]
     call = suite[0].call
+    if call.spec.own_kernel or not call.spec.kernel:
+        return reference_faults.mutate_reference(suite, criteria_of(settings))
     every_case = (make_case(call.spec, call.dtype, each) for each in call.spec.samples(call.dtype))
     return campaign.mutate(suite, every_case, open_backend("sim", None, settings.soc).soc, criteria_of(settings))
 

@@ -59,6 +59,8 @@ def to_numpy(tensor: Any) -> Array:
         return np.asarray(tensor, order="C")
     if not is_tensor(tensor):
         raise BadInput(f"expected a numpy array or a torch tensor, not {type(tensor).__name__}")
+    if tensor.layout is not import_torch().strided:
+        raise BadInput(f"expected a dense tensor, not one of layout {tensor.layout}")
     kind = dtype(tensor.dtype)
     carrier = getattr(import_torch(), f"int{kind.bits}")
     host = tensor.detach().cpu().resolve_neg().contiguous()

@@ -80,7 +80,7 @@ def run_torch(run: Run, function: Callable[..., Any], args: Sequence[Any], kwarg
         run.inputs = [each.traced_values() for each in given]
         with mode:
             returned = function(*args, **kwargs)
-        results = named_results([each for each in given if each.memory.written] if returned is None else returned)
+            results = named_results([each for each in given if each.memory.written] if returned is None else returned)
         if not results:
             raise BadInput(f"the reference returns {type(returned).__name__}, and no tensor")
         tensors = [mode.shadow(as_tensor(each)) for each in results.values()]
@@ -89,12 +89,17 @@ def run_torch(run: Run, function: Callable[..., Any], args: Sequence[Any], kwarg
 
 
 def named_results(results: Any, name: str = "") -> dict[str, Any]:
-    """Returns each tensor among nested tuples, lists and dicts, by its path. Other values are passed over."""
+    """Returns each tensor among nested tuples, lists and dicts, by its path.
+
+    A number counts as a tensor, and a complex tensor gets a last axis for its two parts. Other values are passed over.
+    """
     if isinstance(results, Mapping | list | tuple):
         items = results.items() if isinstance(results, Mapping) else enumerate(results)
         return {k: v for key, each in items for k, v in named_results(each, f"{name}.{key}".lstrip(".")).items()}
-    if isinstance(results, np.generic):
+    if isinstance(results, int | float | np.generic):
         results = np.asarray(results)
+    if is_tensor(results) and not isinstance(results, np.ndarray) and results.is_complex():
+        results = import_torch().view_as_real(results.resolve_conj())
     return {name or "0": results} if is_tensor(results) else {}
 
 

@@ -49,7 +49,7 @@ _NAMES = {
         diag_embed block_diag rot90 select_backward slice_backward diagonal_backward isnan isinf isfinite isposinf
         isneginf nonzero all any count_nonzero _unique2 unique_dim unique_consecutive complex equal allclose
         _local_scalar_dense logical_and logical_or logical_xor logical_not""",
-    Role.ARITHMETIC: "add sub rsub mul square ldexp",
+    Role.ARITHMETIC: "add sub rsub mul square",
     Role.SUM: "sum mean nansum",
     Role.SCAN: "cumsum",
     Role.PRODUCT: "mm bmm matmul",

@@ -1,5 +1,6 @@
 """Tracing a reference that is written in torch: a dispatch mode that turns each ATen call into a step."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, reduce
@@ -31,6 +32,8 @@ from tileproof.trace.torch_tensors import (
 aten = torch.ops.aten
 _UNDECLARED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "unsafe_chunk")
 _UNINITIALISED = ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided")
+# None leaves a flag as it is. Which flags there are depends on torch's version.
+_WITHOUT_MKLDNN = dict.fromkeys(inspect.signature(torch.backends.mkldnn.flags).parameters) | {"enabled": False}
 _IMPLICIT = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
@@ -98,6 +101,8 @@ class Tracing(TorchDispatchMode):
             return new_shadow(as_array(bits.to(wide_type(args[1]), copy=True)), args[1], our_type(args[1]))
 
         def shown(inner: Any) -> Shadow:
+            if inner.is_conj():
+                return new_shadow(as_array(inner), source.dtype)
             kind = source.dtype
             if inner.dtype != source.inner.dtype:
                 kind = kind.to_real() if kind.is_complex else kind.to_complex()
@@ -113,7 +118,7 @@ class Tracing(TorchDispatchMode):
             target.inner, target.memory = grown.inner, grown.memory
         else:
             func(*_inners(args), **options)
-        return_and_correct_aliasing(func, args, options, target)  # type: ignore[no-untyped-call]
+        return_and_correct_aliasing(func, tuple(args), options, target)  # type: ignore[no-untyped-call]
 
     def write(self, functional: Any, args: list[Any], options: dict[str, Any], outs: list[Shadow]) -> None:
         """Does an operation that writes to its first operand, or to `outs`."""
@@ -154,6 +159,9 @@ class Tracing(TorchDispatchMode):
         name = func.overloadpacket.__name__
         if name == "_to_copy":
             return self.cast(args[0], options.get("dtype") or args[0].dtype)
+        if name == "nextafter":  # Its step is that of the real type.
+            real = func(*(each.inner.to(each.dtype) for each in args))
+            return new_shadow(as_array(real.double()), real.dtype, our_type(real.dtype))
         floats = [each for each in _tensors([*args, *options.values()]) if each.memory.values is not None]
         if floats and func not in self.being_decomposed and (in_steps := composite(func)):
             self.being_decomposed.add(func)
@@ -253,9 +261,8 @@ def tracing(run: Run) -> Iterator[Tracing]:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.set_grad_enabled(needs_gradients))
         stack.enter_context(sdpa_kernel(SDPBackend.MATH))
-        stack.callback(setattr, torch.backends.mkldnn, "enabled", torch.backends.mkldnn.enabled)
+        stack.enter_context(torch.backends.mkldnn.flags(**_WITHOUT_MKLDNN))
         stack.callback(torch.backends.mha.set_fastpath_enabled, fast_attention)
-        torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
         torch.backends.mha.set_fastpath_enabled(False)
         try:
             yield mode

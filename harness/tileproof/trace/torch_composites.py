@@ -30,8 +30,9 @@ def _with_bias(product: Callable[[Any, Any], Any]) -> Callable[..., Any]:
     return call
 
 
-def _with_alpha(combine: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+def _with_alpha(combine: Callable[[Any, Any], Any], swapped: bool = False) -> Callable[..., Any]:
     def call(a: Any, b: Any, alpha: Any = 1) -> Any:
+        a, b = (b, a) if swapped else (a, b)
         if alpha == 1 or not isinstance(b, torch.Tensor):
             return NotImplemented
         return combine(a, _wide(b) * alpha).to(torch.result_type(a, b))
@@ -96,6 +97,7 @@ def _rounded_to_decimals(x: Any, *, decimals: int = 0) -> Any:
 _OURS: dict[str, Callable[..., Any]] = {
     "add": _with_alpha(torch.add),
     "sub": _with_alpha(torch.sub),
+    "rsub": _with_alpha(lambda a, b: a - b, swapped=True),
     "addmm": _with_bias(torch.mm),
     "baddbmm": _with_bias(torch.bmm),
     "addbmm": _with_bias(lambda a, b: a.bmm(b).sum(0)),

@@ -1,6 +1,6 @@
 """The faults that can be planted in a call's reference: changes to its steps, and other calls."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -27,6 +27,7 @@ class Hypothesis:
     results: Callable[[Any], list[Array] | None]
     amounts: tuple[Any, ...] = (None,)
     varies: bool = False
+    key: Hashable = None  # It is the same in every case of an operator.
 
 
 def hypotheses(call: Call, inputs: Sequence[Array], originals: Sequence[Any] = ()) -> tuple[list[Hypothesis], int]:
@@ -49,8 +50,10 @@ def hypotheses(call: Call, inputs: Sequence[Array], originals: Sequence[Any] = (
         return None
 
     calls = _other_calls(call, inputs, originals)
-    found = [Hypothesis(cause, text.format, partial(called, other, arrays)) for cause, text, other, arrays in calls]
-    found += [Hypothesis(c.cause, c.describe, partial(changed, c), c.amounts, c.varies) for c in survey.changes]
+    found = [
+        Hypothesis(cause, text.format, partial(called, other, arrays), key=text) for cause, text, other, arrays in calls
+    ]
+    found += [Hypothesis(c.cause, c.describe, partial(changed, c), c.amounts, c.varies, c.key) for c in survey.changes]
     return found, survey.work
 
 

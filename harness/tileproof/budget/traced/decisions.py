@@ -39,7 +39,9 @@ class Margins:
             return
         total, count = self._squares.get(step.key, (0, 0))
         squares = np.square(found - exact)
-        self._squares[step.key] = np.where(np.isfinite(squares), squares, 0) + total, count + 1
+        # So does a move as large as the values themselves, which a clamp would pass on.
+        most = np.nan_to_num(np.square(exact), posinf=0).mean() / 4 if step.role is Role.CLAMP else np.inf
+        self._squares[step.key] = np.where(squares < most, squares, 0) + total, count + 1
 
     def limits(self, exact: dict[Hashable, Array], effort: Effort) -> dict[Hashable, Array]:
         moved = {key: (total, count) for key, (total, count) in self._squares.items() if total.any()}

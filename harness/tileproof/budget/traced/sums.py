@@ -45,7 +45,7 @@ def of_rows(terms: Array, axes: tuple[int, ...], arithmetic: Arithmetic, is_mean
 
     if arithmetic.measured:
         amplitudes *= _measured_excess(amplitudes, total, squares, count, terms_at, work)
-    if is_mean and count > 1:
+    if is_mean and count:
         amplitudes = (amplitudes + work.unit_roundoff * np.nan_to_num(np.abs(total), posinf=0)) / count
     return np.asarray(amplitudes)
 

@@ -145,6 +145,8 @@ class Trial(Following):
     def __init__(self, trials: Trials, number: int) -> None:
         super().__init__(trials.exact)
         self.trials, self.work, self.random = trials, trials.exact.trace.work, np.random.default_rng(number)
+        # The steps within a function that is not traced may be this many times coarser than fp32.
+        self.unseen = trials.type_of(self.work).unit_roundoff / self.work.unit_roundoff
         self._grids: dict[Hashable, Grid] = {}
 
     def grid(self, name: Hashable) -> Grid:
@@ -184,7 +186,7 @@ class Trial(Following):
         if step.site in self.exact.written_out_products:
             step.operands = self._for_the_cube(step)
         if step.role is Role.OTHER or (step.role is Role.FUNCTION and step.name not in _ULPS):
-            step.operands = [self._nudged(each) for each in step.operands]
+            step.operands = [self._nudged(each, step.role is Role.OTHER) for each in step.operands]
         result = super().evaluate(step)
         if step.role is Role.FUNCTION and is_float_array(result):
             return self._function(step, result)
@@ -202,9 +204,12 @@ class Trial(Following):
         error = _rounding_error(float(value), step.kind)
         return value + error * self.bias(abs(value)) / 2 if error else value
 
-    def _nudged(self, operand: Any) -> Any:
-        """An unknown algorithm is taken to be exact for operands that are off by an ULP."""
-        return self._with_errors("operand", operand.copy(), 2) if is_float_array(operand) else operand
+    def _nudged(self, operand: Any, by_norm: bool) -> Any:
+        """An unknown algorithm is taken to be exact for operands that are off by an ULP, of each or of a typical one."""
+        if not is_float_array(operand):
+            return operand
+        sizes = (operand != 0) * (self.work.unit_roundoff * _typical(operand)) if by_norm else NO_AMPLITUDES
+        return self._with_errors("operand", operand.copy(), 2 * self.unseen, np.asarray(sizes) * self.unseen)
 
     def _function(self, step: Step, result: Array) -> Array:
         name, x, constant = step.name, step.operands[0], step.operands[-1]
@@ -212,9 +217,8 @@ class Trial(Following):
         if is_exact_division or (name == "pow" and isinstance(constant, int | float) and constant in (0, 1, 2)):
             return result
         if name in ("prod", "cumprod"):
-            return self._with_errors(
-                name, result, math.sqrt(x.shape[-1] if name == "cumprod" else x.size / result.size)
-            )
+            factors = max(x.shape, default=1) if name == "cumprod" else x.size / max(result.size, 1)
+            return self._with_errors(name, result, math.sqrt(factors) * self.unseen)
         amplitudes = NO_AMPLITUDES
         if name in _CANCELLING:
             amplitudes = np.minimum(np.abs(x), _CANCELLING[name]) * (self.work.unit_roundoff * (1 + (name == "gelu")))
@@ -289,13 +293,12 @@ class Trial(Following):
             return result
         result = np.array(result, order="C")
         sizes = np.where(result != 0, self._typical_error(step, result), 0).repeat(1 + np.iscomplexobj(result))
-        return self._with_errors("other", result, 4, sizes)
+        return self._with_errors("other", result, 4 * self.unseen, sizes)
 
     def _typical_error(self, step: Step, result: Array) -> float:
-        """Returns the error of a sum along the operands' longest axis, whose terms add up to a typical result."""
+        """Returns the error of a sum along the operands' longest axis, or of a position that is computed along it."""
         length = max((size for x in step.operands if isinstance(x, np.ndarray) for size in x.shape), default=1)
-        finite = np.abs(result[np.isfinite(result)])
-        return self.work.unit_roundoff * math.sqrt(length * np.mean(np.square(finite))) if finite.size else 0.0
+        return self.work.unit_roundoff * (math.sqrt(length) + min(length, 1024) / 2) * _typical(result)
 
     def _with_errors(self, name: Hashable, values: Array, roundings: float, sizes: Array = NO_AMPLITUDES) -> Array:
         """Adds errors in fp32 of up to `roundings` unit roundoffs plus `sizes`. A part of them has one direction
@@ -309,6 +312,11 @@ class Trial(Following):
         floor = self.work.smallest_subnormal
         add_errors(flat, roundings * u, each_binade, sizes, floor, self.grid(name), self.bias(name))
         return values
+
+
+def _typical(values: Array) -> float:
+    finite = np.abs(values[np.isfinite(values)])
+    return math.sqrt(np.mean(np.square(finite))) if finite.size else 0.0
 
 
 @lru_cache(1024)

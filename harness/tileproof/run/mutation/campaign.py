@@ -30,7 +30,7 @@ class Mutant:
     killed: dict[str, bool] = field(default_factory=lambda: {OUR_STANDARD: False})
     killer: str = ""
     diagnosed: tuple[str, ...] = ()
-    named: bool = False
+    named: bool | None = None  # Whether the diagnosis names its cause, where that was asked.
 
 
 def mutate(suite: Sequence[Case], every_case: Iterable[Case], soc: Soc, criteria: Criteria) -> list[Mutant]:
@@ -76,6 +76,8 @@ def _try_case(case: Case, program: Program, mutants: dict[Fault, Mutant], criter
     golden = joined(compute_golden(call, inputs), call.outputs)
     right = launch(simulated(program), inputs)
     baseline = judge_launch(call, inputs, right, golden, criteria)
+    if baseline.inconclusive:
+        return
     if not baseline.passed:
         raise BadInput(f"{case.id} fails with no fault planted; mend that first, with `tileproof run`")
     ours = replace(criteria, also=())
@@ -101,7 +103,7 @@ def _try_case(case: Case, program: Program, mutants: dict[Fault, Mutant], criter
             verdict = judge_kernel(
                 case, fault.plant(call, program) or kernel, [x.copy() for x in inputs], golden, ours, lambda: program
             )
-            if not verdict.passed:
+            if verdict.status == "failed":
                 mutant.killed[OUR_STANDARD], mutant.killer, mutant.diagnosed = True, case.id, verdict.causes
                 mutant.named = any(cause in verdict.causes for cause in fault.causes)
 

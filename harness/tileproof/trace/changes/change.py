@@ -1,6 +1,7 @@
 """What a change is, and how a run makes it."""
 
 import math
+import re
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -32,6 +33,11 @@ class Change:
     inputs: Mapping[str, Callable[[Array, Any], Any]] = field(default_factory=dict)
     source: Site | None = None
     outputs: Callable[[Array, Any], Array] | None = None
+
+    @property
+    def key(self) -> Hashable:
+        """Returns what it shares with the same change at other sizes, which its text may name."""
+        return re.sub(r"over \d+ terms|than \d+|constant \S+", "", self.text), self.site, self.occurrence, self.source
 
     def describe(self, amount: Any) -> str:
         which = f"in use {self.occurrence} of " if self.occurrence else "at "

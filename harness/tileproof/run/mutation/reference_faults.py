@@ -1,0 +1,56 @@
+"""Mutants of an operator that has no tile program: its reference, with one change each."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from tileproof.backends.base import Launch
+from tileproof.golden.compute import compute_golden, joined, rounded
+from tileproof.run.mutation.campaign import Mutant
+from tileproof.scalars.rounding import convert
+from tileproof.spec.case import Case
+from tileproof.trace.changes.precision import CAUSE as LOWER_PRECISION
+from tileproof.verdict.hypotheses import Hypothesis, hypotheses
+from tileproof.verdict.verdict import OUR_STANDARD, Criteria, judge_launch, under_standards
+
+_SAME_VALUES = "it changes no result in any of the cases"
+_MAY_ROUND = "it rounds to 16 bits within what the reference allows"
+
+
+def mutate_reference(suite: Sequence[Case], criteria: Criteria) -> list[Mutant]:
+    """Each change is planted with its likeliest amount, in every case that has a place for it, until one fails it."""
+    mutants: dict[object, Mutant] = {}
+    ours = replace(criteria, also=(), tests_causes=False)
+    for case in sorted(suite, key=lambda each: -each.largest_tensor):
+        call, inputs = case.call, case.draw_inputs()
+        golden = joined(compute_golden(call, inputs), call.outputs)
+        right = rounded(golden, call.outputs)
+        baseline = under_standards(criteria.also, call, inputs, right, golden, ours)
+        for each in (each for each in hypotheses(call, inputs)[0] if each.amounts):
+            name = f"{each.cause}: {each.describe(each.amounts[0])}"
+            mutant = mutants.setdefault(each.key, Mutant(call.spec.name, call.dtype.name, name, _SAME_VALUES))
+            if mutant.killer and all(mutant.killed.values()):
+                continue
+            with np.errstate(all="ignore"):
+                results = each.results(each.amounts[0]) or right
+            wrong = [convert(x, output.dtype) for x, output in zip(results, call.outputs, strict=True)]
+            if all(np.array_equal(a, b, equal_nan=True) for a, b in zip(wrong, right, strict=True)):
+                continue
+            names = [name for name, passes in baseline.items() if passes and not mutant.killed.get(name)]
+            answers = under_standards(names, call, inputs, wrong, golden, ours)
+            mutant.killed |= {name: answer is False for name, answer in answers.items()}
+            if not mutant.killer:
+                verdict = judge_launch(call, inputs, Launch(wrong, [None] * len(wrong)), golden, ours)
+                mutant.equivalent = _MAY_ROUND if verdict.status != "failed" and _may_be_right(each, case) else None
+                if verdict.status == "failed":
+                    mutant.killed[OUR_STANDARD], mutant.killer = True, case.id
+    return list(mutants.values())
+
+
+def _may_be_right(hypothesis: Hypothesis, case: Case) -> bool:
+    """In a 16-bit case, one more rounding may be no larger than those of the reference. An accumulator's many are."""
+    is_one_rounding = hypothesis.cause == LOWER_PRECISION and "accumulates" not in hypothesis.describe(
+        hypothesis.amounts[0]
+    )
+    return is_one_rounding and case.call.dtype.bits <= 16
