@@ -15,6 +15,8 @@ from tileproof.run.settings import load_settings
 from tileproof.run.workers import Worker, Workers, default_jobs, describe_error
 from tileproof.verdict.verdict import OUR_STANDARD
 
+_FEW = 3
+
 
 def mutate(arguments: Namespace) -> int:
     """Exits with 1 if a mutant survives tileproof's verdict."""
@@ -58,14 +60,19 @@ def mutate(arguments: Namespace) -> int:
 
 
 def _print_left_out(mutants: Sequence[Mutant], verbose: bool) -> None:
-    reasons: dict[tuple[str, str], list[str]] = {}
+    reasons: dict[str, dict[str, list[str]]] = {}
     for mutant in mutants:
         if mutant.equivalent:
-            reasons.setdefault((mutant.fault, mutant.equivalent), []).append(f"{mutant.operator} {mutant.dtype}")
+            kernels = reasons.setdefault(mutant.equivalent, {}).setdefault(mutant.fault, [])
+            kernels.append(f"{mutant.operator} {mutant.dtype}")
     print("\nLeft out as equivalent:" * bool(reasons))
-    for (fault, reason), kernels in sorted(reasons.items()):
-        which = ", ".join(kernels) if verbose or len(kernels) < 4 else f"{len(kernels)} kernels"
-        print(f"  {fault} ({which}): {reason}")
+    for reason, faults in reasons.items():
+        if len(faults) > _FEW and not verbose:
+            print(f"  {len(faults)} faults, which --verbose lists: {reason}")
+            continue
+        for fault, kernels in faults.items():
+            which = ", ".join(kernels) if verbose or len(kernels) <= _FEW else f"{len(kernels)} kernels"
+            print(f"  {fault} ({which}): {reason}")
 
 
 def _print_scores(mutants: Sequence[Mutant], standards: Sequence[str], verbose: bool) -> None:
@@ -82,7 +89,9 @@ def _print_scores(mutants: Sequence[Mutant], standards: Sequence[str], verbose: 
     for name in standards[1:]:
         faults: dict[str, list[str]] = {}
         for mutant in missed[name]:
-            faults.setdefault(mutant.fault, []).append(f"{mutant.operator} {mutant.dtype}")
+            faults.setdefault(mutant.fault if verbose else mutant.fault.partition(":")[0], []).append(
+                f"{mutant.operator} {mutant.dtype}"
+            )
         listed = (f"{fault} ({', '.join(own) if verbose else len(own)})" for fault, own in faults.items())
         print(f"survive {name}: {'; '.join(listed) or 'none'}")
     print()

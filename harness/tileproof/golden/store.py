@@ -103,7 +103,7 @@ class Store:
         """Computes and writes the golden. Returns its size in bytes."""
         inputs, outputs = case.draw_inputs(), case.call.outputs
         case.call.validate(inputs)
-        tensors = {}
+        tensors: dict[str, Array] = {}
         for block in joined(compute_golden(case.call, inputs), outputs):
             at, shape = block.output, outputs[block.output].shape
             each_element = {"expected": block.values, "budget": block.slack, "unproven": block.unproven}

@@ -23,7 +23,7 @@ def refuse_shared_memory(call: Call, inputs: Sequence[Array], originals: Sequenc
                 copy = f"{name}.copy()" if isinstance(original, np.ndarray) else f"{name}.clone()"
                 raise BadInput(
                     f"{call.spec.name}: `actual` shares memory with {name}, so the kernel may have changed the values "
-                    f"that the golden is made from; make a copy, {copy}, before the kernel runs, and pass that as {name}"
+                    f"that the golden is made from; take {copy} before the kernel runs, and pass that copy as {name}"
                 )
 
 
@@ -50,7 +50,7 @@ def _overlap(one: Any, other: Any) -> bool:
     if str(getattr(one, "device", "cpu")) != str(getattr(other, "device", "cpu")):
         return False
     try:
-        return bool(np.shares_memory(_addresses(one), _addresses(other), max_work=10_000))  # type: ignore[call-arg]
+        return bool(np.shares_memory(_addresses(one), _addresses(other), max_work=10_000))  # type: ignore[arg-type]
     except np.exceptions.TooHardError:
         return True
 

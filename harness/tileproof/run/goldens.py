@@ -23,6 +23,7 @@ from tileproof.spec.loading import catalogue
 # Maths libraries differ in the last bits of fp64, and their sums in order; that is far below any budget.
 _LAST_BITS = 8 * FP64.epsilon
 _SHARE_OF_BUDGET = 2.0**-10
+_SHARE_OF_ESTIMATES = 0.1
 
 
 def distinct(entries: Iterable[Entry], store: Store) -> list[Entry]:
@@ -77,7 +78,9 @@ def _drifted(old: Block, new: Block, unrounded: Array, kind: DType) -> Array:
             moved &= ~(((low <= value) & (value <= high)) | (np.isnan(value) & np.isnan(unrounded)))
         if old.slack is not None and new.slack is not None:
             # A last bit of the golden can move it across a power of two, which doubles its ULP.
-            moved |= (old.slack > 2.01 * new.slack) | (new.slack > 2.01 * old.slack)
+            widened = (old.slack > 2.01 * new.slack) | (new.slack > 2.01 * old.slack)
+            # A last bit may also give a trace other trials, and so another estimate for a few elements.
+            moved |= widened & (new.groups is None or widened.mean() > _SHARE_OF_ESTIMATES)
     return moved
 
 

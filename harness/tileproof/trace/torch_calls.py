@@ -1,6 +1,7 @@
 """Tracing a reference that is written in torch: a dispatch mode that turns each ATen call into a step."""
 
 import inspect
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, reduce
@@ -34,6 +35,7 @@ _UNDECLARED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", 
 _UNINITIALISED = ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided")
 # None leaves a flag as it is. Which flags there are depends on torch's version.
 _WITHOUT_MKLDNN = dict.fromkeys(inspect.signature(torch.backends.mkldnn.flags).parameters) | {"enabled": False}
+_setting_flags = threading.RLock()  # They belong to the whole process.
 _IMPLICIT = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
@@ -65,7 +67,7 @@ class Tracing(TorchDispatchMode):
         shadow = shadow_of(self.run, value, self.copies)
         if id(value) not in self.names:
             return shadow
-        read = self.run.given(values := as_array(shadow.inner), self.names[id(value)])
+        read = self.run.given(values := as_array(shadow.wide), self.names[id(value)])
         return shadow if read is values else new_shadow(read, value.dtype)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -97,27 +99,27 @@ class Tracing(TorchDispatchMode):
         source = args[0]
         if func is aten.view.dtype and source.dtype != args[1]:  # It reads the bits, so it needs real values.
             settle(self.run, source)
-            bits = source.inner.to(source.dtype).view(args[1])
+            bits = source.wide.to(source.dtype).view(args[1])
             return new_shadow(as_array(bits.to(wide_type(args[1]), copy=True)), args[1], our_type(args[1]))
 
-        def shown(inner: Any) -> Shadow:
-            if inner.is_conj():
-                return new_shadow(as_array(inner), source.dtype)
+        def shown(wide: Any) -> Shadow:
+            if wide.is_conj():
+                return new_shadow(as_array(wide), source.dtype)
             kind = source.dtype
-            if inner.dtype != source.inner.dtype:
+            if wide.dtype != source.wide.dtype:
                 kind = kind.to_real() if kind.is_complex else kind.to_complex()
-            return Shadow(inner, kind, source.memory)
+            return Shadow(wide, kind, source.memory)
 
-        inner = source.inner if func is aten.view.dtype else func(*_inners(args), **options)
-        return list(map(shown, inner)) if isinstance(inner, list | tuple) else shown(inner)
+        wide = source.wide if func is aten.view.dtype else func(*_wide_tensors(args), **options)
+        return list(map(shown, wide)) if isinstance(wide, list | tuple) else shown(wide)
 
     def reshape_in_place(self, func: Any, args: list[Any], options: dict[str, Any]) -> None:
         target = args[0]
         if func.overloadpacket is aten.resize_ and np.prod(args[1]) > target.numel():
             grown = new_shadow(np.zeros(args[1], wide_numpy_type(target.dtype)), target.dtype)
-            target.inner, target.memory = grown.inner, grown.memory
+            target.wide, target.memory = grown.wide, grown.memory
         else:
-            func(*_inners(args), **options)
+            func(*_wide_tensors(args), **options)
         return_and_correct_aliasing(func, tuple(args), options, target)  # type: ignore[no-untyped-call]
 
     def write(self, functional: Any, args: list[Any], options: dict[str, Any], outs: list[Shadow]) -> None:
@@ -136,7 +138,7 @@ class Tracing(TorchDispatchMode):
                 target.memory.held = None
             target.memory.written, target.memory.are_indices = True, source.memory.are_indices
             target.memory.product = None
-            target.inner.copy_(source.inner)
+            target.wide.copy_(source.wide)
 
     def cast(self, source: Shadow, to: torch.dtype, copies: bool = False) -> Shadow:
         old, new, memory = our_type(source.dtype), our_type(to), source.memory
@@ -145,12 +147,12 @@ class Tracing(TorchDispatchMode):
             return self.step(name, Role.JUMP, call, [source], {}, to)  # type: ignore[no-any-return]
         if old and new and not holds(old, new):
             settle(self.run, source)
-        inner = source.inner
-        is_dense = inner.is_contiguous() or (inner.ndim > 1 and inner.mT.is_contiguous())
-        same_values = new and holds(new, memory.held) and inner.dtype == wide_type(to)
+        wide = source.wide
+        is_dense = wide.is_contiguous() or (wide.ndim > 1 and wide.mT.is_contiguous())
+        same_values = new and holds(new, memory.held) and wide.dtype == wide_type(to)
         if memory.is_input and self.run.trace.shares_inputs and same_values and is_dense and not copies:
-            return Shadow(inner, to, memory)
-        values = as_array(inner.to(wide_type(to), copy=True))
+            return Shadow(wide, to, memory)
+        values = as_array(wide.to(wide_type(to), copy=True))
         made = new_shadow(values, to, memory.held if old else dtype(source.dtype), memory.rounded and old is new)
         made.memory.product, made.memory.are_indices = memory.product, memory.are_indices
         return made
@@ -160,7 +162,7 @@ class Tracing(TorchDispatchMode):
         if name == "_to_copy":
             return self.cast(args[0], options.get("dtype") or args[0].dtype)
         if name == "nextafter":  # Its step is that of the real type.
-            real = func(*(each.inner.to(each.dtype) for each in args))
+            real = func(*(each.wide.to(each.dtype) for each in args))
             return new_shadow(as_array(real.double()), real.dtype, our_type(real.dtype))
         floats = [each for each in _tensors([*args, *options.values()]) if each.memory.values is not None]
         if floats and func not in self.being_decomposed and (in_steps := composite(func)):
@@ -176,7 +178,7 @@ class Tracing(TorchDispatchMode):
             return self.select(args[0], *selection)
         kind = options.get("dtype") or _promoted(floats)
         options = options | ({"device": torch.device("cpu")} if "device" in options else {})
-        options = options | ({"dtype": wide_type(kind)} if options.get("dtype") else {})
+        options = options | ({"dtype": wide_type(kind)} if kind and options.get("dtype") else {})
         call = _on_arrays(func, zeroes=name in _UNINITIALISED)
         role = _role(func, args, options)
         reduces = role in (Role.SUM, Role.SCAN, Role.SOFTMAX, Role.VARIANCE) or name in ("amax", "amin")
@@ -238,6 +240,7 @@ class Tracing(TorchDispatchMode):
 
         def call(values: Array, largest: bool, ordered: bool, stable: bool) -> tuple[Array, Array]:
             scores = torch.from_numpy(values)
+            found: Any
             if k is None:
                 found = scores.sort(stable=True, dim=along, descending=largest)
             elif k == 1:
@@ -255,9 +258,9 @@ class Tracing(TorchDispatchMode):
 @contextmanager
 def tracing(run: Run) -> Iterator[Tracing]:
     """torch's fused forms of attention and recurrent layers are switched off meanwhile, since they hide their steps."""
-    mode, fast_attention = Tracing(run), torch.backends.mha.get_fastpath_enabled()
-    with ExitStack() as stack:
-        needs_gradients = torch.is_grad_enabled()
+    mode, needs_gradients = Tracing(run), torch.is_grad_enabled()
+    with _setting_flags, ExitStack() as stack:
+        fast_attention = torch.backends.mha.get_fastpath_enabled()
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.set_grad_enabled(needs_gradients))
         stack.enter_context(sdpa_kernel(SDPBackend.MATH))
@@ -350,8 +353,8 @@ def _arrays(value: Any) -> Any:
     return value.traced_values() if isinstance(value, Shadow) else value
 
 
-def _inners(args: list[Any]) -> list[Any]:
-    return [each.inner if isinstance(each, Shadow) else each for each in args]
+def _wide_tensors(args: list[Any]) -> list[Any]:
+    return [each.wide if isinstance(each, Shadow) else each for each in args]
 
 
 def _tensors(values: Any) -> Iterator[Shadow]:

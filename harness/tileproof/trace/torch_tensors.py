@@ -30,23 +30,23 @@ class Memory:
 
 
 class Shadow(torch.Tensor):
-    inner: torch.Tensor
+    wide: torch.Tensor
     memory: Memory
 
     @staticmethod
-    def __new__(cls: Any, inner: torch.Tensor, kind: torch.dtype, memory: Memory) -> Any:
-        made = torch.Tensor._make_wrapper_subclass(
-            cls, inner.shape, strides=inner.stride(), storage_offset=inner.storage_offset(), dtype=kind, device="cpu"
+    def __new__(cls: Any, wide: torch.Tensor, kind: torch.dtype, memory: Memory) -> "Shadow":
+        made: Any = torch.Tensor._make_wrapper_subclass(
+            cls, wide.shape, strides=wide.stride(), storage_offset=wide.storage_offset(), dtype=kind
         )
-        made.inner, made.memory = inner, memory
-        return made
+        made.wide, made.memory = wide, memory
+        return made  # type: ignore[no-any-return]
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """This runs only outside a trace, where a reference has kept a tensor, as in a cache of rotary tables."""
-        args, kwargs = torch.utils._pytree.tree_map_only(Shadow, lambda x: x.inner.to(x.dtype), (args, kwargs or {}))
+        args, kwargs = torch.utils._pytree.tree_map_only(Shadow, lambda x: x.wide.to(x.dtype), (args, kwargs or {}))
         return func(*args, **kwargs)
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -55,7 +55,7 @@ class Shadow(torch.Tensor):
     def traced_values(self) -> Array:
         if self.memory.are_indices and (run := ACTIVE.get()):
             run.uses_indices = True
-        return as_array(self.inner)
+        return as_array(self.wide)
 
     def numpy(self, *, force: bool = False) -> Any:
         if run := ACTIVE.get():
@@ -121,6 +121,6 @@ def wide_numpy_type(kind: torch.dtype) -> np.dtype[Any]:
     return np.dtype(str(wide_type(kind)).removeprefix("torch."))
 
 
-def as_array(inner: torch.Tensor) -> Array:
+def as_array(wide: torch.Tensor) -> Array:
     with torch._C._DisableTorchDispatch():  # Else the mode would trace the `detach` that this makes.
-        return inner.resolve_conj().numpy() if inner.is_complex() else inner.resolve_neg().numpy()
+        return wide.resolve_conj().numpy() if wide.is_complex() else wide.resolve_neg().numpy()

@@ -134,8 +134,8 @@ def where_cause(region: Region, itemsize: int, grid: Grid | None) -> Iterator[st
                 return
     if grid is None:
         # A kernel's own tiles are unknown, but its tails are the last positions along each axis.
-        tails = [size - first for size, (first, _) in zip(mask.shape, box, strict=True)]
-        shares = [tail / size for tail, size in zip(tails, mask.shape, strict=True) if tail <= _LONGEST_TAIL]
+        lengths = [size - first for size, (first, _) in zip(mask.shape, box, strict=True)]
+        shares = [tail / size for tail, size in zip(lengths, mask.shape, strict=True) if tail <= _LONGEST_TAIL]
         is_one_tail = any(share <= 1 / 3 and unlikely(share) for share in shares)
         if is_one_tail or _fills_the_tails(mask, count, unlikely):
             yield "tail tiles"

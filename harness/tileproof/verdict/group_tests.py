@@ -41,10 +41,11 @@ def judge_groups(actual: Array, golden: Block, accepted_apart: Array | None = No
         what = f"the RMS error is {value / limit:.3g} times the most that a right kernel has"
     elif statistic == SLOPE:
         factor, most = (groups.as_factor(x, family.places.start + at) for x in (abs(value), limit))
-        what = f"the results are {100 * factor:.3g}% too {'large' if value > 0 else 'small'}, and {100 * most:.2g}% is allowed"
+        side = "large" if value > 0 else "small"
+        what = f"the results are {100 * factor:.3g}% too {side}, and {100 * most:.2g}% is allowed"
     else:
         what = f"the mean error is {abs(value) / limit:.3g} times the most that a right kernel has"
-    failing = (own > 1).any(0)
+    failing = np.asarray((own > 1).any(0))
     count = "" if failing.size == 1 else f" ({np.count_nonzero(failing):,} of {failing.size:,} {family.name}s fail)"
     text = f"each element is within its budget, but in {_named(family, at, groups.matrix, actual.shape)} {what}{count}"
     return GroupResult(used, text, _covered(family, failing, groups.matrix))

@@ -59,7 +59,8 @@ class Leniency:
         if self.unproven is not None:
             is_unproven = self.unproven[places] & self._misses(suspects, expected, slack)
             expected, is_excused = np.where(is_unproven, suspects.actual, expected), is_excused | is_unproven
-        self.excused += np.count_nonzero(is_excused & (np.abs(to_fp64(golden)) < min(kind.max, LARGEST_ORDINARY)))
+        is_ordinary = np.abs(to_fp64(golden)) < min(kind.max, LARGEST_ORDINARY)
+        self.excused += int(np.count_nonzero(is_excused & is_ordinary))
         return expected, slack
 
     def _misses(self, suspects: Suspects, expected: Array, slack: Array) -> Array:

@@ -26,12 +26,12 @@ from tileproof.spec.call import Call
 from tileproof.verdict.causes import CAUSES, Evidence, is_open_to_testing, what_cause, where_cause
 from tileproof.verdict.comparison import Comparison
 from tileproof.verdict.diagnosis import describe_causes, describe_misses, describe_unwritten
-from tileproof.verdict.reproducing import reproducing_change
 from tileproof.verdict.judging import judge_closely
 from tileproof.verdict.measure import Measured, Rule, Totals, measure
 from tileproof.verdict.picture import picture
 from tileproof.verdict.proof import masks_everything
 from tileproof.verdict.region import Region
+from tileproof.verdict.reproducing import reproducing_change
 from tileproof.verdict.standards import Outputs, apply_standard, standard_names
 from tileproof.verdict.sums import CODES
 

@@ -112,7 +112,7 @@ def _allowed(task: Task, exact: Recording) -> tuple[list[Expected], dict[Hashabl
     for at, output in enumerate(outputs):
         slack = output.slack(variances[at] / count, [found[at] for found in (*every, *rare)], effort)
         own = (found[at] for found in (of_trials() if kept is None else kept))
-        allowed.append(output.expected(slack, own, [found[at] for found in rare[:2]], real and real[at]))
+        allowed.append(output.expected(slack, own, [found[at] for found in rare[:2]], real[at] if real else None))
     return allowed, margins
 
 
@@ -146,7 +146,7 @@ class _Output:
             # The runs that jump show how far a rounding may go. Errors of several steps are those of a later sum.
             step = ulp(self.golden, self.kind) if self.kind.is_float else 1
             reach = np.max([self.reach, *map(np.abs, jumps)], 0)
-            return np.where(variance > np.square(step), np.maximum(slack, reach), reach)
+            return np.asarray(np.where(variance > np.square(step), np.maximum(slack, reach), reach))
         if jumps:
             reach = np.max(np.abs(jumps), 0)
             of_rows = np.sqrt(np.square(reach).reshape(as_rows(reach.shape)).mean(1, keepdims=True))

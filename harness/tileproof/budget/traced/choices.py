@@ -22,7 +22,7 @@ _SHARES = (0.0, 0.1, 0.2, 0.3, 0.15, 0.5, 0.25, 1.0)
 
 
 class _Choosing(Run):
-    """The exact run, but for its selections. `choose(step, indices)` proposes others, and the possible ones are taken."""
+    """The exact run, but for its selections. `choose(step, indices)` proposes others, which it takes if possible."""
 
     def __init__(self, exact: Recording, margins: dict[Hashable, Array], choose: Callable[[Step, Array], Any]) -> None:
         super().__init__(exact.trace)
@@ -152,7 +152,7 @@ def _signed(step: Step) -> Array:
 def _room(allowed: Expected) -> Array:
     """Another choice gives other values, so each element gets at least the mean budget."""
     if allowed.slack is None or allowed.values.dtype.kind != "f":
-        return np.maximum(np.asarray(0 if allowed.slack is None else allowed.slack), 0.5)
+        return np.asarray(np.maximum(0 if allowed.slack is None else allowed.slack, 0.5))
     return np.asarray(np.maximum(allowed.slack, allowed.slack.mean()) + math.ulp(0))
 
 

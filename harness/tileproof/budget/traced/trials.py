@@ -205,7 +205,7 @@ class Trial(Following):
         return value + error * self.bias(abs(value)) / 2 if error else value
 
     def _nudged(self, operand: Any, by_norm: bool) -> Any:
-        """An unknown algorithm is taken to be exact for operands that are off by an ULP, of each or of a typical one."""
+        """An unknown algorithm is taken to be exact for operands that are off by their own or a typical ULP."""
         if not is_float_array(operand):
             return operand
         sizes = (operand != 0) * (self.work.unit_roundoff * _typical(operand)) if by_norm else NO_AMPLITUDES

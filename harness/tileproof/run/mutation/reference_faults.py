@@ -6,9 +6,10 @@ from dataclasses import replace
 import numpy as np
 
 from tileproof.backends.base import Launch
-from tileproof.golden.compute import compute_golden, joined, rounded
+from tileproof.golden.compute import Block, compute_golden, joined, rounded
 from tileproof.run.mutation.campaign import Mutant
-from tileproof.scalars.rounding import convert
+from tileproof.scalars.dtypes import Array, dtype
+from tileproof.scalars.rounding import convert, to_fp64
 from tileproof.spec.case import Case
 from tileproof.trace.changes.precision import CAUSE as LOWER_PRECISION
 from tileproof.verdict.hypotheses import Hypothesis, hypotheses
@@ -28,15 +29,17 @@ def mutate_reference(suite: Sequence[Case], criteria: Criteria) -> list[Mutant]:
         right = rounded(golden, call.outputs)
         baseline = under_standards(criteria.also, call, inputs, right, golden, ours)
         for each in (each for each in hypotheses(call, inputs)[0] if each.amounts):
-            name = f"{each.cause}: {each.describe(each.amounts[0])}"
+            name = (
+                f"{each.cause}: {each.describe(each.amounts[0]).partition(': ')[0]}"  # That leaves out the source line.
+            )
             mutant = mutants.setdefault(each.key, Mutant(call.spec.name, call.dtype.name, name, _SAME_VALUES))
             if mutant.killer and all(mutant.killed.values()):
                 continue
             with np.errstate(all="ignore"):
-                results = each.results(each.amounts[0]) or right
-            wrong = [convert(x, output.dtype) for x, output in zip(results, call.outputs, strict=True)]
-            if all(np.array_equal(a, b, equal_nan=True) for a, b in zip(wrong, right, strict=True)):
+                results = each.results(each.amounts[0])
+            if results is None or all(map(_is_the_same, results, golden)):
                 continue
+            wrong = [convert(x, output.dtype) for x, output in zip(results, call.outputs, strict=True)]
             names = [name for name, passes in baseline.items() if passes and not mutant.killed.get(name)]
             answers = under_standards(names, call, inputs, wrong, golden, ours)
             mutant.killed |= {name: answer is False for name, answer in answers.items()}
@@ -46,6 +49,12 @@ def mutate_reference(suite: Sequence[Case], criteria: Criteria) -> list[Mutant]:
                 if verdict.status == "failed":
                     mutant.killed[OUR_STANDARD], mutant.killer = True, case.id
     return list(mutants.values())
+
+
+def _is_the_same(result: Array, golden: Block) -> bool:
+    """It compares them before the last rounding, which may hide a fault that better cases would show."""
+    found = result if golden.slack is not None else convert(result, dtype(golden.values.dtype))
+    return bool(np.allclose(to_fp64(found).reshape(-1), to_fp64(golden.values), 1e-12, 0, equal_nan=True))
 
 
 def _may_be_right(hypothesis: Hypothesis, case: Case) -> bool:

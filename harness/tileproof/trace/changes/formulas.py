@@ -69,7 +69,7 @@ def others(step: Step, result: Array, trace: Trace) -> Iterator[Change]:
         yield change(f"it computes {{}} for {name.strip('_')}", partial(_from_table, table), (*table,))
     if name in ("round", "trunc", "floor") and result.dtype.kind != "b":
         yield Change("rounding mode", "it rounds {}", step.site, _rounded_otherwise, (*_ROUNDINGS,))
-    if name in ("add", "sub") and len(arrays) == 2:
+    if name in ("add", "sub") and len(arrays) == 2 and not constant_of(step):
         yield change(f"the second operand of {name} has the other sign", _negated)
     if step.role is Role.SCAN:
         yield change("the scan is exclusive", lambda step, _: step.result() - step.operands[0])
@@ -88,7 +88,7 @@ def written_out(step: Step, result: Array, recent: Sequence[tuple[Site, Array]])
         return
     some = slice(0, None, -(-result.size // 64))
     for site, x in recent:
-        if x.shape == result.shape and site != step.site:
+        if x.shape == result.shape and site != step.site and x.flat[some].min() < 0:
             for name, function in _ACTIVATIONS.items():
                 if np.allclose(function(x.flat[some]), result.flat[some], rtol=1e-6, atol=0):
                     alter = partial(_from_table, _ACTIVATIONS)

@@ -73,8 +73,7 @@ def _of_tensor(
         return
     yield "missing step", f"{name} is ignored, as if it were {{}}", _filled, (0, 1)
     if not is_float_array(x):
-        is_length = x.ndim <= 1 and x.min() > 0
-        yield "mask" if is_length and "len" in name else "wrong index", f"{name} is off by {{}}", np.add, (-1, 1)
+        yield "mask" if "len" in name.lower() else "wrong index", f"{name} is off by {{}}", np.add, (-1, 1)
     else:
         yield "other function", f"{name} has the other sign", lambda x, _: -x, (None,)
         yield "other function", f"{name} is taken with {{:+}}", np.add, (1, -1)

@@ -63,7 +63,7 @@ def of_step(step: Step, result: Array, trace: Trace) -> Iterator[Change]:
 
 
 def _rounded_operands(step: Step, narrow: Narrowing) -> Any:
-    return step.result(list(map(narrow, step.operands)))
+    return step.result([narrow(x) for x in step.operands])
 
 
 def _rounded_result(step: Step, narrow: Narrowing) -> Any:
