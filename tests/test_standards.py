@@ -1,4 +1,4 @@
-"""Other people's standards, what a user accepts, and the automatic budget."""
+"""Other people's standards, what a user accepts, and the traced budget."""
 
 from dataclasses import replace
 
@@ -117,7 +117,7 @@ def test_an_unknown_name_is_an_error(options):
         tp.judge("exp", X, actual=X, **options)
 
 
-def test_the_automatic_budget_allows_cancellation_but_no_narrow_step():
+def test_the_traced_budget_allows_cancellation_but_no_narrow_step():
     spec = tp.elementwise("less_one", body=lambda x: tp.tl.exp(x) - 1, reference=lambda x: np.exp(x) - 1)
     x = X * np.float32(1e-3)
     assert tp.judge(spec, x, actual=np.exp2(x * np.float32(np.log2(np.e))) - 1)
@@ -125,8 +125,8 @@ def test_the_automatic_budget_allows_cancellation_but_no_narrow_step():
 
 
 @pytest.mark.parametrize("data", ["CONSTANT", "NARROW", "SORTED", "ALTERNATING"])
-def test_the_automatic_budget_allows_a_sequential_sum(data):
-    spec = replace(find_spec("reduce_sum"), budget=tp.budgets.Automatic())
+def test_the_traced_budget_allows_a_sequential_sum(data):
+    spec = replace(find_spec("reduce_sum"), budget=tp.budgets.Traced())
     (x,) = case_of(spec, tp.FP32, (4, 30_000), data=getattr(tp.data, data)).draw_inputs()
     assert tp.judge(spec, x, axis=1, actual=np.cumsum(x, 1)[:, -1])
 
@@ -139,7 +139,7 @@ def test_the_report_shows_standards_and_acceptances(project):
     assert (row.standard, row.accepted, row.passes_pypto, row.passes_tileproof) == ("cann-mixed", "saturation", 1, 1)
 
 
-def automatic(reference, reduces=False):
+def traced(reference, reduces=False):
     output = {"output": lambda x: tp.TensorType(x.shape[:-1], x.dtype)} if reduces else {}
     return tp.Spec(name="mine", operands=[tp.Operand("x")], reference=reference, samples=tp.suites.unary, **output)
 
@@ -149,27 +149,27 @@ def f32(*values):
 
 
 RAMP, TENTHS = np.linspace(-6, 6, 2000, dtype=np.float32), np.full((1, 4096), 0.1, np.float32)
-ROW_MAX, ROW_SUM = automatic(lambda x: x.max(-1), True), automatic(lambda x: x.sum(-1), True)
+ROW_MAX, ROW_SUM = traced(lambda x: x.max(-1), True), traced(lambda x: x.sum(-1), True)
 
 
 @pytest.mark.parametrize(
     ("spec", "x", "right", "wrong"),
     [
         (
-            automatic(lambda x: 0.5 * x * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3)))),
+            traced(lambda x: 0.5 * x * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3)))),
             RAMP,
             torch.nn.functional.gelu(torch.from_numpy(RAMP), approximate="tanh"),
             torch.nn.functional.gelu(torch.from_numpy(RAMP)),
         ),
-        (automatic(lambda x: np.log(x - 2)), RAMP + 11, np.log(RAMP + 9), hf32(np.log(RAMP + 9))),
-        (automatic(tp.on_torch(torch.sigmoid)), RAMP, 1 / (1 + np.exp(-RAMP)), hf32(1 / (1 + np.exp(-RAMP)))),
-        (automatic(np.floor), f32(1, 2), f32(1, 2), f32(2, 3)),
-        (automatic(lambda x: np.where(x > 0, x, 0).sum(-1), True), TENTHS, np.cumsum(TENTHS, -1)[:, -1], f32(409)),
+        (traced(lambda x: np.log(x - 2)), RAMP + 11, np.log(RAMP + 9), hf32(np.log(RAMP + 9))),
+        (traced(tp.on_torch(torch.sigmoid)), RAMP, 1 / (1 + np.exp(-RAMP)), hf32(1 / (1 + np.exp(-RAMP)))),
+        (traced(np.floor), f32(1, 2), f32(1, 2), f32(2, 3)),
+        (traced(lambda x: np.where(x > 0, x, 0).sum(-1), True), TENTHS, np.cumsum(TENTHS, -1)[:, -1], f32(409)),
         (ROW_MAX, X, X.max(-1), hf32(X.max(-1))),
         (ROW_MAX, f32([1, 3e38, 2]), f32(3e38), f32(np.nan)),
         (ROW_SUM, f32([3e38, -3e38, 3e38]), f32(np.inf), f32(-np.inf)),
         (ROW_SUM, f32([np.inf, 3e38, 1]), f32(np.inf), f32(np.nan)),
     ],
 )
-def test_the_automatic_budget_tells_right_from_wrong(spec, x, right, wrong):
+def test_the_traced_budget_tells_right_from_wrong(spec, x, right, wrong):
     assert tp.judge(spec, x, actual=right) and not tp.judge(spec, x, actual=wrong)

@@ -11,7 +11,8 @@ import tileproof as tp
 
 def reference(x, residual, weight, eps):
     total = x + residual
-    return total / np.sqrt(np.mean(total**2, -1, keepdims=True) + eps) * weight, total
+    normal = total.float() * (total.float().square().mean(-1, keepdim=True) + eps).rsqrt()
+    return normal.to(x.dtype) * weight, total
 
 
 def add_rms_norm_kernel(x, residual, weight, eps):

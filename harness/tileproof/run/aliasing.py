@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tileproof.errors import BadInput, running_spec_code
+from tileproof.errors import BadInput
 from tileproof.golden.compute import task_of
 from tileproof.scalars.dtypes import Array, dtype
 from tileproof.scalars.rounding import convert, to_fp64
@@ -28,22 +28,23 @@ def refuse_shared_memory(call: Call, inputs: Sequence[Array], originals: Sequenc
 
 
 def _is_harmless(call: Call, inputs: Sequence[Array], at: int, output: int) -> bool:
-    """It is where the reference returns a view of that input too, or gives the same results whatever that holds."""
-    task = task_of(call, inputs)
-    run = Run(task.trace())
-    run.trace.shares_inputs = False
-    with running_spec_code(f"{call.spec.name}'s reference"):
-        results = run.results()
-        given = run.inputs[call.arguments(range(1, len(inputs) + 1), lambda _: None).index(at + 1)]
-        if np.may_share_memory(results[output], given) and np.array_equal(given, to_fp64(inputs[at]), equal_nan=True):
-            return True
-    kind = dtype(inputs[at].dtype)
-    others = [convert(np.full(inputs[at].shape, value), kind) for value in (0, 1)]
-    try:
-        found = [Run(task_of(call, [*inputs[:at], x, *inputs[at + 1 :]]).trace()).results() for x in others]
-    except Exception:
-        return False
-    return all(np.array_equal(a, b, equal_nan=True) for each in found for a, b in zip(each, results, strict=True))
+    """It is where the reference returns a view of that input too, or gives the same results whatever that holds.
+
+    Both are tried on other values, since a write may leave those that the kernel has written as they are.
+    """
+    x, position = inputs[at], call.arguments(range(1, len(inputs) + 1), lambda _: None).index(at + 1)
+    ramp = np.linspace(-3, 3, x.size).reshape(x.shape)
+    found, are_views = [], []
+    for values in (convert(each, dtype(x.dtype)) for each in (ramp, 1 - ramp)):
+        run = Run(task_of(call, [*inputs[:at], values, *inputs[at + 1 :]]).trace())
+        run.trace.shares_inputs = False
+        try:
+            found.append(run.results())
+        except Exception:
+            return False
+        given = run.inputs[position]
+        are_views.append(np.may_share_memory(found[-1][output], given) and np.array_equal(given, to_fp64(values)))
+    return all(are_views) or all(np.array_equal(a, b, equal_nan=True) for a, b in zip(*found, strict=True))
 
 
 def _overlap(one: Any, other: Any) -> bool:

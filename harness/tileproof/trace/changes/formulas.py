@@ -133,7 +133,7 @@ def missing(step: Step, result: Array, trace: Trace) -> Iterator[Change]:
 
 
 def _skipped(step: Step, at: int) -> Any:
-    return step.operands[at].astype(np.float64)
+    return step.operands[at] * 1.0
 
 
 def _from_table(table: Table, step: Step, name: str) -> Any:
