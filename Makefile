@@ -19,9 +19,11 @@ lint: .venv/.installed-dev
 	$(BIN)/lint-imports
 
 conformance: .venv/.installed-dev
+	$(INSTALL) --editable '.[bench]'
 	$(BIN)/pytest tests/test_webnn.py -q -s
 	$(BIN)/pytest tests -m conformance -n 2 --dist worksteal -q -rP
 	$(BIN)/python benchmarks/verdicts.py
+	$(BIN)/python benchmarks/opinfo.py
 
 bench: .venv/.installed-dev
 	$(BIN)/python benchmarks/speed.py

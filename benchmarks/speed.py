@@ -310,7 +310,47 @@ def page(folder: Path) -> Iterator[Row]:
         yield Row("the slower of sorting and filtering it, beside 300 ms", max(medians(*actions)), 0.3, 1)
 
 
-SECTIONS = [compare, interpreter, schedules, whole_case, tables, regen, start, memory, scaling, card, page]
+def fused(folder: Path) -> Iterator[Row]:
+    """The peer converts the same inputs to fp64, runs the reference on those, and calls `allclose`."""
+    functional = torch.nn.functional
+
+    def mlp(x, gate, up, down):
+        return functional.linear(functional.silu(functional.linear(x, gate)) * functional.linear(x, up), down)
+
+    def attention(q, k, v):
+        return (q @ k.mT * 128**-0.5).softmax(-1) @ v
+
+    def rms_norm(x, weight):
+        wide = x.to(torch.promote_types(x.dtype, torch.float32))
+        return weight * (wide * (wide.square().mean(-1, keepdim=True) + 1e-6).rsqrt()).to(x.dtype)
+
+    def plain(reference, inputs, actual):
+        return torch.allclose(reference(*(x.double() for x in inputs)), actual.double(), rtol=1e-2, atol=1e-2)
+
+    weights, keys = [(5632, 2048), (5632, 2048), (2048, 5632)], [(1, 1, 32768, 128)] * 2
+    for work, reference, shapes, most in (
+        ("MLP of 48×2048×5632", mlp, [(48, 2048), *weights], 5),
+        ("attention of 16 queries over 32,768 keys", attention, [(1, 1, 16, 128), *keys], 5),
+        ("the same of 128 queries", attention, [(1, 1, 128, 128), *keys], 5),
+        (
+            "that with torch's SDPA as the reference",
+            functional.scaled_dot_product_attention,
+            [(1, 1, 128, 128), *keys],
+            5,
+        ),
+        ("RMSNorm of 512×4096", rms_norm, [(512, 4096), (4096,)], math.inf),
+        ("RMSNorm of 8×256", rms_norm, [(8, 256), (256,)], math.inf),
+    ):
+        for name in ("bf16", "fp32"):
+            inputs = [(torch.randn(shape) * (0.02 if shape in weights else 1)).to(KINDS[name]) for shape in shapes]
+            actual = reference(*(x.float() for x in inputs)).to(KINDS[name])
+            ours = partial(tp.assert_matches, reference, *inputs, actual=actual)
+            yield Row(
+                f"`judge`, {work}, {name}", *medians(ours, partial(plain, reference, inputs, actual), rounds=5), most
+            )
+
+
+SECTIONS = [compare, fused, interpreter, schedules, whole_case, tables, regen, start, memory, scaling, card, page]
 
 if __name__ == "__main__":
     print(f"On {len(os.sched_getaffinity(0))} cores.\n\n| work | ours | peer | ratio | target | met |\n{'|---' * 6}|")

@@ -1,6 +1,6 @@
-"""Prints docs/accuracy.md's table: wrong kernels passed and right kernels failed, for each standard.
+"""Prints docs/accuracy.md's tables: wrong kernels passed and right kernels failed, for each standard.
 
-    python benchmarks/verdicts.py [--cases N] [--seed N] [OPERATOR...]
+    python benchmarks/verdicts.py [--cases N] [--seed N] [--no-fused] [OPERATOR...]
 
 It exits with 1 if tileproof's own verdict is ever wrong.
 """
@@ -14,6 +14,7 @@ from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 
+import fused_verdicts
 import tileproof as tp
 from right_kernels import right_kernels
 from tileproof.backends.base import launch
@@ -96,6 +97,7 @@ def main():
     parser.add_argument("--cases", type=int, default=100_000)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--no-mutants", action="store_true")
+    parser.add_argument("--no-fused", action="store_true", help="leave out the tables of fused_verdicts.py")
     options = parser.parse_args()
     kernels = [(name, kind) for name in options.operators for kind in catalogue()[name].dtypes]
     # Rounding is where a verdict can go wrong, so a float type gets four times the cases.
@@ -129,7 +131,9 @@ def main():
     print(f"{tally['inconclusive', OUR_STANDARD]:,} right outputs are inconclusive.")
     print(f"{tally['really wrong', 'torch']:,} of torch's outputs are left out as expected failures.")
     print(f"The diagnosis names the planted cause for {tally['named']:,} of {tally['wrong', OUR_STANDARD]:,} mutants.")
-    return int(bool(mistakes))
+    if options.operators != list(catalogue()) or options.no_fused:
+        return int(bool(mistakes))
+    return fused_verdicts.main(["--first-seed", str(options.seed)]) or int(bool(mistakes))
 
 
 if __name__ == "__main__":

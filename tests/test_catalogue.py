@@ -93,7 +93,7 @@ def test_a_bad_call_names_the_operator_and_the_cause(operator, operands, attribu
 @pytest.mark.parametrize(("indices", "right"), [([1, 2], True), ([3, 1], True), ([1, 1], False), ([1, 0], False)])
 def test_any_of_tied_values_may_be_named_once(indices, right):
     x = np.array([1, 7, 7, 7], np.float32)
-    assert tp.judge("topk", x, k=2, actual=(x[1:3], np.array(indices))).passed is right
+    assert tp.judge("topk", x, k=2, actual=(x[1:3].copy(), np.array(indices))).passed is right
 
 
 def test_the_reference_of_fmod_is_exact():

@@ -284,11 +284,23 @@ def test_the_stream_gives_the_values_that_were_released(kind):
 
 
 @pytest.mark.parametrize("spec", specs_in_file(RELEASED / "budgets.py"), ids=lambda spec: spec.name)
-def test_a_users_released_golden_is_fresh_and_has_todays_budget(spec):
+def test_a_users_released_golden_has_todays_budget_or_is_stale(spec):
     """Our budgets count by name in a digest, so nothing else notices a change in what one gives."""
     (entry,) = select([str(RELEASED / "budgets.py")], Drawing(dtype=("fp16",), shape=("2x3",)), spec.name)
+    if isinstance(spec.budget, tp.budgets.Traced):  # That release gave these a budget which is gone.
+        with pytest.raises(Unusable, match="stale"):
+            Store(RELEASED / "golden").load(entry.case)
+        return
     (stored,) = Store(RELEASED / "golden").load(entry.case)
     (today,) = compute_golden(entry.case.call, entry.case.draw_inputs())
     np.testing.assert_allclose(stored.values, today.values, rtol=1e-14)
     if stored.slack is not None or today.slack is not None:
         np.testing.assert_allclose(stored.slack, today.slack, rtol=1e-12)
+
+
+def test_the_traced_budget_keeps_its_values_while_it_keeps_its_version():
+    """It counts by name and version in a digest, so a change to what it gives has to raise the version."""
+    case = case_of("attention", tp.BF16, (5, 8), (40, 8), (40, 8))
+    (block,) = compute_golden(case.call, case.draw_inputs())
+    found = tp.budgets.Traced().version, block.slack.sum(), block.groups.sum()
+    assert found == pytest.approx((1, 0, 0), rel=1e-3)

@@ -61,7 +61,9 @@ def spoilt(results):
     return torch.utils._pytree.tree_unflatten(leaves, structure)
 
 
-@pytest.mark.parametrize("reference", [in_a_loop, in_place, gradient, nested, with_numbers, with_complex_numbers, with_bits])
+@pytest.mark.parametrize(
+    "reference", [in_a_loop, in_place, gradient, nested, with_numbers, with_complex_numbers, with_bits]
+)
 def test_a_reference_needs_no_edit(reference):
     x, before = X.clone(), X.clone()
     actual = reference(x, W)
@@ -122,7 +124,9 @@ def test_a_bad_reference_is_named(reference, message):
         lambda x: (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True)),
         lambda x: np.array([(row - row.mean()) / row.std() for row in np.asarray(x)]),
         tp.on_torch(lambda x: functional.layer_norm(x, x.shape[-1:], eps=0)),
-        lambda x: tp.on_torch(torch.rsqrt)(x.var(-1, keepdims=True)).numpy() * (x - np.einsum("ij->i", x)[:, None] / 40),
+        lambda x: (
+            tp.on_torch(torch.rsqrt)(x.var(-1, keepdims=True)).numpy() * (x - np.einsum("ij->i", x)[:, None] / 40)
+        ),
     ],
 )
 def test_a_numpy_reference_gets_the_same_budget(reference):
@@ -161,7 +165,12 @@ def test_an_operator_takes_a_module_or_a_function_with_a_dict():
 
 def test_an_output_that_shares_memory_with_an_input_is_refused():
     x, out = X.clone(), torch.empty_like(X)
-    for reference, actual in (("relu", x.relu_()), (torch.relu, x[:]), (torch.relu_, x), (lambda x: x.float().to(BF16), x)):
+    for reference, actual in (
+        ("relu", x.relu_()),
+        (torch.relu, x[:]),
+        (torch.relu_, x),
+        (lambda x: x.float().to(BF16), x),
+    ):
         with pytest.raises(tp.BadInput, match=r"shares memory with .*\.clone\(\)"):
             tp.judge(reference, x, actual=actual)
     assert tp.judge("transpose", x, actual=x.T) and tp.judge(lambda x: x[:, 2:], x, actual=x[:, 2:])
@@ -266,6 +275,8 @@ def test_mutate_plants_changes_in_a_users_reference(project):
     printed = project.run("mutate", "fused.py", "--shape", "32", "--also", "pypto", "--verbose")
     assert "survive pypto:" in printed and "SURVIVED" not in printed
     norm = "lambda x: x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-6)"
-    project.write("norm.py", f"import numpy as np\nimport tileproof as tp\nop = tp.operator('norm', {norm}, dict(x='n h'))")
+    project.write(
+        "norm.py", f"import numpy as np\nimport tileproof as tp\nop = tp.operator('norm', {norm}, dict(x='n h'))"
+    )
     printed = project.run("mutate", "norm.py", "--dtype", "bf16", "--shape", "8x64", code=1)
     assert "SURVIVED norm bf16: eps: eps (1e-06) is absent, at norm.py, line 3" in printed

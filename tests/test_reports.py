@@ -160,11 +160,15 @@ def test_what_version_1_stored_still_opens(project):
     assert list(old.status) == ["passed", "passed", "failed"] and old.passes_torch[0] and old.finished.all()
     assert "1 failure" in project.run("report", "--xlsx")
     assert "PASSED" in project.run("replay", old.case_id[0])
-    selection = ("own.py", "add", "exp", "softmax", "layer_norm", "reduce_sum", "--shape", "2x3", "--dtype", "fp16")
+    selection = ("add", "exp", "softmax", "layer_norm", "reduce_sum", "--shape", "2x3", "--dtype", "fp16")
     project.run("run", "matmul", "--shape", "2x3,3x2", "--dtype", "fp16", "--frozen", "--report", "other")
     project.run(
         "run", "quantize", "--shape", "3,scalar,scalar:int4", "--dtype", "fp16", "--frozen", "--report", "other"
     )
+    stale = project.run("run", "own.py", *selection[-4:], "--frozen", "--report", "other", code=1)
+    assert (
+        "the golden is stale" in stale and "tileproof golden regen own.py" in stale
+    )  # Its budget was the automatic one.
     assert f"against run {old.run_id[0]}" in project.run("run", *selection, "--frozen")
     assert set(project.results().golden) == {"stored"}
-    assert "6 of 6 goldens are sound" in project.run("golden", "check", *selection)
+    assert "5 of 5 goldens are sound" in project.run("golden", "check", *selection)

@@ -167,9 +167,13 @@ ROW_MAX, ROW_SUM = traced(lambda x: x.max(-1), True), traced(lambda x: x.sum(-1)
         (traced(lambda x: np.where(x > 0, x, 0).sum(-1), True), TENTHS, np.cumsum(TENTHS, -1)[:, -1], f32(409)),
         (ROW_MAX, X, X.max(-1), hf32(X.max(-1))),
         (ROW_MAX, f32([1, 3e38, 2]), f32(3e38), f32(np.nan)),
-        (ROW_SUM, f32([3e38, -3e38, 3e38]), f32(np.inf), f32(-np.inf)),
+        (ROW_SUM, f32([3e38, -3e38, 3e38]), f32(3e38), f32(-np.inf)),
         (ROW_SUM, f32([np.inf, 3e38, 1]), f32(np.inf), f32(np.nan)),
     ],
 )
 def test_the_traced_budget_tells_right_from_wrong(spec, x, right, wrong):
     assert tp.judge(spec, x, actual=right) and not tp.judge(spec, x, actual=wrong)
+
+
+def test_a_sum_that_may_overflow_is_inconclusive_where_it_does():
+    assert tp.judge(ROW_SUM, f32([3e38, -3e38, 3e38]), actual=f32(np.inf)).inconclusive

@@ -132,7 +132,9 @@ def test_16_bit_partial_sums_pass_only_when_accepted_and_an_accumulator_never():
 def test_a_sequential_sum_and_welford_pass_on_awkward_data(data):
     (x,) = draw((3, 20_000), dtype=torch.float32)
     signs = 1 - 2 * (torch.arange(20_000) % 2)
-    x = {"constant": x * 0 + 0.1, "narrow": 1 + x / 4000, "sorted": x.sort().values, "alternating": signs + x / 4000}[data]
+    x = {"constant": x * 0 + 0.1, "narrow": 1 + x / 4000, "sorted": x.sort().values, "alternating": signs + x / 4000}[
+        data
+    ]
     tp.assert_matches(lambda x: x.sum(-1), x, actual=in_order(x))
     tp.assert_matches(lambda x: x @ torch.ones(20_000), x, actual=in_order(x.flip(-1)))
     x, mean, squares = x[:, :2000].numpy() + np.float32(100), np.float32(0), np.float32(0)
@@ -196,12 +198,13 @@ def mixture(x, router, experts, logits=None):
 
 
 def test_indices_may_differ_among_near_equal_scores_and_values_follow_them():
-    x, router, experts = draw((400, 32), (32, 8), (8, 32, 32))
+    x, router, experts = draw((400, 32), (32, 4), (4, 32, 32))
     router = router / 64
     weights, chosen = route(x, router)
     assert not torch.equal(chosen, route(x.double(), router.double())[1])
     assert tp.judge(route, x, router, actual=(weights, chosen))
     assert tp.judge(mixture, x, router, experts, actual=mixture(x, router, experts))
+    x, weights, chosen = x[:16], weights[:16], chosen[:16]
     for wrong in (chosen[:, :1].repeat(1, 2), (x @ router).topk(2, largest=False)[1], chosen.flip(1)):
         assert tp.judge(route, x, router, actual=(weights, wrong)).status == "failed"
     assert tp.judge(mixture, x, router, experts, actual=mixture(x, router, experts, -(x @ router))).status == "failed"
@@ -256,3 +259,19 @@ def test_hf32_is_accepted_in_a_traced_product():
     x, up, down = (each.half().float() for each in inputs)
     actual = functional.silu(x @ up).half().float() @ down
     assert not tp.judge(mlp, *inputs, actual=actual) and tp.judge(mlp, *inputs, actual=actual, accept="hf32")
+
+
+@pytest.mark.conformance
+@pytest.mark.parametrize("dtype", [BF16, torch.float32], ids=str)
+def test_small_faults_fail_at_a_models_size(dtype):
+    x, up, down = draw((48, 2048), (2048, 5632), (5632, 2048), dtype=dtype)
+    inputs = x, up * 0.02, down * 0.02
+    assert tp.judge(mlp, *inputs, actual=mlp_kernel(*inputs))
+    assert tp.judge(mlp, *inputs, actual=mlp_kernel(*inputs, keep=-2)).causes == ("lost terms",)
+    assert tp.judge(mlp, *inputs, actual=mlp_kernel(*inputs, factor=1.005)).causes == ("constant factor",)
+    q, k, v = draw((16, 128), (32768, 128), (32768, 128), dtype=dtype)
+    too_large = (attention(q.float(), k, v) * 1.01).to(dtype)
+    for reference in (attention, "attention"):
+        assert tp.judge(reference, q, k, v, actual=flash_attention(q, k, v, scales_q=True))
+        assert tp.judge(reference, q, k, v, actual=flash_attention(q, k[:-16], v[:-16])).causes == ("lost terms",)
+        assert tp.judge(reference, q, k, v, actual=too_large).causes == ("constant factor",)

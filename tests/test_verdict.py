@@ -76,7 +76,7 @@ def test_the_sign_of_zero_counts_in_a_cast_and_not_in_a_sum():
 
 def test_integers_are_not_compared_through_floats():
     x = np.array([2**62], np.int64)
-    verdict = tp.judge("add", x, 1, actual=x)
+    verdict = tp.judge("add", x, 1, actual=x.copy())
     assert not verdict and verdict.metrics["max_abs_error"] == 1
 
 

@@ -91,9 +91,9 @@ def test_hugging_faces_rotary_may_round_its_products_but_not_its_tables(kind):
     assert not tp.judge("rope", x, cos, sin, actual=x * moved(cos, 1) + rotated(x) * sin)
 
 
-def test_a_product_of_rotary_may_overflow():
+def test_a_product_of_rotary_that_overflows_proves_nothing():
     x, cos, sin = (torch.tensor([pair], dtype=torch.float16) for pair in ([4e4, 4e4], [2, 1], [1, -1]))
-    assert tp.judge("rope", x, cos, sin, actual=x * cos + rotated(x) * sin)
+    assert tp.judge("rope", x, cos, sin, actual=x * cos + rotated(x) * sin).inconclusive
 
 
 SCATTERS = {

@@ -84,7 +84,9 @@ def onnx_runtime(case):
     def kernel(case):
         given = dict(zip(names, _inputs(case), strict=True))
         feed = {used.name: given[used.name].contiguous().numpy() for used in runtime.get_inputs()}
-        return _with_tensors(expected, [torch.from_numpy(output) for output in runtime.run(None, feed)])
+        # The exporter leaves the result of an fp16 cumsum in fp32, so that last rounding is done here.
+        outputs = zip(runtime.run(None, feed), _tensors(expected), strict=True)
+        return _with_tensors(expected, [torch.from_numpy(output).to(like.dtype) for output, like in outputs])
 
     try:
         with torch.no_grad():

@@ -14,7 +14,6 @@ from tileproof.golden.fingerprint import LIBRARIES, Describer, package_of
 # `tileproof golden check` finds no drift in a store of that release. A later change to the code ends its effect.
 REWRITTEN = {
     "8e3ce0b6efdc63401217526b719cecce": "1902963a81985e135298184109e44bef",  # argsort
-    "baf2d0c567cfcb900fa8c59692d3ae09": "f301549ff2ea81a1480d0947593dbcce",  # attention
     "0854606832245156affe4bc32abeccf6": "aa98f0dc3d43d1d7b2781145140d9b47",  # exp
     "6d138015d3a5029d410d63714ec8924f": "079550d6be890ddbcd7e4a54afe657c3",  # fmod
     "c62fb09793f589aa74de82c3dd176f9e": "83e0155f0de08cbf28447128d73d4684",  # layer_norm

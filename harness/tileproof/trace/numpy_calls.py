@@ -75,7 +75,7 @@ def _result(run: Run, value: Any) -> Array:
     if hasattr(value, "traced_values"):  # It comes from a function inside tp.on_torch.
         return np.asarray(value.traced_values())
     plain = _plain(run, value if isinstance(value, np.ndarray) or is_tensor(value) else np.asarray(value))
-    return to_numpy(plain)
+    return plain if isinstance(plain, np.ndarray) else to_numpy(plain)
 
 
 class Tracked(np.ndarray[Any, Any]):

@@ -29,7 +29,7 @@ class Leniency:
     accepted: Acceptance
     flushes: bool = False
     unproven: Array | None = None
-    excused: int = 0  # Elements that miss an ordinary golden, and are let through since a right kernel may.
+    excused: int = 0  # Elements that miss their golden, and are let through since a right kernel may.
     looked_at: list[Array] = field(default_factory=list)
 
     @cached_property
@@ -56,11 +56,12 @@ class Leniency:
             nearest = np.where(other[places] == suspects.actual, suspects.actual, nearest)
             is_usable = np.isfinite(other[places] - golden) | np.isnan(nearest) | (nearest == other[places])
             expected = np.where(self._misses(suspects, expected, slack) & is_usable, nearest, expected)
+        is_excused &= np.abs(to_fp64(golden)) < min(kind.max, LARGEST_ORDINARY)
         if self.unproven is not None:
             is_unproven = self.unproven[places] & self._misses(suspects, expected, slack)
-            expected, is_excused = np.where(is_unproven, suspects.actual, expected), is_excused | is_unproven
-        is_ordinary = np.abs(to_fp64(golden)) < min(kind.max, LARGEST_ORDINARY)
-        self.excused += int(np.count_nonzero(is_excused & is_ordinary))
+            expected = np.where(is_unproven, suspects.actual, expected)
+            is_excused |= is_unproven & (np.isfinite(to_fp64(convert(golden, kind))) | np.isfinite(suspects.actual))
+        self.excused += int(np.count_nonzero(is_excused))
         return expected, slack
 
     def _misses(self, suspects: Suspects, expected: Array, slack: Array) -> Array:

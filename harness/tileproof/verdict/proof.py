@@ -31,7 +31,8 @@ def _count(expected: Array, slack: Array, smallest: float) -> tuple[int, int]:
     for i in range(expected.size):
         size, room = abs(expected[i]), slack[i] if slack[i] < np.inf else 0.0
         # What is left of a zero after fp64 has cancelled is far below the budget, and zero is right for it.
-        if smallest <= size < LARGEST_ORDINARY and (size > room * 2.0**-24 or size > 2.0**-10):
+        is_ordinary = size < LARGEST_ORDINARY and (size > room * 2.0**-24 or size > 2.0**-10)
+        if smallest <= size < np.inf and (is_ordinary or size > room):
             ordinary += 1
             informative += size > room
     return ordinary, informative
@@ -52,7 +53,7 @@ def masks_everything(call: Call, inputs: Sequence[Array]) -> str:
 
 
 def excuses_too_much(excused: int, size: int, inputs: Sequence[Array]) -> str:
-    """`excused` elements have an ordinary golden, and miss it. A case that is meant to overflow may have some."""
+    """`excused` elements miss their golden where a right kernel may. A case that is meant to overflow may have some."""
     if not excused or (2 * excused < size and not all(map(_is_ordinary, inputs))):
         return ""
     return (

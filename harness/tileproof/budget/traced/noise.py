@@ -24,7 +24,7 @@ class Grid(NamedTuple):
 
 
 @jit
-def round_on_grid(values: Array, out: Array, spacing: Spacing, grid: Grid, spares_exact: bool) -> int:
+def round_on_grid(values: Array, spacing: Spacing, grid: Grid, spares_exact: bool) -> int:
     """Adds an error of up to the unit roundoff, and returns how many values it changed.
 
     That is the worst case within a power of two, since another algorithm rounds other multiples of the same values.
@@ -38,7 +38,7 @@ def round_on_grid(values: Array, out: Array, spacing: Spacing, grid: Grid, spare
         turns = steps * grid.stretch + grid.shift
         room = min(max(size, smallest_normal) * (epsilon / 2), size)
         changes = (size < np.inf) & ((steps != np.floor(steps)) | (not spares_exact))
-        out[i] = x + np.copysign(room, x) * (2 * (turns - np.floor(turns)) - 1) if changes else x
+        values[i] = x + np.copysign(room, x) * (2 * (turns - np.floor(turns)) - 1) if changes else x
         changed += changes
     return changed
 

@@ -1,7 +1,7 @@
 """Runs of a reference that err as a right kernel may."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
@@ -23,8 +23,14 @@ _OTHER_ULPS = 16
 _ULPS = ULP_LIMITS | {"silu": ULP_LIMITS["sigmoid"] + 0.5, "gelu": 4, "_softmax": 8, "_safe_softmax": 8}
 # These go through an exponential, which turns the rounding of its argument into an error that grows with it.
 _THROUGH_EXP = ("exp", "exp2", "expm1", "sinh", "cosh", "pow", "sigmoid", "silu", "erfc", "_softmax", "_safe_softmax")
-# These subtract terms as large as their operand: a multiple of pi, or erf from 1. Each with the greatest such term.
-_CANCELLING = {"sin": 2.0**25, "cos": 2.0**25, "tan": 2.0**25, "gelu": 10.0}
+# Kernels compute these by subtracting terms of about this size: a multiple of pi, erf from 1, or half of tanh from a
+# half, as onnxruntime's sigmoid does.
+_CANCELLING: dict[str, Callable[[Array], Any]] = {
+    **dict.fromkeys(("sin", "cos", "tan"), lambda x: np.minimum(np.abs(x), 2.0**25)),
+    "gelu": lambda x: 2 * np.minimum(np.abs(x), 10),
+    "sigmoid": lambda x: np.ones(x.shape),
+    "silu": lambda x: np.minimum(np.abs(x), 100),
+}
 # The budget is about ten standard deviations, so noise of this share of a limit admits errors up to the limit.
 _SHARE_OF_LIMIT = 1 / 3
 # The chunked form of a recurrence scales its operands, and passes each term through about four rounded products.
@@ -163,7 +169,7 @@ class Trial(Following):
         return self.trials.type_of(kind)
 
     def round(self, values: Array, kind: DType) -> bool:
-        return bool(round_on_grid(values, values, kind.spacing, self.grid(kind), True))
+        return bool(round_on_grid(values, kind.spacing, self.grid(kind), True))
 
     def argument(self, value: float) -> float:
         return value + _rounding_error(value, self.work) * self.bias(abs(value)) / 2
@@ -219,9 +225,9 @@ class Trial(Following):
         if name in ("prod", "cumprod"):
             factors = max(x.shape, default=1) if name == "cumprod" else x.size / max(result.size, 1)
             return self._with_errors(name, result, math.sqrt(factors) * self.unseen)
-        amplitudes = NO_AMPLITUDES
-        if name in _CANCELLING:
-            amplitudes = np.minimum(np.abs(x), _CANCELLING[name]) * (self.work.unit_roundoff * (1 + (name == "gelu")))
+        amplitudes = (
+            np.asarray(_CANCELLING[name](x) * self.work.unit_roundoff) if name in _CANCELLING else NO_AMPLITUDES
+        )
         return self._with_errors(name, result, 2 * _ULPS.get(name, _OTHER_ULPS) * _SHARE_OF_LIMIT, amplitudes)
 
     def _for_the_cube(self, step: Step) -> list[Any]:
@@ -237,10 +243,9 @@ class Trial(Following):
             is_scaled = is_a_scan or (at == factors[0] and step.site in self.exact.scaled_products)
             held = step.held[at] if step.held else None
             if spacing and (is_scaled or not (narrow and held and narrow.holds(held))):
-                source = operands[at] if operands[at].flags.forc else operands[at].copy()
-                operands[at] = np.empty_like(source)
+                operands[at] = operands[at].copy("K")
                 grid = self.grid(("operand", is_scaled))
-                round_on_grid(flat_view(source), flat_view(operands[at]), spacing, grid, not is_scaled)
+                round_on_grid(flat_view(operands[at]), spacing, grid, not is_scaled)
         return operands
 
     def _product(self, step: Step) -> Any:
