@@ -1,5 +1,8 @@
 """References as people write them, and what a run makes of them."""
 
+import dataclasses
+import functools
+
 import numpy as np
 import pytest
 import torch
@@ -52,6 +55,24 @@ def with_bits(x, w):
     return (x.view(torch.int16) & 0x7FFF).view(x.dtype), x.inner(w), torch.matmul(x, w, out=torch.empty(0, dtype=BF16))
 
 
+def through_bits(x, w):
+    cache = torch.zeros(8, 80, dtype=torch.uint8)
+    cache.view(BF16)[1:7] = x
+    y = x.clone()
+    y.data = y.data * 2
+    return y, cache
+
+
+def with_a_ratio(x, w, ratio=0.4):
+    count = int(x.shape[-1] * ratio)
+    return torch.cat([x[:, :count] * 2, x[:, count:]], -1)
+
+
+def with_fp8(x, w):
+    steps, one = x.to(torch.float8_e4m3fn), torch.ones(())
+    return torch._scaled_mm(steps, steps.T, one / 3, one, out_dtype=BF16)
+
+
 def spoilt(results):
     """Returns the results with a fault in the first float tensor."""
     leaves, structure = torch.utils._pytree.tree_flatten(results)
@@ -62,7 +83,8 @@ def spoilt(results):
 
 
 @pytest.mark.parametrize(
-    "reference", [in_a_loop, in_place, gradient, nested, with_numbers, with_complex_numbers, with_bits]
+    "reference",
+    [in_a_loop, in_place, gradient, nested, with_numbers, with_complex_numbers, with_bits, through_bits, with_fp8],
 )
 def test_a_reference_needs_no_edit(reference):
     x, before = X.clone(), X.clone()
@@ -91,6 +113,29 @@ def test_a_module_is_judged_and_left_as_it_was(mode):
         assert tp.judge(module, x, actual=actual) and not tp.judge(module, x, actual=actual * 1.001)
     assert all(torch.equal(each, state[name]) for name, each in module.state_dict().items())
     assert torch.backends.mkldnn.enabled and torch.backends.cuda.flash_sdp_enabled()
+
+
+def test_a_reference_may_convert_a_module_and_fill_a_cache():
+    layer, table = torch.nn.Linear(40, 8).to(BF16), functools.cache(lambda: torch.arange(8).cos().to(BF16))
+    actual = (functional.linear(X.float(), layer.weight.float(), layer.bias.float()) * table().float()).to(BF16)
+    weight = layer.weight.detach().clone()
+    table.cache_clear()
+    assert tp.judge(lambda x: (layer.float()(x.float()) * table()).to(x.dtype), X, actual=actual)
+    assert type(table()) is torch.Tensor and layer.weight.dtype is BF16 and torch.equal(layer.weight, weight)
+
+
+def test_a_float_argument_is_exact_and_its_complement_may_be_rounded():
+    actual = with_a_ratio(X, W)
+    actual[:, 15] = X[:, 15]
+    assert not tp.judge(with_a_ratio, X, W, 0.4, actual=actual)
+    assert tp.judge(lambda x, beta: x * (1 - beta), X.float(), 0.999, actual=X.float() * (1 - torch.tensor(0.999)))
+
+
+def test_no_output_is_passed_over():
+    record = dataclasses.make_dataclass("Record", ["peak"])
+    assert not tp.judge(lambda x: (x * 2, record(x.amax(-1))), X, actual=(X * 2, record(X.amin(-1))))
+    with pytest.raises(tp.BadInput, match="the results have the keys"):
+        tp.judge(lambda x: (x * 2, {"low": -x, "high": x + 1}), X, actual=(X * 2, {"a": -X, "low": X + 1}))
 
 
 def test_a_backward_pass_leaves_no_gradient_behind():
@@ -175,6 +220,8 @@ def test_an_output_that_shares_memory_with_an_input_is_refused():
             tp.judge(reference, x, actual=actual)
     assert tp.judge("transpose", x, actual=x.T) and tp.judge(lambda x: x[:, 2:], x, actual=x[:, 2:])
     assert tp.judge(lambda x, out: out.copy_(x * 2), x, out, actual=out.copy_(x * 2))
+    with pytest.raises(tp.BadInput, match="another tensor that the reference holds"):
+        tp.judge(lambda w: x * w, W, actual=x.zero_())
     halves = torch.cat([X, X * 2], 1)
     assert tp.judge(lambda x: x * 2, halves[:, :40], actual=halves[:, 40:])
 
@@ -261,7 +308,7 @@ def test_an_operator_with_no_conclusive_case_fails_the_run(project):
         import numpy as np
         import tileproof as tp
 
-        spec = tp.operator("twice", lambda x: np.abs(x), {"x": "n h"}, valid=lambda x: np.arange(len(x)) >= LEAST, kernel=abs)
+        spec = tp.operator("twice", np.abs, {"x": "n h"}, valid=lambda x: np.arange(len(x)) >= LEAST, kernel=abs)
     """
     project.write("none.py", source.replace("LEAST", "999"))
     project.write("some.py", source.replace("LEAST", "9"))

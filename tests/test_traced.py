@@ -210,6 +210,25 @@ def test_indices_may_differ_among_near_equal_scores_and_values_follow_them():
     assert tp.judge(mixture, x, router, experts, actual=mixture(x, router, experts, -(x @ router))).status == "failed"
 
 
+def test_a_choice_may_rest_on_an_earlier_one_and_never_excuses_nan():
+    def by_groups(logits, bias):
+        scores = logits.sigmoid() + bias
+        groups = scores.view(len(logits), 8, -1).topk(2)[0].sum(-1).topk(4)[1]
+        chosen = torch.zeros(len(logits), 8).scatter(1, groups, 1).repeat_interleave(8, 1).bool()
+        return scores.masked_fill(~chosen, 0).topk(6)[1]
+
+    def nearest_code(x, w):
+        codes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+        return codes[((x * w).abs().float()[..., None] - codes).abs().argmin(-1)]
+
+    logits, bias, mask = *draw((128, 64), (64,)), torch.tensor([-torch.inf])
+    for reference in (by_groups, nearest_code):
+        assert tp.judge(reference, logits, bias / 8, actual=reference(logits, bias / 8))
+    actual = torch.where(nearest_code(logits, bias) == nearest_code(logits.double(), bias), 0, torch.nan)
+    actual += nearest_code(logits, bias)
+    assert tp.judge(lambda x, w, _: nearest_code(x, w), logits, bias, mask, actual=actual).status == "failed"
+
+
 def test_a_stable_sort_leaves_no_choice():
     x = torch.tensor([2, 1, 2, 1])
     assert tp.judge(lambda x: x.argsort(), x, actual=torch.tensor([3, 1, 2, 0]))

@@ -8,6 +8,7 @@ import numpy as np
 
 from tileproof.errors import BadInput
 from tileproof.golden.compute import task_of
+from tileproof.run.plain_references import Begun
 from tileproof.scalars.dtypes import Array, dtype
 from tileproof.scalars.rounding import convert, to_fp64
 from tileproof.spec.call import Call
@@ -16,6 +17,12 @@ from tileproof.trace.runs import Run
 
 def refuse_shared_memory(call: Call, inputs: Sequence[Array], originals: Sequence[Any], actual: Sequence[Any]) -> None:
     """`originals` and `actual` are the user's own tensors, of which `inputs` may be copies."""
+    held = call.spec.budget.exact_run.trace.held_tensors.values() if isinstance(call.spec.budget, Begun) else ()
+    if any(_overlap(tensor, found) for tensor in held for found in actual):
+        raise BadInput(
+            f"{call.spec.name}: `actual` shares memory with a weight or another tensor that the reference holds, so "
+            "the kernel may have changed the values that the golden is made from; give the kernel a clone of it"
+        )
     for at, original in enumerate(originals):
         for output, found in enumerate(actual[: len(call.outputs)]):
             if _overlap(original, found) and not _is_harmless(call, inputs, at, output):

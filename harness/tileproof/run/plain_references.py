@@ -54,7 +54,7 @@ class _Bound:
 
 
 @dataclass(frozen=True)
-class _Begun(Traced):
+class Begun(Traced):
     """The exact run has told the outputs' types already, and serves as the golden too."""
 
     exact_run: Recording
@@ -72,7 +72,7 @@ def bind_function(
     bound, name = _Bound(function, args, kwargs), name_of(function)
     types = [TensorType(x.shape, dtype(x.dtype)) for x in bound.inputs]
     trace: Trace = trace_of(bound, bound.inputs, {}, [each.dtype for each in types])
-    with running_spec_code(f"the reference {name}"):
+    with running_spec_code(name if name == "reference" else f"the reference {name}"):
         exact = Recording(trace)
     floats = [each.dtype for each in types if each.dtype.is_float]
     kind = trace.narrow or (trace.work if floats or not types else types[0].dtype)
@@ -80,7 +80,7 @@ def bind_function(
     kinds = exact.output_types or [_of_result(dtype(x.dtype), floats) for x in exact.golden]
     outputs = tuple(TensorType(x.shape, each) for x, each in zip(exact.golden, kinds, strict=True))
     declared = tuple(Operand(each) for each in bound.names)
-    budget = _Begun(exact, bound.inputs)
+    budget = Begun(exact, bound.inputs)
     spec = Spec(
         name=name,
         operands=declared,

@@ -11,5 +11,5 @@ def is_spec_file(path: Path, named: bool = False) -> bool:
     if path.suffix != ".py" or re.fullmatch(r"test_.*|.*_test|conftest|__main__", path.stem):
         return False
     text = path.read_bytes()
-    imports = re.search(rb"^(import|from) tileproof\b", text, re.MULTILINE)
+    imports = re.search(rb"^(import (.*, *)?|from )tileproof\b", text, re.MULTILINE)
     return bool(imports and (named or _MAKES_A_SPEC.search(text)))

@@ -153,8 +153,6 @@ class Tracked(np.ndarray[Any, Any]):
             indices = find(values, along)
             return np.take_along_axis(values, indices, along), indices
 
-        if run := ACTIVE.get():
-            run.uses_indices = True
         options = {"largest": largest, "ordered": True, "stable": stable}
         return _take("topk", Role.SELECTION, call, (x,), options, (along,))[1]
 
@@ -175,6 +173,8 @@ def _take(
         if isinstance(tensor, Tracked) and tensor.product and scales_by_a_constant(name, factor):
             step.scaled_product = tensor.product
     result = run.take(step)
+    if role is Role.SELECTION:
+        run.used_selections.add(step.key)
     if kind and is_float_array(result) and role not in (Role.MOVE, Role.CLAMP) and result.itemsize >= 8:
         run.round(flat_view(result), kind)
     tracked = _tracked(result)

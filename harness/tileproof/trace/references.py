@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -60,23 +61,32 @@ def _call_in_fp64(function: Callable[..., Any], operands: Sequence[Any], attribu
 
 def run_torch(run: Run, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Array]:
     """Returns the tensors that `function` returns; or if it returns None, the arguments that it has written."""
-    torch = import_torch()
+    import_torch()
+    from tileproof.trace.torch_tensors import make_real
+
+    try:
+        return _run_torch(run, function, args, kwargs)
+    finally:
+        make_real(run)
+
+
+def _run_torch(run: Run, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Array]:
     from tileproof.trace.torch_calls import tracing
 
     def stand_in(tensor: Any) -> Any:
-        detached.append(tensor.detach())
-        mode.names[id(detached[-1])] = run.trace.input_name(len(given))
-        given.append(mode.shadow(detached[-1]).requires_grad_(tensor.requires_grad))
+        detached = tensor.detach()
+        mode.operands[id(detached)] = detached
+        mode.names[id(detached)] = run.trace.input_name(len(given))
+        given.append(mode.shadow(detached).requires_grad_(tensor.requires_grad))
         return given[-1]
 
     given: list[Any] = []
-    detached: list[Any] = []  # They are kept, so that no other tensor takes their ids.
+    torch = import_torch()
     owner = getattr(function, "__self__", function)
     module = owner if isinstance(owner, torch.nn.Module) else torch.nn.Module()
     with tracing(run) as mode, _state_kept(module):
         mode.names |= {id(each): name for name, each in (*module.named_parameters(), *module.named_buffers())}
         args, kwargs = torch.utils._pytree.tree_map_only(torch.Tensor, stand_in, (list(args), dict(kwargs)))
-        args, kwargs = torch.utils._pytree.tree_map_only(float, run.argument, (args, kwargs))
         run.inputs = [each.traced_values() for each in given]
         with mode:
             returned = function(*args, **kwargs)
@@ -89,10 +99,12 @@ def run_torch(run: Run, function: Callable[..., Any], args: Sequence[Any], kwarg
 
 
 def named_results(results: Any, name: str = "") -> dict[str, Any]:
-    """Returns each tensor among nested tuples, lists and dicts, by its path.
+    """Returns each tensor among nested tuples, lists, dicts and records, by its path.
 
     A number counts as a tensor, and a complex tensor gets a last axis for its two parts. Other values are passed over.
     """
+    if isinstance(results, SimpleNamespace) or (is_dataclass(results) and not isinstance(results, Mapping)):
+        results = vars(results)
     if isinstance(results, Mapping | list | tuple):
         items = results.items() if isinstance(results, Mapping) else enumerate(results)
         return {k: v for key, each in items for k, v in named_results(each, f"{name}.{key}".lstrip(".")).items()}
@@ -108,7 +120,7 @@ def in_order(results: Any, names: Sequence[str]) -> list[Any]:
     found = named_results(results)
     if found.keys() == set(names):
         return [found[name] for name in names]
-    if isinstance(results, Mapping) and names and not names[0][0].isdecimal():
+    if all(any(not name.replace(".", "").isdecimal() for name in each) for each in (found, names)):
         raise BadInput(f"the results have the keys {', '.join(found)}, and the reference's have {', '.join(names)}")
     return list(found.values())
 

@@ -1,7 +1,7 @@
 """A reference with its operands, and the runs of it."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -27,6 +27,7 @@ class Trace:
         self.start, self.operands = start, operands
         self.types = set(types)  # Those of the inputs, the outputs and the tensors that the reference holds.
         self.input_names: Sequence[str] = ()
+        self.held_tensors: dict[int, Any] = {}  # Those that a torch reference reads besides its operands, by their ids.
         self.shares_inputs = True
         self.fp64_copies: dict[Any, Any] = {}
         self.leaves_the_trace = False  # Some of its values come from code whose steps can't be seen.
@@ -58,10 +59,12 @@ class Run:
 
     def reset(self) -> None:
         self.occurrences: Counter[Site] = Counter()
+        self._last = ""
         self.inputs: list[Any] = []  # The operands as the reference got them.
         self.output_types: list[DType] = []  # Only a torch reference tells them.
         self.output_names: list[str] = []
-        self.uses_indices = False  # Those of a selection decide an output.
+        self.stand_ins: list[Any] = []  # Weak references to the torch tensors that it has made.
+        self.used_selections: set[Hashable] = set()  # The keys of those whose indices are read.
 
     def results(self) -> list[Array]:
         token = ACTIVE.set(self)
@@ -78,6 +81,7 @@ class Run:
     def take(self, step: Step) -> Any:
         """Returns the result of a step that the reference asks for."""
         step.site = site = site_of(step.name)
+        step.after, self._last = self._last, step.name
         self.occurrences[site] += 1
         step.key = site, self.occurrences[site]
         return self.evaluate(step)
@@ -96,10 +100,6 @@ class Run:
     def given(self, values: Array, name: str) -> Array:
         """Returns an input or a weight as a kernel reads it."""
         return values
-
-    def argument(self, value: float) -> float:
-        """Returns a number among the reference's arguments as a kernel gets it, which is in fp32."""
-        return value
 
     def blur(self, values: Array, is_input: bool) -> Array:
         """Returns the values that enter or leave code whose steps can't be seen, with the errors that it may make."""

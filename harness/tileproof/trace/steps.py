@@ -20,6 +20,7 @@ class Role(Enum):
     """How an operation may err."""
 
     MOVE = auto()  # It copies or picks values, and adds no error.
+    PICK = auto()  # It picks values and their indices by comparing them, as pooling does.
     ARITHMETIC = auto()  # It rounds once.
     FUNCTION = auto()  # It may be a few ULP off.
     SUM = auto()  # It adds along `axes`, in any order.
@@ -41,14 +42,15 @@ _NAMES = {
         masked_fill masked_select masked_scatter constant_pad_nd flip roll repeat repeat_interleave tril triu embedding
         scatter index_put _index_put_impl put slice_scatter select_scatter diagonal_scatter as_strided_scatter
         index_copy index_fill fill zero zeros ones full eye arange scalar_tensor zeros_like ones_like full_like
-        new_zeros new_ones new_full amax amin aminmax max min median nanmedian kthvalue mode cummax cummin nan_to_num
-        max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d adaptive_max_pool3d max_unpool2d
+        new_zeros new_ones new_full amax amin aminmax max min nan_to_num max_unpool2d
         max_unpool3d upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d
         _upsample_nearest_exact2d _upsample_nearest_exact3d reflection_pad1d reflection_pad2d reflection_pad3d
         replication_pad1d replication_pad2d replication_pad3d im2col pixel_shuffle pixel_unshuffle channel_shuffle
         diag_embed block_diag rot90 select_backward slice_backward diagonal_backward isnan isinf isfinite isposinf
         isneginf nonzero all any count_nonzero _unique2 unique_dim unique_consecutive complex equal allclose
         _local_scalar_dense logical_and logical_or logical_xor logical_not""",
+    Role.PICK: """median nanmedian kthvalue mode cummax cummin max_pool2d_with_indices max_pool3d_with_indices
+        adaptive_max_pool2d adaptive_max_pool3d""",
     Role.ARITHMETIC: "add sub rsub mul square",
     Role.SUM: "sum mean nansum",
     Role.SCAN: "cumsum",
@@ -124,6 +126,7 @@ class Step:
     held: tuple[DType | None, ...] = ()  # For each operand, a type that is known to hold its values.
     reads_only_inputs: bool = False
     scaled_product: Site | None = None  # The product whose result it multiplies or divides by a constant.
+    after: str = ""  # The name of the step before it.
     site: Site = field(init=False)
     key: Hashable = field(init=False)  # The same step has the same key in every run.
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
 
 from tileproof.errors import BadInput
@@ -36,6 +37,7 @@ _UNINITIALISED = ("empty", "empty_like", "empty_strided", "empty_permuted", "new
 # None leaves a flag as it is. Which flags there are depends on torch's version.
 _WITHOUT_MKLDNN = dict.fromkeys(inspect.signature(torch.backends.mkldnn.flags).parameters) | {"enabled": False}
 _setting_flags = threading.RLock()  # They belong to the whole process.
+_SET_DATA = torch.Tensor.data.__set__  # type: ignore[attr-defined]
 _IMPLICIT = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
@@ -47,6 +49,8 @@ class Tracing(TorchDispatchMode):
         self.gradients: dict[int, tuple[torch.Tensor, Any]] = {}
         self.being_decomposed: set[Any] = set()
         self.names: dict[int, str] = {}  # Of the real tensors, by their ids.
+        self.operands: dict[int, torch.Tensor] = {}
+        self.replaced: dict[int, tuple[torch.Tensor, Shadow]] = {}  # Real tensors whose `.data` was set.
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -60,11 +64,15 @@ class Tracing(TorchDispatchMode):
             return type(value)(map(self.shadow, value))
         if not isinstance(value, torch.Tensor):
             return value
+        if id(value) in self.replaced:
+            return self.replaced[id(value)][1]
         if value.layout is not torch.strided:
             raise BadInput(f"a reference can't be traced on a tensor of layout {value.layout}")
         if value.requires_grad and value.is_leaf and id(value) not in self.gradients:
             self.gradients[id(value)], value.grad = (value, value.grad), None
         shadow = shadow_of(self.run, value, self.copies)
+        if id(value) not in self.operands:
+            self.run.trace.held_tensors[id(value)] = value
         if id(value) not in self.names:
             return shadow
         read = self.run.given(values := as_array(shadow.wide), self.names[id(value)])
@@ -100,7 +108,11 @@ class Tracing(TorchDispatchMode):
         if func is aten.view.dtype and source.dtype != args[1]:  # It reads the bits, so it needs real values.
             settle(self.run, source)
             bits = source.wide.to(source.dtype).view(args[1])
-            return new_shadow(as_array(bits.to(wide_type(args[1]), copy=True)), args[1], our_type(args[1]))
+            made = new_shadow(as_array(bits.to(wide_type(args[1]), copy=True)), args[1], our_type(args[1]))
+            if not (source.memory.is_input and self.run.trace.shares_inputs):  # That memory outlives the run.
+                source.memory.same_bits.append((source, made))
+            made.memory.same_bits.append((made, source))
+            return made
 
         def shown(wide: Any) -> Shadow:
             if wide.is_conj():
@@ -136,9 +148,14 @@ class Tracing(TorchDispatchMode):
                 settle(self.run, source)
             else:
                 target.memory.held = None
-            target.memory.written, target.memory.are_indices = True, source.memory.are_indices
+            target.memory.written, target.memory.selection = True, source.memory.selection
             target.memory.product = None
             target.wide.copy_(source.wide)
+            for part, other in target.memory.same_bits:
+                if other.memory.is_input and self.run.trace.shares_inputs:
+                    raise InputWritten
+                other.wide.copy_(part.wide.to(part.dtype).view(other.dtype))
+                other.memory.written = True
 
     def cast(self, source: Shadow, to: torch.dtype, copies: bool = False) -> Shadow:
         old, new, memory = our_type(source.dtype), our_type(to), source.memory
@@ -154,7 +171,7 @@ class Tracing(TorchDispatchMode):
             return Shadow(wide, to, memory)
         values = as_array(wide.to(wide_type(to), copy=True))
         made = new_shadow(values, to, memory.held if old else dtype(source.dtype), memory.rounded and old is new)
-        made.memory.product, made.memory.are_indices = memory.product, memory.are_indices
+        made.memory.product, made.memory.selection = memory.product, memory.selection
         return made
 
     def compute(self, func: Any, args: list[Any], options: dict[str, Any]) -> Any:
@@ -216,7 +233,7 @@ class Tracing(TorchDispatchMode):
                 step.scaled_product = tensor.memory.product
         result = run.take(step)
         helds = {each.memory.held for each in floats}
-        is_moved = role in (Role.MOVE, Role.CLAMP, Role.SELECTION) and bool(floats)
+        is_moved = role in (Role.MOVE, Role.PICK, Role.CLAMP, Role.SELECTION) and bool(floats)
         held = None if not is_moved else helds.pop() if len(helds) == 1 else None if stays_pending else step.kind
         rounded = is_moved and any(each.memory.rounded and each.dtype == kind for each in floats)
 
@@ -226,7 +243,9 @@ class Tracing(TorchDispatchMode):
             if not isinstance(values, np.ndarray):
                 return values
             if not is_float_array(values):
-                return new_shadow(values, torch.from_numpy(values).dtype)
+                made = new_shadow(values, torch.from_numpy(values).dtype)
+                made.memory.selection = step.key if role is Role.SELECTION and values is result[1] else None
+                return made
             made = new_shadow(values, _float_type(kind, values), held, rounded)
             made.memory.product = step.site if role is Role.PRODUCT else None
             return made
@@ -250,9 +269,29 @@ class Tracing(TorchDispatchMode):
             return found[0].numpy(), found[1].numpy()
 
         values, indices = self.step("topk", Role.SELECTION, call, [rows], how, x.dtype, (along,))
-        indices.memory.are_indices = True
         with self:
             return shape(values, indices)
+
+
+class _SettingData(TorchFunctionMode):
+    """`x.data = y` does not reach a dispatch mode, and would leave a real tensor without its memory."""
+
+    def __init__(self, tracing: Tracing) -> None:
+        super().__init__()
+        self.tracing = tracing
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func != _SET_DATA:
+            return func(*args, **kwargs or {})
+        with torch._C._DisableTorchDispatch():
+            target, source = args[0], self.tracing.shadow(args[1])
+        if not isinstance(target, Shadow):
+            self.tracing.replaced[id(target)] = target, source
+        elif (target.dtype, target.shape, target.stride()) == (source.dtype, source.shape, source.stride()):
+            target.wide, target.memory = source.wide, source.memory
+        else:
+            raise BadInput("the reference sets a tensor's .data to another type or shape; assign the tensor itself")
+        return None
 
 
 @contextmanager
@@ -267,6 +306,7 @@ def tracing(run: Run) -> Iterator[Tracing]:
         stack.enter_context(torch.backends.mkldnn.flags(**_WITHOUT_MKLDNN))
         stack.callback(torch.backends.mha.set_fastpath_enabled, fast_attention)
         torch.backends.mha.set_fastpath_enabled(False)
+        stack.enter_context(_SettingData(mode))
         try:
             yield mode
         finally:

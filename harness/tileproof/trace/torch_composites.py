@@ -86,6 +86,13 @@ def _batch_norm(
     return (result, mean, scale) if training else (result, mean[:0], scale[:0])
 
 
+def _scaled_mm(
+    a: Any, b: Any, a_scale: Any, b_scale: Any, bias: Any = None, _: Any = None, kind: Any = None, *__: Any
+) -> Any:
+    total = a.float().mm(b.float()) * a_scale * b_scale
+    return (total if bias is None else total + bias.float()).to(kind or a.dtype)
+
+
 def _divided(a: Any, b: Any, *, rounding_mode: str | None = None) -> Any:
     return NotImplemented if rounding_mode is None else getattr(torch, rounding_mode)(a / b)
 
@@ -109,6 +116,8 @@ _OURS: dict[str, Callable[..., Any]] = {
     "std": lambda *args, **options: _std_mean(*args, **options)[0],
     "native_group_norm": _group_norm,
     "native_batch_norm": _batch_norm,
+    "_scaled_mm": _scaled_mm,
+    "_weight_int8pack_mm": lambda a, b, scales: (_wide(a).mm(b.float().T) * _wide(scales)).to(a.dtype),
     "div": _divided,
     "round": _rounded_to_decimals,
 }

@@ -3,7 +3,10 @@
 A result is rounded to its type only when another step reads it. So an output's last rounding is left to the verdict.
 """
 
-from dataclasses import dataclass
+import weakref
+from collections.abc import Hashable
+from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
@@ -26,7 +29,8 @@ class Memory:
     is_input: bool = False
     written: bool = False
     product: Site | None = None  # The matrix product that gave them.
-    are_indices: bool = False  # A selection gave them.
+    selection: Hashable = None  # The key of the selection whose indices they are.
+    same_bits: list[tuple["Shadow", "Shadow"]] = field(default_factory=list)  # A part of it, and that as another type.
 
 
 class Shadow(torch.Tensor):
@@ -39,22 +43,27 @@ class Shadow(torch.Tensor):
             cls, wide.shape, strides=wide.stride(), storage_offset=wide.storage_offset(), dtype=kind
         )
         made.wide, made.memory = wide, memory
+        if run := ACTIVE.get():
+            run.stand_ins.append(weakref.ref(made))
         return made  # type: ignore[no-any-return]
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        """This runs only outside a trace, where a reference has kept a tensor, as in a cache of rotary tables."""
+        """This runs only outside a trace, on the result of tp.on_torch or a tensor that could not be made real."""
         args, kwargs = torch.utils._pytree.tree_map_only(Shadow, lambda x: x.wide.to(x.dtype), (args, kwargs or {}))
         return func(*args, **kwargs)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"traced {self.dtype} {self.traced_values()!r}"
 
+    def __deepcopy__(self, memo: Any) -> Any:
+        return self.detach().clone().requires_grad_(self.requires_grad)
+
     def traced_values(self) -> Array:
-        if self.memory.are_indices and (run := ACTIVE.get()):
-            run.uses_indices = True
+        if self.memory.selection and (run := ACTIVE.get()):
+            run.used_selections.add(self.memory.selection)
         return as_array(self.wide)
 
     def numpy(self, *, force: bool = False) -> Any:
@@ -88,6 +97,15 @@ def shadow_of(run: Run, tensor: torch.Tensor, copies: dict[Any, Any]) -> Shadow:
         copies[key] = copy, Memory(flat_view(copy.numpy()) if held else None, held, is_input=True), tensor
     copy, memory, _ = copies[key]
     return Shadow(copy.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()), kind, memory)
+
+
+def make_real(run: Run) -> None:
+    """Turns each tensor that the reference has kept, as in a cache of rotary tables, into a real one."""
+    kept = [tensor for each in run.stand_ins if (tensor := each()) is not None]
+    run.stand_ins.clear()
+    for tensor in kept:
+        with suppress(RuntimeError):  # One that autograd or a view still holds stays a stand-in.
+            torch.utils.swap_tensors(tensor, tensor.wide.to(tensor.dtype, copy=True))  # type: ignore[no-untyped-call]
 
 
 def settle(run: Run, tensor: Shadow) -> None:

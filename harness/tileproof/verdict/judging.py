@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -9,13 +10,14 @@ from tileproof.budget.acceptance import Acceptance
 from tileproof.budget.base import Look
 from tileproof.budget.traced.budget import Traced
 from tileproof.golden.compute import Block, Golden, compute_golden
-from tileproof.scalars.dtypes import Array
+from tileproof.scalars.dtypes import Array, dtype
+from tileproof.scalars.rounding import convert, to_fp64
 from tileproof.spec.call import Call
 from tileproof.verdict.comparison import Comparison
 from tileproof.verdict.group_tests import GroupResult, judge_groups
 from tileproof.verdict.leniency import Leniency
 from tileproof.verdict.measure import Measured, Rule
-from tileproof.verdict.proof import admits_zeros, count_informative, excuses_too_much
+from tileproof.verdict.proof import admits_zeros, count_informative, misses_unproven, overflows_too_much
 
 _NONE = np.zeros(0)
 
@@ -35,13 +37,15 @@ class Judged:
     def is_wrong(self) -> bool:
         return self.comparison.wrong is not None or self.groups.used > 1
 
-    @property
+    @cached_property
     def why_unproven(self) -> str:
         actual, leniency = self.comparison.actual, self.leniency
         reason = admits_zeros(self.ordinary, self.informative)
-        if reason and self.whole and judge_groups(np.zeros_like(actual), self.whole).used > 1:
-            reason = ""
-        return reason or excuses_too_much(leniency.excused, actual.size, leniency.inputs)
+        if reason and (whole := self.whole) and whole.slack is not None:
+            zeroed = np.where(np.abs(to_fp64(whole.values)) > whole.slack, whole.values, 0).reshape(actual.shape)
+            reason = "" if judge_groups(convert(zeroed, dtype(actual.dtype)), whole).used > 1 else reason
+        reason = reason or misses_unproven(leniency.missed_unproven, actual.size)
+        return reason or overflows_too_much(leniency.overflowed, actual.size, leniency.inputs)
 
 
 def judge_closely(

@@ -29,7 +29,8 @@ class Leniency:
     accepted: Acceptance
     flushes: bool = False
     unproven: Array | None = None
-    excused: int = 0  # Elements that miss their golden, and are let through since a right kernel may.
+    overflowed: int = 0  # Elements with an ordinary golden, which the budget let through as overflows.
+    missed_unproven: int = 0
     looked_at: list[Array] = field(default_factory=list)
 
     @cached_property
@@ -56,12 +57,15 @@ class Leniency:
             nearest = np.where(other[places] == suspects.actual, suspects.actual, nearest)
             is_usable = np.isfinite(other[places] - golden) | np.isnan(nearest) | (nearest == other[places])
             expected = np.where(self._misses(suspects, expected, slack) & is_usable, nearest, expected)
-        is_excused &= np.abs(to_fp64(golden)) < min(kind.max, LARGEST_ORDINARY)
+        self.overflowed += int(
+            np.count_nonzero(is_excused & (np.abs(to_fp64(golden)) < min(kind.max, LARGEST_ORDINARY)))
+        )
         if self.unproven is not None:
             is_unproven = self.unproven[places] & self._misses(suspects, expected, slack)
             expected = np.where(is_unproven, suspects.actual, expected)
-            is_excused |= is_unproven & (np.isfinite(to_fp64(convert(golden, kind))) | np.isfinite(suspects.actual))
-        self.excused += int(np.count_nonzero(is_excused))
+            # Where the golden is NaN or infinite too, either will do.
+            is_finite = np.isfinite(to_fp64(convert(golden, kind))) | np.isfinite(suspects.actual)
+            self.missed_unproven += int(np.count_nonzero(is_unproven & is_finite))
         return expected, slack
 
     def _misses(self, suspects: Suspects, expected: Array, slack: Array) -> Array:

@@ -14,7 +14,7 @@ from tileproof.spec.call import Call
 # Values beyond this are put into a case to make it overflow.
 LARGEST_ORDINARY = 2.0**40
 _SAMPLE = 256
-_LEAST_INFORMATIVE = 0.1
+_LEAST_INFORMATIVE = 1 / 3
 
 
 def count_informative(block: Block, kind: DType) -> tuple[int, int]:
@@ -52,16 +52,21 @@ def masks_everything(call: Call, inputs: Sequence[Array]) -> str:
     return "the spec's `valid` is false everywhere, so no element was compared" if is_empty else ""
 
 
-def excuses_too_much(excused: int, size: int, inputs: Sequence[Array]) -> str:
-    """`excused` elements miss their golden where a right kernel may. A case that is meant to overflow may have some."""
-    if not excused or (2 * excused < size and not all(map(_is_ordinary, inputs))):
+def misses_unproven(count: int, size: int) -> str:
+    if not count:
         return ""
     return (
-        f"{excused:,} of {size:,} elements miss a finite golden where a right kernel may miss it too: the reference "
+        f"{count:,} of {size:,} elements miss their golden where a right kernel may miss it too: the reference "
         "overflows or loses its value at its own types, or chooses among scores that are too close to tell apart"
     )
 
 
-def _is_ordinary(values: Array) -> bool:
-    kind = dtype(values.dtype)
-    return not kind.is_float or bool((np.abs(to_fp64(values)) < min(kind.max, LARGEST_ORDINARY)).all())
+def overflows_too_much(count: int, size: int, inputs: Sequence[Array]) -> str:
+    """A written budget has let `count` overflows through. A case that holds huge values is meant to have some."""
+    is_meant = count and 2 * count < size and any(map(_holds_huge_values, inputs))
+    return "" if is_meant else misses_unproven(count, size)
+
+
+def _holds_huge_values(values: Array) -> bool:
+    kind, sizes = dtype(values.dtype), np.abs(to_fp64(values))
+    return kind.is_float and bool(((sizes >= min(kind.max, LARGEST_ORDINARY)) & (sizes < np.inf)).any())

@@ -84,8 +84,8 @@ class _Search:
         for _ in range(_REFINEMENTS):
             if before is None or last is None or np.array_equal(before, last):
                 return
-            slope = (last - before) / (amounts[-1] - amounts[-2])
-            amounts.append(amounts[-1] - float(slope @ last / (slope @ slope)))
+            slope = (last - before) / (amounts[-1] - amounts[-2] or math.inf)
+            amounts.append(amounts[-1] - _dot(slope, last) / (_dot(slope, slope) or math.inf))
             before, last = last, self.attempt(start.hypothesis, amounts[-1])
             if _norm(last) > 0.95 * _norm(before):
                 return
@@ -182,4 +182,9 @@ def _rms(errors: Array) -> float:
 
 
 def _norm(errors: Array | None) -> float:
-    return math.inf if errors is None else float(np.linalg.norm(errors))
+    return math.inf if errors is None else math.sqrt(_dot(errors, errors))
+
+
+def _dot(one: Array, other: Array) -> float:
+    """BLAS would start threads that compete with torch's."""
+    return float(np.einsum("i,i", one, other))

@@ -44,8 +44,8 @@ class Traced(Budget):
     def expect(self, task: Task) -> list[Expected]:
         exact = self.record(task)
         allowed, margins = _allowed(task, exact)
-        if task.look.actual is None or not exact.uses_indices:
-            provisional = task.look.quick or exact.uses_indices
+        if task.look.actual is None or not exact.used_selections:
+            provisional = task.look.quick or bool(exact.used_selections)
             return [replace(each, provisional=provisional) for each in allowed]
         forced, unproven = kernels_choices(exact, margins, allowed, task.look.actual, partial(_results, task))
         if any(not np.array_equal(indices, exact.selections[key][1]) for key, indices in forced.items()):

@@ -11,8 +11,8 @@ import numpy as np
 
 from tileproof.budget.base import Expected
 from tileproof.budget.traced.trials import Recording, with_indices
-from tileproof.scalars.dtypes import Array
-from tileproof.scalars.rounding import to_fp64
+from tileproof.scalars.dtypes import Array, DType, dtype
+from tileproof.scalars.rounding import to_fp64, ulp
 from tileproof.trace.runs import Run
 from tileproof.trace.steps import Role, Step
 
@@ -61,7 +61,8 @@ def kernels_choices(
         for found, each in zip(actual, allowed, strict=True)
         if found.dtype.kind in "iu" and found.size == indices.size and (each.values.ravel() == indices.ravel()).all()
     }
-    hidden = {key: found for key, found in exact.selections.items() if key not in shown and not _is_settled(found[0])}
+    used = {key: found for key, found in exact.selections.items() if key in exact.used_selections}
+    hidden = {key: found for key, found in used.items() if key not in shown and not _is_settled(found[0])}
     forced: dict[Hashable, Array] = {}
     unproven: list[Array | None] = [None] * len(actual)
     if hidden:
@@ -84,10 +85,10 @@ def _search(
     A row of a selection, such as a token's experts, is taken to decide the same share of each output.
     """
     row_counts = {key: indices.size // max(indices.shape[step.axes[0]], 1) for key, (step, indices) in hidden.items()}
-    rows = max(row_counts.values())
-    best = {key: _rows(*hidden[key]).copy() for key, count in row_counts.items() if count == rows}
+    rows = math.gcd(*(count for count in row_counts.values() if count > 1)) or 1
+    best = {key: _rows(*hidden[key]).reshape(rows, -1).copy() for key, count in row_counts.items() if count % rows == 0}
     lined_up = [at for at, found in enumerate(actual) if found.size and found.size % rows == 0]
-    rooms = [_room(each) for each in allowed]
+    rooms = [_room(each, dtype(found.dtype)) for each, found in zip(allowed, actual, strict=True)]
     nearest, depends = np.full(rows, np.inf), [np.zeros(each.values.shape, bool) for each in allowed]
     random = np.random.default_rng(0)
 
@@ -112,12 +113,14 @@ def _search(
                 distance = np.fmax(distance, _distance(result, actual[at], rooms[at]).reshape(rows, -1).max(1))
         better, nearest = distance < nearest, np.fmin(distance, nearest)
         for key in best.keys() & run.chosen.keys():
-            best[key][better] = _rows(hidden[key][0], run.chosen[key])[better]
+            best[key][better] = _rows(hidden[key][0], run.chosen[key]).reshape(rows, -1)[better]
         if lined_up and (nearest <= 1).all():
             break
     for at in lined_up:
         depends[at] &= (nearest > 1).repeat(depends[at].size // rows).reshape(depends[at].shape)
     forced = {key: _from_rows(*hidden[key], found) for key, found in best.items()}
+    # No choice makes NaN or infinity of a finite golden.
+    depends = [mask & np.isfinite(to_fp64(found)) for mask, found in zip(depends, actual, strict=True)]
     return forced, [mask if mask.any() else None for mask in depends]
 
 
@@ -149,11 +152,12 @@ def _signed(step: Step) -> Array:
     return np.asarray(np.where(np.isnan(scores), np.inf, scores) * (1 if step.options["largest"] else -1))
 
 
-def _room(allowed: Expected) -> Array:
+def _room(allowed: Expected, kind: DType) -> Array:
     """Another choice gives other values, so each element gets at least the mean budget."""
-    if allowed.slack is None or allowed.values.dtype.kind != "f":
-        return np.asarray(np.maximum(0 if allowed.slack is None else allowed.slack, 0.5))
-    return np.asarray(np.maximum(allowed.slack, allowed.slack.mean()) + math.ulp(0))
+    slack = np.zeros(1) if allowed.slack is None else allowed.slack
+    if not kind.is_float:
+        return np.asarray(np.maximum(slack, 0.5))
+    return np.asarray(np.maximum(slack, slack.mean()) + ulp(allowed.values, kind))
 
 
 def _distance(one: Array, other: Array, room: Array) -> Array:

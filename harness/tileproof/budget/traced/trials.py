@@ -171,9 +171,6 @@ class Trial(Following):
     def round(self, values: Array, kind: DType) -> bool:
         return bool(round_on_grid(values, kind.spacing, self.grid(kind), True))
 
-    def argument(self, value: float) -> float:
-        return value + _rounding_error(value, self.work) * self.bias(abs(value)) / 2
-
     def blur(self, values: Array, is_input: bool) -> Array:
         if is_input and not self.trace.leaves_the_trace:
             return values
@@ -327,4 +324,7 @@ def _typical(values: Array) -> float:
 @lru_cache(1024)
 def _rounding_error(value: float, kind: DType) -> float:
     error = float(convert(value, kind)) - value
+    # 1 - 0.999 is a long decimal. A kernel gets the 0.999 in fp32, and has a far larger error in the difference.
+    if 0 < value < 0.5 and len(repr(1 - value)) < 10 < len(repr(value)):
+        error = max(error, float(convert(1 - value, FP32)) - (1 - value), key=abs)
     return error if math.isfinite(error) else 0.0

@@ -42,8 +42,10 @@ def eps(step: Step, result: Array, trace: Trace) -> Iterator[Change]:
     yield Change("eps", f"eps ({value:.3g}) is absent", step.site, partial(_replaced, at), (0.0,))
     yield Change("eps", f"eps is {{:.3g}} in place of {value:.3g}", step.site, partial(_replaced, at), others)
     if step.name == "add" and at < 2:
-        yield Change("eps", "eps is added after the square root", step.site, _eps_outside, (at,))
-        yield Change("eps", "eps is added under the square root", step.site, _eps_inside, (at,))
+        if step.after == "sqrt":
+            yield Change("eps", "eps is added under the square root", step.site, _eps_inside, (at,))
+        else:
+            yield Change("eps", "eps is added after the square root", step.site, _eps_outside, (at,))
         yield Change("eps", "eps is a lower bound, and is not added", step.site, _eps_as_bound, (at,))
 
 
