@@ -48,5 +48,16 @@ class Project:
 
 
 @pytest.fixture
+def one_thread():
+    """Beside pytest-xdist's other worker, torch's threads wait for each other at each of many small steps."""
+    import torch
+
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.fixture
 def project(tmp_path):
     return Project(tmp_path)

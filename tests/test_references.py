@@ -16,6 +16,7 @@ from tileproof.run.one_case import judge_kernel
 from tileproof.scalars.tensors import to_numpy, to_torch
 from tileproof.verdict.verdict import Criteria
 
+pytestmark = pytest.mark.usefixtures("one_thread")
 X, W = draw((6, 40), (40,))
 
 

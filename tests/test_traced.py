@@ -8,6 +8,7 @@ from torch.nn import functional
 import tileproof as tp
 from tileproof.budget.traced.spread import multiple
 
+pytestmark = pytest.mark.usefixtures("one_thread")
 TYPES = [torch.float32, torch.float16, torch.bfloat16]
 BF16 = torch.bfloat16
 

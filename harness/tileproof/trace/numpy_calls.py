@@ -175,7 +175,8 @@ def _take(
     result = run.take(step)
     if role is Role.SELECTION:
         run.used_selections.add(step.key)
-    if kind and is_float_array(result) and role not in (Role.MOVE, Role.CLAMP) and result.itemsize >= 8:
+    is_rounded = role in (Role.MOVE, Role.CLAMP) or step.result_held is kind
+    if kind and is_float_array(result) and not is_rounded and result.itemsize >= 8:
         run.round(flat_view(result), kind)
     tracked = _tracked(result)
     if role in (Role.PRODUCT, Role.CONTRACTION) and isinstance(tracked, Tracked):

@@ -126,6 +126,7 @@ class Step:
     held: tuple[DType | None, ...] = ()  # For each operand, a type that is known to hold its values.
     reads_only_inputs: bool = False
     scaled_product: Site | None = None  # The product whose result it multiplies or divides by a constant.
+    result_held: DType | None = None  # A run sets this where it has rounded the result already.
     after: str = ""  # The name of the step before it.
     site: Site = field(init=False)
     key: Hashable = field(init=False)  # The same step has the same key in every run.

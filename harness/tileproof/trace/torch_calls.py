@@ -4,7 +4,7 @@ import inspect
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cache, reduce
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -15,10 +15,19 @@ from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_a
 
 from tileproof.errors import BadInput
 from tileproof.scalars.dtypes import Array, dtype
-from tileproof.scalars.rounding import convert, to_fp64
 from tileproof.trace.runs import InputWritten, Run
-from tileproof.trace.steps import ROLES, Role, Step, is_float_array, scales_by_a_constant
-from tileproof.trace.torch_composites import composite
+from tileproof.trace.steps import Role, Step, is_float_array, scales_by_a_constant
+from tileproof.trace.torch_arrays import is_not_zero, on_arrays, quantiser
+from tileproof.trace.torch_composites import attention, composite
+from tileproof.trace.torch_operators import (
+    IMPLICIT,
+    UNINITIALISED,
+    axes_of,
+    functional_form,
+    is_implicit,
+    role_of,
+    selection_of,
+)
 from tileproof.trace.torch_tensors import (
     Shadow,
     as_array,
@@ -33,12 +42,10 @@ from tileproof.trace.torch_tensors import (
 
 aten = torch.ops.aten
 _UNDECLARED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "unsafe_chunk")
-_UNINITIALISED = ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided")
 # None leaves a flag as it is. Which flags there are depends on torch's version.
 _WITHOUT_MKLDNN = dict.fromkeys(inspect.signature(torch.backends.mkldnn.flags).parameters) | {"enabled": False}
 _setting_flags = threading.RLock()  # They belong to the whole process.
 _SET_DATA = torch.Tensor.data.__set__  # type: ignore[attr-defined]
-_IMPLICIT = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
 class Tracing(TorchDispatchMode):
@@ -83,9 +90,9 @@ class Tracing(TorchDispatchMode):
         if func.namespace == "prims":
             with self:
                 return func.impl_aten(*args, **kwargs)
-        if _is_implicit(func):  # autograd takes such an operator apart, but is off in the calls that we make.
+        if is_implicit(func):  # autograd takes such an operator apart, but is off in the calls that we make.
             with self:
-                return func._op_dk(_IMPLICIT, *args, **kwargs)
+                return func._op_dk(IMPLICIT, *args, **kwargs)
         if name == "lift_fresh":
             return self.cast(shadow_of(self.run, args[0], {}), args[0].dtype, copies=True)
         if torch.Tag.nondeterministic_seeded in func.tags:
@@ -97,7 +104,7 @@ class Tracing(TorchDispatchMode):
             return args[0]
         if func.is_view or name in _UNDECLARED_VIEWS:
             return self.view(func, given, options)
-        if func._schema.is_mutable and (functional := _functional_form(func)):
+        if func._schema.is_mutable and (functional := functional_form(func)):
             outs = [each.name for each in func._schema.arguments if each.is_out]
             self.write(functional, given, options, [options.pop(each) for each in outs])
             return args[0] if not outs else kwargs[outs[0]] if len(outs) == 1 else tuple(kwargs[each] for each in outs)
@@ -160,7 +167,7 @@ class Tracing(TorchDispatchMode):
     def cast(self, source: Shadow, to: torch.dtype, copies: bool = False) -> Shadow:
         old, new, memory = our_type(source.dtype), our_type(to), source.memory
         if old and (new is None or new.bits < 16) and to != source.dtype:  # Such a cast is part of the result.
-            name, call = ("ne", _is_not_zero) if to is torch.bool else ("trunc", _quantiser(to))
+            name, call = ("ne", is_not_zero) if to is torch.bool else ("trunc", quantiser(to))
             return self.step(name, Role.JUMP, call, [source], {}, to)  # type: ignore[no-any-return]
         if old and new and not holds(old, new):
             settle(self.run, source)
@@ -169,7 +176,7 @@ class Tracing(TorchDispatchMode):
         same_values = new and holds(new, memory.held) and wide.dtype == wide_type(to)
         if memory.is_input and self.run.trace.shares_inputs and same_values and is_dense and not copies:
             return Shadow(wide, to, memory)
-        values = as_array(wide.to(wide_type(to), copy=True))
+        values = as_array(wide).copy("K") if wide.dtype == wide_type(to) else as_array(wide.to(wide_type(to)))
         made = new_shadow(values, to, memory.held if old else dtype(source.dtype), memory.rounded and old is new)
         made.memory.product, made.memory.selection = memory.product, memory.selection
         return made
@@ -191,15 +198,15 @@ class Tracing(TorchDispatchMode):
                 self.being_decomposed.remove(func)
             if result is not NotImplemented:
                 return result
-        if (selection := _selection(func, args, options)) is not None:
+        if (selection := selection_of(func, args, options)) is not None:
             return self.select(args[0], *selection)
         kind = options.get("dtype") or _promoted(floats)
         options = options | ({"device": torch.device("cpu")} if "device" in options else {})
         options = options | ({"dtype": wide_type(kind)} if kind and options.get("dtype") else {})
-        call = _on_arrays(func, zeroes=name in _UNINITIALISED)
-        role = _role(func, args, options)
+        call = on_arrays(func, zeroes=name in UNINITIALISED)
+        role = role_of(func, args, options)
         reduces = role in (Role.SUM, Role.SCAN, Role.SOFTMAX, Role.VARIANCE) or name in ("amax", "amin")
-        axes = _axes(name, args, options) if reduces else ()
+        axes = axes_of(name, args, options) if reduces else ()
         if name == "_softmax" and args[2]:
             args, kind = [*args[:2], False], torch.float32
         return self.step(name, role, call, args, options, kind, axes)
@@ -234,7 +241,15 @@ class Tracing(TorchDispatchMode):
         result = run.take(step)
         helds = {each.memory.held for each in floats}
         is_moved = role in (Role.MOVE, Role.PICK, Role.CLAMP, Role.SELECTION) and bool(floats)
-        held = None if not is_moved else helds.pop() if len(helds) == 1 else None if stays_pending else step.kind
+        held = (
+            step.result_held
+            if not is_moved
+            else helds.pop()
+            if len(helds) == 1
+            else None
+            if stays_pending
+            else step.kind
+        )
         rounded = is_moved and any(each.memory.rounded and each.dtype == kind for each in floats)
 
         def shown(values: Any) -> Any:
@@ -273,14 +288,16 @@ class Tracing(TorchDispatchMode):
             return shape(values, indices)
 
 
-class _SettingData(TorchFunctionMode):
-    """`x.data = y` does not reach a dispatch mode, and would leave a real tensor without its memory."""
+class _AboveAutograd(TorchFunctionMode):
+    """Takes the calls that a dispatch mode can't: attention as a whole, and `x.data = y`, which never reaches one."""
 
     def __init__(self, tracing: Tracing) -> None:
         super().__init__()
         self.tracing = tracing
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.nn.functional.scaled_dot_product_attention:
+            return attention(*args, **kwargs or {})
         if func != _SET_DATA:
             return func(*args, **kwargs or {})
         with torch._C._DisableTorchDispatch():
@@ -306,85 +323,12 @@ def tracing(run: Run) -> Iterator[Tracing]:
         stack.enter_context(torch.backends.mkldnn.flags(**_WITHOUT_MKLDNN))
         stack.callback(torch.backends.mha.set_fastpath_enabled, fast_attention)
         torch.backends.mha.set_fastpath_enabled(False)
-        stack.enter_context(_SettingData(mode))
+        stack.enter_context(_AboveAutograd(mode))
         try:
             yield mode
         finally:
             for tensor, gradient in mode.gradients.values():
                 tensor.grad = gradient
-
-
-def _selection(func: Any, args: list[Any], options: dict[str, Any]) -> tuple[Any, ...] | None:
-    """Returns the arguments of `Tracing.select`, for an operator that returns the indices of extreme values."""
-    name = func.overloadpacket.__name__
-    if name not in ("topk", "sort", "argmax", "argmin") and func not in (aten.max.dim, aten.min.dim):
-        return None
-    named = _named(func, args, options)
-    x, axis, keepdim = named["self"], named["dim"], named.get("keepdim", True)
-    largest = named.get("largest", named.get("descending", name.endswith("max")))
-    how = {"largest": largest, "ordered": named.get("sorted", True), "stable": bool(named.get("stable"))}
-
-    def reshaped(found: Any) -> Any:
-        if axis is None or not x.ndim:
-            return found.reshape([1] * x.ndim if keepdim else [])
-        return found if keepdim else found.squeeze(axis)
-
-    def shape(values: Any, indices: Any) -> Any:
-        return reshaped(indices) if name.startswith("arg") else (reshaped(values), reshaped(indices))
-
-    return (axis, None if name == "sort" else named.get("k", 1), how, shape) if x.numel() else None
-
-
-def _named(func: Any, args: list[Any], options: dict[str, Any]) -> dict[str, Any]:
-    declared = func._schema.arguments
-    defaults = {each.name: each.default_value for each in declared}
-    return defaults | {each.name: value for each, value in zip(declared, args, strict=False)} | options
-
-
-def _role(func: Any, args: list[Any], options: dict[str, Any]) -> Role:
-    name = func.overloadpacket.__name__
-    if "index_put" in name or name in ("scatter", "scatter_reduce", "index_reduce", "put"):
-        named = _named(func, args, options)
-        how = "sum" if named.get("accumulate") else named.get("reduce")
-        return {"sum": Role.LINEAR, "add": Role.LINEAR, "prod": Role.OTHER, "mean": Role.OTHER}.get(
-            how or "", Role.MOVE
-        )
-    if name in _UNINITIALISED or name.endswith("_copy"):
-        return Role.MOVE
-    return ROLES.get(name) or (Role.FUNCTION if torch.Tag.pointwise in func.tags else Role.OTHER)
-
-
-def _axes(name: str, args: list[Any], options: dict[str, Any]) -> tuple[int, ...]:
-    rank, given = args[0].ndim, args[1] if len(args) > 1 else options.get("dim")
-    listed = [given] if isinstance(given, int) else given or range(rank)
-    return tuple(axis % rank for axis in listed) if rank else ()
-
-
-def _on_arrays(func: Any, zeroes: bool) -> Callable[..., Any]:
-    def call(*operands: Any, **options: Any) -> Any:
-        args = _from_arrays(operands)
-        options = {key: _from_arrays(each) for key, each in options.items()}
-        result = func(*args, **options)
-        if isinstance(result, torch.Tensor) and result.dtype is torch.float32:  # It made floats of integers.
-            if any(each.name == "dtype" for each in func._schema.arguments):
-                result = func(*args, **options | {"dtype": torch.float64})
-            else:
-                result = func(*(each.double() if isinstance(each, torch.Tensor) else each for each in args), **options)
-        return _to_arrays(result.zero_() if zeroes else result)
-
-    return call
-
-
-def _from_arrays(value: Any) -> Any:
-    if type(value) in (list, tuple):
-        return [_from_arrays(each) for each in value]
-    return torch.from_numpy(value) if isinstance(value, np.ndarray) else value
-
-
-def _to_arrays(result: Any) -> Any:
-    if isinstance(result, list | tuple):
-        return (list if isinstance(result, list) else tuple)(map(_to_arrays, result))
-    return as_array(result.to(wide_type(result.dtype))) if isinstance(result, torch.Tensor) else result
 
 
 def _arrays(value: Any) -> Any:
@@ -414,34 +358,3 @@ def _promoted(floats: list[Shadow]) -> torch.dtype | None:
 def _float_type(kind: torch.dtype | None, values: Array) -> torch.dtype:
     kind = kind if kind and our_type(kind) else torch.get_default_dtype()
     return kind.to_complex() if values.dtype.kind == "c" else kind.to_real()
-
-
-def _is_not_zero(values: Array) -> Array:
-    return np.asarray(values != 0)
-
-
-def _quantiser(to: torch.dtype) -> Callable[[Array], Array]:
-    if to.is_floating_point:
-        return lambda values: np.asarray(to_fp64(convert(values, dtype(to))))
-    return lambda values: torch.from_numpy(values).to(to).numpy()
-
-
-@cache
-def _is_implicit(func: Any) -> bool:
-    name = func.name()
-    return torch._C._dispatch_has_kernel(name) and torch._C._dispatch_has_kernel_for_dispatch_key(name, _IMPLICIT)
-
-
-@cache
-def _functional_form(func: Any) -> Any:
-    """Returns the overload that gives the same results as new tensors, if there is one."""
-
-    def inputs(overload: Any) -> list[tuple[str, str]]:
-        return [(each.name, str(each.type)) for each in overload._schema.arguments if not each.is_out]
-
-    name = func.overloadpacket.__name__
-    name = f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_")
-    packet = getattr(getattr(torch.ops, func.namespace), name, None)
-    overloads = [getattr(packet, each) for each in packet.overloads()] if packet else []
-    fitting = (each for each in overloads if inputs(each)[: len(inputs(func))] == inputs(func))
-    return next((each for each in fitting if not each._schema.is_mutable), None)

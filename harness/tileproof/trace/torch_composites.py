@@ -53,6 +53,33 @@ def _std_mean(x: Any, *args: Any, **options: Any) -> Any:
     return variance.sqrt().to(x.dtype.to_real()), mean.to(x.dtype)
 
 
+def attention(
+    query: Any,
+    key: Any,
+    value: Any,
+    attn_mask: Any = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Any:
+    """torch's scaled_dot_product_attention, in the order of a kernel's steps. A row that is all masked gives zeros."""
+    q, k, v = map(_wide, (query, key, value))
+    if enable_gqa:
+        k, v = (x.repeat_interleave(q.shape[-3] // x.shape[-3], -3) for x in (k, v))
+    scores = q @ k.mT * (max(q.shape[-1], 1) ** -0.5 if scale is None else scale)
+    if is_causal:
+        attn_mask = torch.ones(scores.shape[-2:], dtype=torch.bool).tril()
+    if attn_mask is None:
+        weights = scores.softmax(-1)
+    else:
+        scores = scores.where(attn_mask, -torch.inf) if attn_mask.dtype is torch.bool else scores + _wide(attn_mask)
+        is_masked = scores.isneginf().all(-1, keepdim=True)
+        weights = scores.masked_fill(is_masked, 0).softmax(-1).masked_fill(is_masked, 0)
+    return (torch.nn.functional.dropout(weights, dropout_p) @ v).to(query.dtype)
+
+
 def _with_gain(normal: Any, weight: Any, bias: Any) -> Any:
     """The weight and the bias have one value for each channel."""
     shape = (-1, *[1] * (normal.ndim - 2))

@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from tileproof.compiling import jit
+from tileproof.parallel import LONG_RUN, in_parallel
 from tileproof.scalars.dtypes import Array
 from tileproof.scalars.rounding import power_of_two_below, scalar_round, scalar_ulp
 
@@ -23,12 +24,16 @@ class Grid(NamedTuple):
     shift: float
 
 
-@jit
-def round_on_grid(values: Array, spacing: Spacing, grid: Grid, spares_exact: bool) -> int:
-    """Adds an error of up to the unit roundoff, and returns how many values it changed.
+def round_on_grid(values: Array, spacing: Spacing, grid: Grid, spares_exact: bool) -> bool:
+    """Adds an error of up to the unit roundoff, and returns whether it changed any value.
 
     That is the worst case within a power of two, since another algorithm rounds other multiples of the same values.
     """
+    return any(in_parallel(lambda run: _round_on_grid(values[run], spacing, grid, spares_exact), _runs(values)))
+
+
+@jit
+def _round_on_grid(values: Array, spacing: Spacing, grid: Grid, spares_exact: bool) -> int:
     epsilon, smallest_normal, _ = spacing
     changed = 0
     for i in range(values.size):
@@ -43,11 +48,21 @@ def round_on_grid(values: Array, spacing: Spacing, grid: Grid, spares_exact: boo
     return changed
 
 
-@jit
 def add_errors(
     values: Array, relative: float, each_binade: float, amplitudes: Array, floor: float, grid: Grid, bias: float
 ) -> None:
     """Adds errors of up to (relative + each_binade * |log2(x)|) * |x| + amplitudes + floor, and `bias` times that."""
+    numbers = relative, each_binade, floor, bias
+    in_parallel(lambda run: _add_errors(values[run], amplitudes[run], numbers, grid), _runs(values))
+
+
+def _runs(values: Array) -> list[slice]:
+    return [slice(start, start + LONG_RUN) for start in range(0, values.size, LONG_RUN)]
+
+
+@jit
+def _add_errors(values: Array, amplitudes: Array, numbers: tuple[float, float, float, float], grid: Grid) -> None:
+    relative, each_binade, floor, bias = numbers
     for i in range(values.size):
         x = values[i]
         size = abs(x)

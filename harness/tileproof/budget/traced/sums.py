@@ -73,7 +73,9 @@ def of_scan(x: Array, totals: Array, axes: tuple[int, ...], arithmetic: Arithmet
 
 def of_product(step: Step, total: Array, arithmetic: Arithmetic) -> Array:
     left, right = step.operands[:2]
-    count, squares = left.shape[-1], step.result([np.square(left), np.square(right)])
+    count, squares = left.shape[-1], _squares_of_product(step, np.float32)
+    if not 1e-25 < squares.min() <= squares.max() < np.inf:  # fp32 is twice as fast, where its range is enough.
+        squares = _squares_of_product(step, np.float64)
     if not arithmetic.partials and _is_exact([left, right], squares, count, arithmetic.work):
         return np.zeros(total.shape)
     amplitudes = _random_walk(total, squares, arithmetic.factor(count + 1, on_the_cube=True))
@@ -87,6 +89,10 @@ def of_product(step: Step, total: Array, arithmetic: Arithmetic) -> Array:
     if arithmetic.measured:
         amplitudes *= _measured_excess(amplitudes, total, squares, count, terms_at, arithmetic.work)
     return amplitudes
+
+
+def _squares_of_product(step: Step, kind: type) -> Array:
+    return np.asarray(step.result([np.square(x, dtype=kind, casting="unsafe") for x in step.operands[:2]]))
 
 
 def of_linear(step: Step, totals: list[Any], arithmetic: Arithmetic) -> list[Any]:

@@ -169,7 +169,7 @@ class Trial(Following):
         return self.trials.type_of(kind)
 
     def round(self, values: Array, kind: DType) -> bool:
-        return bool(round_on_grid(values, kind.spacing, self.grid(kind), True))
+        return round_on_grid(values, kind.spacing, self.grid(kind), True)
 
     def blur(self, values: Array, is_input: bool) -> Array:
         if is_input and not self.trace.leaves_the_trace:
@@ -258,6 +258,8 @@ class Trial(Following):
         if self.trials.amplitudes.get(step.key, [None])[0] != shapes:
             self.trials.amplitudes[step.key] = shapes, self._amplitudes(step, totals)
         amplitudes = self.trials.amplitudes[step.key][1]
+        if step.role in (Role.PRODUCT, Role.SOFTMAX):  # Their errors include the last rounding in fp32.
+            step.result_held = self.work
         if step.role is Role.SOFTMAX:
             # The error of a row's sum is the same throughout the row.
             result *= 1 + amplitudes[0] * self.bias("sum")
