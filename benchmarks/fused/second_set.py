@@ -1,0 +1,10 @@
+"""A second set of 12 operators, only for measuring the diagnosis. All labels are model-labelled.
+
+Whoever develops the diagnosis should not read the modules that this one imports. `ALSO_TRUE` gives, for an
+operator's name and a fault's name, the labels besides its cause that are true accounts of the fault.
+"""
+
+from . import second_set_products, second_set_rows
+
+OPERATORS = [*second_set_rows.OPERATORS, *second_set_products.OPERATORS]
+ALSO_TRUE = second_set_rows.ALSO_TRUE | second_set_products.ALSO_TRUE
