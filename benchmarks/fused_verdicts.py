@@ -1,6 +1,6 @@
 """Prints docs/accuracy.md's tables on fused operators, whose references others wrote.
 
-    python benchmarks/fused_verdicts.py [--set developed|held_out] [--seeds N] [--first-seed N] [OPERATOR...]
+    python benchmarks/fused_verdicts.py [--set NAME] [--seeds N] [--first-seed N] [OPERATOR...]
 
 It needs ../shared and the `bench` extra. It exits with 1 if tileproof fails a right output or passes a wrong one.
 """
@@ -14,7 +14,7 @@ import warnings
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 
-SETS = ("developed", "held_out")
+SETS = ("developed", "held_out", "second_set")
 OURS = "tileproof"
 PEERS = ("rtol = atol = 1e-2", "`torch.testing.assert_close`", "FlashAttention's rule")
 # For each cause that the corpus names, the diagnoses that are true of it.
@@ -95,6 +95,7 @@ def wrong_outputs(set_name, name, seed):
     from fused import corpus
 
     tally, mistakes = Counter(), []
+    also_true = getattr(importlib.import_module(f"fused.{set_name}"), "ALSO_TRUE", {})
     for number, fault in enumerate(operators_of(set_name)[name].wrong):
         for at, dtype in enumerate(fault.dtypes):
             shape = (number + at + seed) % len(corpus.SHAPE_INDICES)
@@ -102,7 +103,8 @@ def wrong_outputs(set_name, name, seed):
             for standard, passed in answers.items():
                 tally["wrong", standard] += 1
                 tally["wrong passed", standard] += passed
-            named, true = set(verdict.causes), TRUE_CAUSES.get(fault.cause, {fault.cause})
+            labels = {fault.cause, *also_true.get((name, fault.name), ())}
+            named, true = set(verdict.causes), set().union(*(TRUE_CAUSES.get(each, {each}) for each in labels))
             outcome = "not clear" if not named else "true" if named <= true else "wrong"
             tally["diagnosis", outcome if verdict.status == "failed" else verdict.status] += 1
             if outcome != "true":

@@ -74,6 +74,14 @@ def with_fp8(x, w):
     return torch._scaled_mm(steps, steps.T, one / 3, one, out_dtype=BF16)
 
 
+def with_its_own_module(x, w):
+    layer = torch.nn.GRU(40, 1, bias=False).to(x.dtype)
+    layer.weight_ih_l0 = torch.nn.Parameter(w.expand(3, 40) / 8)
+    with torch.no_grad():
+        layer.weight_hh_l0.fill_(0.5)
+        return layer(x)[0]
+
+
 def spoilt(results):
     """Returns the results with a fault in the first float tensor."""
     leaves, structure = torch.utils._pytree.tree_flatten(results)
@@ -85,7 +93,18 @@ def spoilt(results):
 
 @pytest.mark.parametrize(
     "reference",
-    [in_a_loop, in_place, gradient, nested, with_numbers, with_complex_numbers, with_bits, through_bits, with_fp8],
+    [
+        in_a_loop,
+        in_place,
+        gradient,
+        nested,
+        with_numbers,
+        with_complex_numbers,
+        with_bits,
+        through_bits,
+        with_fp8,
+        with_its_own_module,
+    ],
 )
 def test_a_reference_needs_no_edit(reference):
     x, before = X.clone(), X.clone()

@@ -61,13 +61,25 @@ def _call_in_fp64(function: Callable[..., Any], operands: Sequence[Any], attribu
 
 def run_torch(run: Run, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Array]:
     """Returns the tensors that `function` returns; or if it returns None, the arguments that it has written."""
-    import_torch()
+    torch, trace = import_torch(), run.trace
     from tileproof.trace.torch_tensors import make_real
 
+    random_state = torch.get_rng_state()
     try:
-        return _run_torch(run, function, args, kwargs)
+        results = _run_torch(run, function, args, kwargs)
+        # A reference may build a module, which draws weights, and then give it others.
+        if run.random_operator and not trace.ignores_its_random_numbers:
+            trace.ignores_its_random_numbers = True
+            if not all(
+                np.array_equal(a, b, equal_nan=True) for a, b in zip(results, Run(trace).results(), strict=True)
+            ):
+                trace.ignores_its_random_numbers = False
+                advice = "give it those as an input, or call .eval()"
+                raise BadInput(f"the reference draws random numbers in {run.random_operator}; {advice}")
+        return results
     finally:
         make_real(run)
+        torch.set_rng_state(random_state)
 
 
 def _run_torch(run: Run, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Array]:

@@ -28,6 +28,7 @@ class Trace:
         self.types = set(types)  # Those of the inputs, the outputs and the tensors that the reference holds.
         self.input_names: Sequence[str] = ()
         self.held_tensors: dict[int, Any] = {}  # Those that a torch reference reads besides its operands, by their ids.
+        self.ignores_its_random_numbers = False
         self.shares_inputs = True
         self.fp64_copies: dict[Any, Any] = {}
         self.leaves_the_trace = False  # Some of its values come from code whose steps can't be seen.
@@ -60,6 +61,7 @@ class Run:
     def reset(self) -> None:
         self.occurrences: Counter[Site] = Counter()
         self._last = ""
+        self.random_operator = ""  # The name of one that it has called.
         self.inputs: list[Any] = []  # The operands as the reference got them.
         self.output_types: list[DType] = []  # Only a torch reference tells them.
         self.output_names: list[str] = []

@@ -96,7 +96,7 @@ class Tracing(TorchDispatchMode):
         if name == "lift_fresh":
             return self.cast(shadow_of(self.run, args[0], {}), args[0].dtype, copies=True)
         if torch.Tag.nondeterministic_seeded in func.tags:
-            raise BadInput(f"the reference draws random numbers in {name}; give it those as an input, or call .eval()")
+            self.run.random_operator = name
         given = [self.shadow(each) for each in args]
         options = {key: self.shadow(each) for key, each in kwargs.items()}
         if torch.Tag.inplace_view in func.tags:
@@ -106,6 +106,8 @@ class Tracing(TorchDispatchMode):
             return self.view(func, given, options)
         if func._schema.is_mutable and (functional := functional_form(func)):
             outs = [each.name for each in func._schema.arguments if each.is_out]
+            # The two forms may have other defaults.
+            given += [each.default_value for each in func._schema.arguments[len(given) :] if not each.kwarg_only]
             self.write(functional, given, options, [options.pop(each) for each in outs])
             return args[0] if not outs else kwargs[outs[0]] if len(outs) == 1 else tuple(kwargs[each] for each in outs)
         return self.compute(func, given, options)
@@ -304,10 +306,9 @@ class _AboveAutograd(TorchFunctionMode):
             target, source = args[0], self.tracing.shadow(args[1])
         if not isinstance(target, Shadow):
             self.tracing.replaced[id(target)] = target, source
-        elif (target.dtype, target.shape, target.stride()) == (source.dtype, source.shape, source.stride()):
-            target.wide, target.memory = source.wide, source.memory
         else:
-            raise BadInput("the reference sets a tensor's .data to another type or shape; assign the tensor itself")
+            func(target, source)
+            target.wide, target.memory = source.wide, source.memory
         return None
 
 

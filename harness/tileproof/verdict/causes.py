@@ -134,10 +134,13 @@ def where_cause(region: Region, itemsize: int, grid: Grid | None) -> Iterator[st
                 return
     if grid is None:
         # A kernel's own tiles are unknown, but its tails are the last positions along each axis.
+        # A short last axis, such as the k of a top-k, is not cut into tiles.
+        is_tiled = [size > (16 if axis == mask.ndim - 1 else 4) for axis, size in enumerate(mask.shape)]
         lengths = [size - first for size, (first, _) in zip(mask.shape, box, strict=True)]
-        shares = [tail / size for tail, size in zip(lengths, mask.shape, strict=True) if tail <= _LONGEST_TAIL]
+        axes = zip(lengths, mask.shape, is_tiled, strict=True)
+        shares = [tail / size for tail, size, tiled in axes if tiled and tail <= _LONGEST_TAIL]
         is_one_tail = any(share <= 1 / 3 and unlikely(share) for share in shares)
-        if is_one_tail or _fills_the_tails(mask, count, unlikely):
+        if is_one_tail or (all(is_tiled[-1:]) and _fills_the_tails(mask, count, unlikely)):
             yield "tail tiles"
         return
     counts, tails = grid.count(mask), grid.tail_mask()

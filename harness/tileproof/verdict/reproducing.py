@@ -72,8 +72,8 @@ class _Search:
 
     def reproduces(self, tried: _Tried) -> bool:
         """No other fault follows the pattern of one rounding's errors, so half of their square is enough there."""
-        if tried.hypothesis.cause == LOWER_PRECISION:
-            return tried.distance < 0.7
+        if tried.hypothesis.cause == LOWER_PRECISION:  # Truncation has a bias, which a wrong factor has too.
+            return tried.distance < (0.35 if "truncation" in str(tried.amount) else 0.7)
         pairs = zip(tried.outputs, self.before, strict=True)
         return all(left < 0.03 * before or left < min(0.75 * before, _NOISE) for left, before in pairs)
 
@@ -152,7 +152,12 @@ def _try(search: _Search, candidates: list[Hypothesis], runs: int, fits_constant
         if isinstance(start.amount, int) and start.distance < 0.98:
             followed.add(at)
             search.fit_count(start)
-        elif isinstance(start.amount, float) and fits_constants and rank == 0 and runs > len(plan):
+        elif (
+            isinstance(start.amount, float)
+            and fits_constants
+            and rank in (0, len(each.amounts) - 1)
+            and runs > len(plan)
+        ):
             search.fit_constant(start)
 
 
@@ -161,7 +166,7 @@ def _of_the_same_size(search: _Search) -> tuple[str, str] | None:
     size and spread of that step's, and no change of another kind explains any of them."""
     others = (each.distance for each in search.tried if each.hypothesis.cause != LOWER_PRECISION)
     found = _sizes(search.unchanged[0])
-    if min(others, default=1) < 0.8 or not found[1]:
+    if min(others, default=1) < 0.8 or found[1] < _NOISE / 2:
         return None
 
     def mismatch(each: _Tried) -> float:

@@ -313,7 +313,8 @@ class Trial(Following):
         values, u = values if is_dense else np.array(values, order="C"), self.work.unit_roundoff
         flat, each_binade = flat_view(values), u * (name in _THROUGH_EXP)
         sizes = np.ravel(sizes) if sizes.size == flat.size else NO_AMPLITUDES
-        floor = self.work.smallest_subnormal
+        # onnxruntime's softmax, for one, gives zero for a subnormal weight.
+        floor = self.work.smallest_normal if name in ("_softmax", "_safe_softmax") else self.work.smallest_subnormal
         add_errors(flat, roundings * u, each_binade, sizes, floor, self.grid(name), self.bias(name))
         return values
 

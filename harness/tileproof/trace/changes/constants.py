@@ -64,7 +64,14 @@ def others(step: Step, result: Array, trace: Trace) -> Iterator[Change]:
         yield change(text, _with_scaled_operand, (math.log(2), 1 / math.log(2)))
     if (found := constant_of(step)) and not is_eps(step):
         at, value = found
-        amounts = (float(step.name in ("mul", "div", "pow")), value * value, value + 1, 1 / value)
+        amounts = (
+            float(step.name in ("mul", "div", "pow")),
+            value * value,
+            value + 1,
+            1 / value,
+            value + 0.5,
+            value * 1.02,
+        )
         yield change(f"the constant {value:.6g} is {{:.6g}}", partial(_replaced, at), amounts)
 
 

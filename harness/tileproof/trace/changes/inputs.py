@@ -16,6 +16,7 @@ from tileproof.trace.steps import is_float_array
 
 _MOST_TENSORS = 16
 _LONGEST_FILTER = 9
+_BLOCKS = (16, 32, 64, 128, 8)
 
 
 def changes(given: Mapping[str, Array], outputs: list[Array], trace: Trace) -> Iterator[Change]:
@@ -27,12 +28,17 @@ def changes(given: Mapping[str, Array], outputs: list[Array], trace: Trace) -> I
         text = f"{_listed(names)} rounded to {{}}"
         yield Change(precision.CAUSE, text, inputs=inputs, amounts=precision.narrowings(trace, with_fp8=True))
     for a, b in alike:
+        for axis in {0, tensors[a].ndim - 1} if tensors[a].ndim else ():
+            mixed = {name: partial(_alternating, tensors[a], tensors[b], axis, at) for at, name in enumerate((a, b))}
+            yield Change("stride", f"{a} and {b} are taken to alternate along axis {axis}", inputs=mixed)
         swapped = {a: partial(_instead, tensors[b]), b: partial(_instead, tensors[a])}
         yield Change("other function", f"{a} and {b} are swapped", inputs=swapped)
     yield from _regrouped({name: tensors[name] for name in floats}, outputs)
-    for name, x in tensors.items():
-        for cause, text, alter, amounts in _of_tensor(name, x, list(tensors.values())):
-            yield Change(cause, text, inputs={name: alter}, amounts=amounts)
+    # A kernel often reads two tensors of one shape, such as keys and values, with the same code.
+    for names in (*((name,) for name in tensors), *alike):
+        for cause, text, alter, amounts in _of_tensor(" and ".join(names), tensors[names[0]], list(tensors.values())):
+            if len(names) == 1 or cause in ("stride", "head mapping", "wrong index"):
+                yield Change(cause, text, inputs=dict.fromkeys(names, alter), amounts=amounts)
 
 
 def _regrouped(tensors: Mapping[str, Array], outputs: list[Array]) -> Iterator[Change]:
@@ -74,24 +80,38 @@ def _of_tensor(
     yield "missing step", f"{name} is ignored, as if it were {{}}", _filled, (0, 1)
     if not is_float_array(x):
         yield "mask" if "len" in name.lower() else "wrong index", f"{name} is off by {{}}", np.add, (-1, 1)
+        if x.ndim == 1 and x.min() > 0:  # They may be lengths.
+            yield "lost terms", f"the last block of {{}} is lost from each of {name}", _without_last_block, _BLOCKS
+            yield "mask", f"each of {name} is rounded up to a whole block of {{}}", lambda x, n: -(-x // n) * n, _BLOCKS
     else:
         yield "other function", f"{name} has the other sign", lambda x, _: -x, (None,)
         yield "other function", f"{name} is taken with {{:+}}", np.add, (1, -1)
-    # An axis of heads is one whose size divides that of a longer axis of another tensor.
-    heads = [
-        axis
-        for axis in axes[:-1]
-        if x.ndim > 2
-        and any(n > x.shape[axis] and n % x.shape[axis] == 0 for y in every if y is not x for n in y.shape[:-1])
-    ]
+    heads = [axis for axis in axes[:-1] if _is_of_heads(x, axis, every)]
     yield "head mapping", f"the first head of {name}, along axis {{}}, is used for all", _first_for_all, (*heads,)
     others = tuple(axis for axis in axes if axis not in heads)
-    yield "wrong index", f"the first part of {name} along axis {{}} is used for all", _first_for_all, others
+    yield (
+        "stride",
+        f"the stride of {name} along axis {{}} is ignored: its first part is used for all",
+        _first_for_all,
+        others,
+    )
     shifts = tuple(itertools.product(axes, (1, -1)))
     yield "wrong index", f"{name} is read {{0[1]:+}} away along axis {{0[0]}}", _shifted, shifts
     pairs = tuple(pair for pair in itertools.permutations(axes, 2) if pair[0] < pair[1])
     yield "stride", f"{name} is read as if its axes {{0[0]}} and {{0[1]}} were swapped in memory", _other_layout, pairs
     yield "stride", f"{name} is read with its axes {{0[0]}} and {{0[1]}} swapped", _swapped_axes, pairs
+    halves = tuple(
+        (axis - x.ndim, x.shape[axis], n)
+        for axis in axes
+        if x.shape[axis] % 2 == 0 < x.shape[axis] - 2
+        for n in (2, x.shape[axis] // 2)
+    )
+    yield (
+        "stride",
+        f"{name} is taken to alternate along axis {{0[0]}} where it has halves, or the reverse",
+        _interleaved,
+        halves,
+    )
     filters = tuple(axis for axis in axes[-2:] if x.shape[axis] <= _LONGEST_FILTER)
     yield (
         "stride",
@@ -99,6 +119,13 @@ def _of_tensor(
         np.flip,
         (*((a,) for a in filters), filters)[: 2 * len(filters) - 1],
     )
+
+
+def _is_of_heads(x: Array, axis: int, every: list[Array]) -> bool:
+    """It is taken to be where another tensor has a multiple of its size at the same place, from either end."""
+    others = (n for y in every if y.ndim == x.ndim > 2 for n in y.shape[axis : axis + 1]) if x.ndim > 2 else ()
+    queries = (y.shape[-2] for y in every if axis == x.ndim - 2 and y.ndim > 2 and y.shape[-1] == x.shape[-1])
+    return any(n > x.shape[axis] and n % x.shape[axis] == 0 for n in (*others, *queries))
 
 
 def _listed(names: tuple[str, ...]) -> str:
@@ -109,6 +136,14 @@ def _listed(names: tuple[str, ...]) -> str:
 
 def _instead(other: Array, x: Array, _: None) -> Array:
     return other
+
+
+def _alternating(first: Array, second: Array, axis: int, at: int, x: Array, _: None) -> Array:
+    return np.take(np.concatenate([first, second], axis), np.arange(at, 2 * x.shape[axis], 2), axis)
+
+
+def _without_last_block(lengths: Array, block: int) -> Array:
+    return np.where(lengths > block, (lengths - 1) // block * block, lengths)
 
 
 def _filled(x: Array, value: int) -> Array:

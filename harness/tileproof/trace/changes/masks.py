@@ -1,5 +1,6 @@
 """Changes to which elements a step reads: its mask, its heads and its layout."""
 
+import itertools
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -34,6 +35,14 @@ def masks(step: Step, result: Array, trace: Trace) -> Iterator[Change]:
         if is_mask(mask):
             text = "the mask is shifted by {} along its last axis"
             yield Change("mask", text, step.site, partial(_shifted, at), _shifts(mask))
+            text = "one edge of the mask is moved by {0[0]}"
+            yield Change(
+                "mask",
+                text,
+                step.site,
+                partial(_edge_moved, at),
+                tuple(itertools.product((1, -1), (np.maximum, np.minimum))),
+            )
             fills = (False, True) if mask.dtype == bool else (0.0,)
             yield Change("mask", "the mask is ignored", step.site, partial(_filled, at), fills)
 
@@ -64,6 +73,13 @@ def _shifted(at: int, step: Step, by: int) -> Any:
     # Past its last key, a causal mask goes on as it ends for the first query.
     moved[..., positions >= mask.shape[-1]] = mask[(0,) * (mask.ndim - 1)][-1]
     return step.result(step.with_operand(at, np.ascontiguousarray(moved)))
+
+
+def _edge_moved(at: int, step: Step, how: tuple[int, Any]) -> Any:
+    """A window grows or shrinks at one end, where the mask is combined with a shifted copy of it."""
+    (by, combine), mask = how, step.operands[at]
+    moved = np.take(mask, np.arange(mask.shape[-1]) - by, -1, mode="clip")
+    return step.result(step.with_operand(at, combine(mask, moved)))
 
 
 def _filled(at: int, step: Step, value: Any) -> Any:

@@ -74,8 +74,8 @@ class Survey(Run):
         first, arrays = result[0] if isinstance(result, tuple | list) and result else result, arrays_of(step)
         if not isinstance(first, np.ndarray) or not first.size:
             return result
-        terms = step.operands[0].shape[-1] if step.role is Role.PRODUCT else 0
-        self.work += 1_000_000 + max(x.size for x in (first, *arrays)) * 50 + first.size * terms
+        length = step.operands[0].shape[-1] if step.role is Role.PRODUCT else 0
+        self.work += 1_000_000 + max(x.size for x in (first, *arrays)) * 50 + first.size * length
         if step.role is Role.PRODUCT and step.reads_only_inputs:
             self._products[step.key] = first.copy()
         if self.occurrences[step.site] == 1 and arrays:
@@ -88,6 +88,7 @@ class Survey(Run):
                 (_FAMILIES.index(formulas.others), each) for each in formulas.written_out(step, first, self._recent)
             ]
             self._found += [(len(_FAMILIES), each) for each in formulas.too_early(step, self._recent)]
+            self._found += [(len(_FAMILIES), each) for each in terms.padded_exponentials(step, self._recent)]
         return result
 
 

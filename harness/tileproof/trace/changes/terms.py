@@ -1,6 +1,6 @@
 """Changes to which terms a sum, a softmax or a maximum takes in."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 from tileproof.scalars.dtypes import Array
 from tileproof.trace.changes.change import Change, as_rows, from_rows, term_count
 from tileproof.trace.runs import Trace
-from tileproof.trace.steps import Role, Step, is_float_array
+from tileproof.trace.steps import Role, Site, Step, is_float_array
 
 _REDUCING = (Role.SUM, Role.PRODUCT, Role.SOFTMAX, Role.VARIANCE, Role.SELECTION)
 _BLOCKS = (64, 32, 16, 128, 8, 256, 4, 512, 1024)
@@ -32,6 +32,8 @@ def lost(step: Step, result: Array, trace: Trace) -> Iterator[Change]:
         count = result.shape[-1] if is_exp else term_count(step)
         yield change(f"{name} loses its last {{}} terms", _without, _tails(count))
         yield change(f"{name} loses its first {{}} terms", partial(_without, first=True), (1, min(16, count // 2)))
+        text = f"{name} loses what is left after whole blocks of {{}}"
+        yield Change("lost terms", text, step.site, _without_remainder, _BLOCKS[:5])
         if step.role is Role.SOFTMAX:
             yield change("softmax leaves its last {} terms out of its divisor", _short_divisor, _tails(count))
         if step.role is Role.VARIANCE or name == "mean":
@@ -44,10 +46,38 @@ def padded(step: Step, result: Array, trace: Trace) -> Iterator[Change]:
     if not is_float_array(result) or not step.axes:
         return
     if step.role in (Role.SOFTMAX, Role.VARIANCE) or name in ("amax", "amin"):
-        count = term_count(step)
-        lanes = tuple(dict.fromkeys(-count % block for block in (*_BLOCKS, 2048, 4096) if count % block))
+        lanes = _lanes(term_count(step))
         text = f"{name} counts {{}} pad lanes that hold zero"
         yield Change("mask", text, step.site, _with_zeros, lanes[: 1 if name[0] == "a" else None])
+
+
+def padded_exponentials(step: Step, recent: Sequence[tuple[Site, Array]]) -> Iterator[Change]:
+    """The same for a softmax that is written out, whose scores are what its maximum was taken of."""
+    source = (
+        next((site for site, x in reversed(recent) if site.name == "amax" and x.shape == step.operands[0].shape), None)
+        if step.name == "sum" and step.after == "exp"
+        else None
+    )
+    if source and (lanes := _lanes(term_count(step))):
+        yield Change(
+            "mask",
+            "the sum counts {} pad lanes whose score is zero",
+            step.site,
+            _with_zero_scores,
+            lanes,
+            source=source,
+        )
+
+
+def _lanes(count: int) -> tuple[int, ...]:
+    return tuple(dict.fromkeys(-count % block for block in (*_BLOCKS, 2048, 4096) if count % block))
+
+
+def _with_zero_scores(step: Step, lanes: int) -> Any:
+    scores = step.operands[0]
+    most = scores.max(step.axes, keepdims=True)
+    total = step.result(step.with_operand(0, np.exp(scores - most)))
+    return total + lanes * np.exp(-most).reshape(total.shape)
 
 
 def not_rescaled(step: Step, result: Array, trace: Trace) -> Iterator[Change]:
@@ -87,6 +117,12 @@ def _without(step: Step, count: int, first: bool = False) -> Any:
     is_least = step.name == "amin" or step.options.get("largest") is False
     rows[..., gone] = 0 if step.role in (Role.SUM, Role.PRODUCT) else np.inf if is_least else -np.inf
     return step.result(step.with_operand(0, rows if along_last else from_rows(step, rows)))
+
+
+def _without_remainder(step: Step, block: int) -> Any:
+    """The sum may have another length at each use, as for each sequence of a batch."""
+    count = step.operands[0].shape[-1] if step.name == "exp" else term_count(step)
+    return _without(step, count % block) if count > block and count % block else None
 
 
 def _statistics_without(step: Step, count: int) -> Any:
