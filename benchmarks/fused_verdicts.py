@@ -25,6 +25,8 @@ TRUE_CAUSES = {
     "other": {"wrong index", "wrong order"},
     "tail": {"tail tiles", "unaligned row ends", "never written"},
 }
+# Outputs that hold NaN where the reference's own is finite, each with its cause.
+NOT_RIGHT = {("pairwise_loss", "onnxruntime", "outliers"): "where the exporter's log(sigmoid(x)) gives NaN"}
 
 
 def operators_of(name):
@@ -79,7 +81,12 @@ def right_outputs(set_name, name, at, seeds, compiles):
             built = {"torch.compile": compilers.compiled(example), "onnxruntime": compilers.onnx_runtime(example)}
             kernels |= {source: kernel for source, kernel in built.items() if kernel}
         for data, seed in itertools.product(corpus.DATA, seeds):
-            for source, verdict, answers in judged(operator.draw(dtype, seed, shape, data), kernels):
+            case = operator.draw(dtype, seed, shape, data)
+            for source, verdict, answers in judged(case, kernels):
+                if (name, source, data) in NOT_RIGHT and kernels[source](case).isnan().any():
+                    mistakes += [(True, f"{source} passed with NaN on {name}")] * verdict.passed
+                    tally["left out", NOT_RIGHT[name, source, data]] += 1
+                    continue
                 tally["outputs", "kernels in production style" if source in operator.right else source] += 1
                 tally["inconclusive", data] += verdict.inconclusive
                 for standard, passed in answers.items():
@@ -126,7 +133,8 @@ def print_tables(tally):
             for kind, what in (("wrong", "passed"), ("right", "failed"))
         ]
         print(f"| {name} | {' | '.join(cells)} |")
-    for heading, title in (("outputs", "Right outputs"), ("inconclusive", "Inconclusive"), ("diagnosis", "Diagnoses")):
+    titles = {"outputs": "Right outputs", "left out": "Left out", "inconclusive": "Inconclusive"}
+    for heading, title in (titles | {"diagnosis": "Diagnoses"}).items():
         counts = {name: count for (kind, name), count in tally.items() if kind == heading and count}
         print(f"\n{title}: {', '.join(f'{count:,} {name}' for name, count in counts.items()) or 'none'}", end="")
     print("\n")

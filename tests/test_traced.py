@@ -295,3 +295,19 @@ def test_small_faults_fail_at_a_models_size(dtype):
         assert tp.judge(reference, q, k, v, actual=flash_attention(q, k, v, scales_q=True))
         assert tp.judge(reference, q, k, v, actual=flash_attention(q, k[:-16], v[:-16])).causes == ("lost terms",)
         assert tp.judge(reference, q, k, v, actual=too_large).causes == ("constant factor",)
+
+
+@pytest.mark.parametrize("takes_the_maximum", [False, True])
+def test_weights_from_a_rounded_log_sum_exp_pass_but_not_on_an_inputs_offset(takes_the_maximum):
+    def weights(q, k):
+        scores = q @ k.T
+        return (scores - scores.amax(-1, keepdim=True) if takes_the_maximum else scores).softmax(-1)
+
+    def through_the_log(scores):
+        return (scores.double() - scores.logsumexp(-1, keepdim=True).double()).exp().float()
+
+    torch.manual_seed(0)
+    q, k = torch.randn(64, 16) + 8, torch.randn(20, 16) + 8
+    tp.assert_matches(weights, q, k, actual=through_the_log(q @ k.T))
+    x = torch.randn(64, 20) + 1000
+    assert tp.judge(lambda x: x.softmax(-1), x, actual=through_the_log(x)).status == "failed"

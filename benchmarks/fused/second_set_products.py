@@ -41,7 +41,7 @@ def packed_mlp(case, bug=None):
 def draw_sink_attention(sample, batch, heads, kv_heads, queries, keys, width, window):
     visible = causal(queries, keys) & ~causal(queries, keys, -window)
     mask = torch.zeros(1, 1, queries, keys, dtype=sample.dtype).masked_fill(~visible, torch.finfo(sample.dtype).min)
-    sinks = sample.weight(heads, mean=2.0, spread=1.0)
+    sinks = torch.linspace(0.5, 3.5, heads).to(sample.dtype)  # The same for each seed, since compilers freeze them.
     layer = SimpleNamespace(num_key_value_groups=heads // kv_heads, training=False, sinks=sinks)
     q = sample.activation(batch, heads, queries, width)
     k, v = (sample.activation(batch, kv_heads, keys, width) for _ in range(2))

@@ -150,7 +150,6 @@ def conv_update(case, bug=None):
     if bug == "state taken for channel-last":
         state = state.view(len(state), -1, state.shape[1]).mT
     window = torch.cat([state, x], -1)
-    case.args[1].copy_(window[..., -state.shape[-1] :])
     out = 0 if bug == "bias not added" else bias[:, None]
     for tap in range(weight.shape[1]):
         term = weight[:, tap, None] * window[..., tap : tap + x.shape[-1]]

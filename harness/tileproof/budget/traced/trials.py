@@ -20,6 +20,8 @@ from tileproof.trace.steps import Role, Site, Step, is_float_array
 _HF32 = (FP16.epsilon, FP32.smallest_normal, FP32.max)
 # For a function that no vendor's table has: the widest limit that OpenCL gives any.
 _OTHER_ULPS = 16
+# Below the -10,000 that is the mildest mask in common use.
+_LARGEST_SCORE = 2.0**13
 _ULPS = ULP_LIMITS | {"silu": ULP_LIMITS["sigmoid"] + 0.5, "gelu": 4, "_softmax": 8, "_safe_softmax": 8}
 # These go through an exponential, which turns the rounding of its argument into an error that grows with it.
 _THROUGH_EXP = ("exp", "exp2", "expm1", "sinh", "cosh", "pow", "sigmoid", "silu", "erfc", "_softmax", "_safe_softmax")
@@ -154,6 +156,7 @@ class Trial(Following):
         # The steps within a function that is not traced may be this many times coarser than fp32.
         self.unseen = trials.type_of(self.work).unit_roundoff / self.work.unit_roundoff
         self._grids: dict[Hashable, Grid] = {}
+        self._last_subtracted: Any = 0.0
 
     def grid(self, name: Hashable) -> Grid:
         if name not in self._grids:
@@ -182,6 +185,8 @@ class Trial(Following):
             return step.result()
         if step.role in (Role.MOVE, Role.ARITHMETIC, Role.FUNCTION, Role.COMPARISON, Role.CLAMP):
             step.operands = [self._constant(each, step) for each in step.operands]
+        if step.name == "sub":
+            self._last_subtracted = step.operands[1]
         if step.role in DECIDING:
             self.trials.margins.observe(step, self.exact.deciding.get(step.key))
         if step.role in _PRODUCTS:
@@ -282,13 +287,25 @@ class Trial(Following):
         if step.role is Role.SCAN:
             return [sums.of_scan(x.reshape(totals[0].shape), totals[0], step.axes, arithmetic)]
         if step.role is Role.SOFTMAX:
-            return [sums.of_rows(totals[0], step.axes, arithmetic)]
+            return [sums.of_rows(totals[0], step.axes, arithmetic) + self._log_sum_error(step)]
         if step.role is Role.VARIANCE:
             return [sums.of_variance(x, step.axes, arithmetic)]
         if step.role is Role.SUM:
             terms = np.nan_to_num(x) if step.name == "nansum" else x
             return [sums.of_rows(terms, step.axes, arithmetic, is_mean=step.name == "mean")]
         return sums.of_linear(step, totals, arithmetic)
+
+    def _log_sum_error(self, step: Step) -> Any:
+        """A fused kernel may divide by a row's sum through its logarithm, which is rounded at the size of the scores.
+
+        That is no way to treat an input's offset, or a row that a huge number masks entirely.
+        """
+        if step.reads_only_inputs:
+            return 0.0
+        size = np.abs(step.operands[0].max(step.axes, keepdims=True))
+        if np.shape(self._last_subtracted) == size.shape:  # Some references take the maximum away themselves.
+            size = size + np.abs(self._last_subtracted)
+        return np.where(size < _LARGEST_SCORE, size * self.work.unit_roundoff, 0)
 
     def _other(self, step: Step, result: Any) -> Any:
         if type(result) in (list, tuple):
