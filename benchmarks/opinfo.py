@@ -16,7 +16,14 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import cache
 
 # torch's results that are not what its own formula gives in fp64, each with the cause.
-EXPLAINED = {}
+_POSITIONS = "its bf16 kernel computes positions in bf16, so it reads or counts in a neighbouring cell"
+_SIGNS = "an eigenvector's sign is free, and fp32 and fp64 choose differently"
+EXPLAINED = {
+    "arange": "its bf16 kernel rounds each vector's first value to bf16 before it adds the steps",
+    "matrix_exp": "its bf16 kernel gives NaN or inf where the result is finite",
+    **dict.fromkeys(("histc", "grid_sampler_2d", "grid_sampler_3d"), _POSITIONS),
+    **dict.fromkeys(("linalg.eig", "linalg.eigh"), _SIGNS),
+}
 # The one cause that a verdict can confirm: torch's bf16 kernel rounds between its steps, where a fused kernel need not.
 ROUNDS_MORE = "passes with 16-bit steps"
 
