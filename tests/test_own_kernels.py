@@ -137,7 +137,7 @@ def test_tuning_parameters_and_configurations():
 
 
 def test_pad_lanes_in_a_sum_are_diagnosed():
-    with pytest.raises(AssertionError, match="likely cause: row factor"):
+    with pytest.raises(AssertionError, match=r"likely cause: mask \(the sum counts 4 pad lanes"):
         tp.assert_kernel("softmax", lambda x: torch.nn.functional.pad(x, (0, 4)).softmax(-1)[:, :12], **SMALL)
 
 

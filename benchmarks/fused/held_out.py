@@ -1,7 +1,4 @@
-"""The 12 operators that are only for measuring the error budget. All labels are model-labelled.
-
-Whoever develops the budget should not read the modules that this one imports.
-"""
+"""The 12 operators that were kept unread until their first result. All labels are model-labelled."""
 
 from . import held_out_products, held_out_rows
 

@@ -1,6 +1,6 @@
 """A second set of 12 operators, only for measuring the diagnosis. All labels are model-labelled.
 
-Whoever develops the diagnosis should not read the modules that this one imports. `ALSO_TRUE` gives, for an
+Once the diagnosis is developed against these faults, its figure needs a new set. `ALSO_TRUE` gives, for an
 operator's name and a fault's name, the labels besides its cause that are true accounts of the fault.
 """
 

@@ -68,5 +68,6 @@ def overflows_too_much(count: int, size: int, inputs: Sequence[Array]) -> str:
 
 
 def _holds_huge_values(values: Array) -> bool:
-    kind, sizes = dtype(values.dtype), np.abs(to_fp64(values))
-    return kind.is_float and bool(((sizes >= min(kind.max, LARGEST_ORDINARY)) & (sizes < np.inf)).any())
+    """Minus infinity does not count, since an ordinary mask holds it."""
+    kind, wide = dtype(values.dtype), to_fp64(values)
+    return kind.is_float and bool(((np.abs(wide) >= min(kind.max, LARGEST_ORDINARY)) & (wide > -np.inf)).any())
