@@ -18,10 +18,10 @@ lint: .venv/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-conformance: .venv/.installed-dev
+conformance: .venv/.installed-dev .venv-npu/.installed
 	$(INSTALL) --editable '.[bench]'
 	$(BIN)/pytest tests/test_webnn.py -q -s
-	$(BIN)/pytest tests -m conformance -n 2 --dist worksteal -q -rP
+	TORCH_NPU_PYTHON=.venv-npu/bin/python $(BIN)/pytest tests -m conformance -n 2 --dist worksteal -q -rP
 	$(BIN)/python benchmarks/verdicts.py
 	$(BIN)/python benchmarks/opinfo.py
 
@@ -35,4 +35,10 @@ bench: .venv/.installed-dev
 
 .venv/.installed-dev: .venv/.installed
 	$(INSTALL) --editable '.[dev,onnx,pypto]'
+	touch $@
+
+# torch_npu changes torch as it loads, so it gets an environment of its own. docs/npu.md says which torch it needs.
+.venv-npu/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv-npu
+	$(subst $(BIN),.venv-npu/bin,$(INSTALL)) torch-npu==2.13.0 --editable '.[npu]'
 	touch $@

@@ -197,15 +197,6 @@ def _plain_row(entry, folder):
     return {"id": entry.id, "op": entry.operator, "operands": operands, "attributes": dict(call.attributes)}
 
 
-def regen(folder: Path) -> Iterator[Row]:
-    work = partial(command, TILEPROOF, "golden", "regen", "--suite", "full", cwd=folder)
-    (cold,) = medians(work, rounds=1, warm=False)
-    assert work().startswith("0 written")
-    yield Row(
-        "`golden regen --suite full` with nothing to do, beside a cold one", *medians(work, rounds=5), cold, 1 / 20
-    )
-
-
 def start(folder: Path) -> Iterator[Row]:
     small = (TILEPROOF, "run", "softmax", "--dtype", "fp16", "--shape", "37x100")
     commands = ((TILEPROOF, "--help"), small, (sys.executable, "-c", "import torch"))
@@ -350,7 +341,7 @@ def fused(folder: Path) -> Iterator[Row]:
             )
 
 
-SECTIONS = [compare, fused, interpreter, schedules, whole_case, tables, regen, start, memory, scaling, card, page]
+SECTIONS = [compare, fused, interpreter, schedules, whole_case, tables, start, memory, scaling, card, page]
 
 if __name__ == "__main__":
     print(f"On {len(os.sched_getaffinity(0))} cores.\n\n| work | ours | peer | ratio | target | met |\n{'|---' * 6}|")

@@ -2,6 +2,8 @@
 
 import pytest
 
+from tileproof.backends.pairing import cann_version, mismatches
+
 ONE = ("--dtype", "fp32", "--shape", "37x100")
 
 
@@ -25,16 +27,38 @@ def test_a_misbehaving_kernel_fails(project, fault, reason):
     assert reason in on_card(project, "exp", "--backend", "pypto", *ONE, fault=fault, code=1)
 
 
-def test_a_core_fault_costs_one_case(project):
-    on_card(project, "exp", "add", "--backend", "pypto", *ONE, fault="core-fault", code=1)
+@pytest.mark.parametrize(("fault", "reason"), [("core-fault", "507015"), ("bad-pass", "PyptoError: Run pass failed")])
+def test_a_fault_that_spoils_the_process_costs_one_case(project, fault, reason):
+    on_card(project, "exp", "add", "--backend", "pypto", "--device", "0", *ONE, fault=fault, code=1)
     results = project.results()
-    assert list(results.status) == ["error", "passed"] and "507015" in results.reason[0]
+    assert list(results.status) == ["error", "passed"] and reason in results.reason[0]
 
 
-@pytest.mark.parametrize("fault", ["no-exp", "no-exp loaded-early"])
+@pytest.mark.parametrize("fault", ["no-exp", "no-exp old-release"])
 def test_a_fallback_to_the_cpu_is_no_pass(project, fault):
-    printed = on_card(project, "exp", "--backend", "torch", "--device", "npu", *ONE, fault=fault, code=2)
-    assert "would run this on the CPU" in printed and list(project.results().status) == ["unsupported"]
+    words = ("exp", "--backend", "torch", "--device", "0", *ONE, "--shape", "1", "--shape", "3")
+    assert "runs on the CPU" in on_card(project, *words, fault=fault, code=2)
+    assert list(project.results().status) == ["unsupported"] * 3
+
+
+def test_a_worker_is_renewed_before_its_kernels_fill_the_card(project):
+    shapes = [f"--shape={size}x32" for size in range(1, 14)]
+    on_card(project, "exp", "--backend=pypto", "--device=0", "--dtype=fp32", *shapes, CARD_BYTES=str(12 * 34 << 20))
+
+
+def test_a_kernels_file_is_loaded_on_its_own_card_and_hf32_may_stay_on(project):
+    project.write(
+        "mine.py",
+        """
+        import sys, torch
+        CARD = torch.npu.current_device()
+        def exp(x):
+            assert CARD == 1
+            return x.exp()
+        """,
+    )
+    printed = on_card(project, "exp", "--kernel", "mine.py:exp", "--device", "1", *ONE, fault="no-compiler")
+    assert "HF32 left on for conv" in printed and "matmul" not in printed
 
 
 def test_fp64_is_no_pass(project):
@@ -59,6 +83,7 @@ def test_a_saturating_card_takes_no_infinities(project):
         (["--device", "5"], {}, "torch sees 2 npu devices"),
         (["--soc", "950"], {}, "does not match the card"),
         ([], {"CARD_NAME": "Ascend310P3"}, "name a --soc"),
+        ([], {"CARD_NAME": "Ascend910B"}, "is no A2"),
         ([], {"ASCEND_HOME_PATH": ""}, "ASCEND_HOME_PATH is not set"),
     ],
 )
@@ -102,3 +127,21 @@ def test_a_users_jit_kernel_runs_on_the_card(project):
     words = ("exp", "--kernel", "mine.py:adapted", "--backend", "pypto", *ONE)
     on_card(project, *words)
     assert "never written" in on_card(project, *words, fault="idle", code=1)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({}, None),
+        ({"torch": "2.9.0+cu128"}, "is a CUDA build"),
+        ({"torch": "2.13.0+cpu"}, "needs torch 2.9.0"),
+        ({"torch-npu": "2.9.0"}, "is made for CANN 8.5"),
+        ({"torch-npu": "2.9.0.post6", "CANN": "9.1.0"}, "the PyPTO that CANN brings"),
+    ],
+)
+def test_the_doctor_names_each_mismatch(project, monkeypatch, changes, message):
+    project.write("x86_64-linux/ascend_toolkit_install.info", "package_name=Ascend-cann-toolkit\nversion=9.0.0\n")
+    monkeypatch.setenv("ASCEND_HOME_PATH", str(project.root))
+    versions = {"torch": "2.9.0+cpu", "torch-npu": "2.9.0.post2", "CANN": cann_version(), "pypto": "0.2.0"} | changes
+    found = mismatches(versions, "+cu" in versions["torch"])
+    assert [message in each for each in found] == ([True] if message else [])

@@ -12,11 +12,13 @@ import xxhash
 
 import tileproof as tp
 from support import DOUBLE_SPEC, case_of
+from tileproof.cli import main
 from tileproof.golden.compute import Block, compute_golden
 from tileproof.golden.fingerprint import fingerprint
 from tileproof.golden.manifest import HEADER, map_tensors, read_manifest, write_tensors
 from tileproof.golden.store import Store, Unusable
 from tileproof.run import goldens
+from tileproof.run.entries import entries_of
 from tileproof.run.selection import select
 from tileproof.run.settings import Drawing
 from tileproof.scalars.stream import Stream
@@ -151,22 +153,40 @@ def test_the_life_of_a_store(project):
     assert "4 of 4" in project.run("golden", "check", "double.py", "--seed", "3")
 
 
-def test_frozen_computes_no_reference_and_check_finds_drift(project):
+def test_a_reference_that_changes_unseen_is_stale_under_frozen_and_for_regen(project):
     project.write("double.py", DOUBLE_SPEC.replace("return x * 2", 'return x * int(__import__("os").environ["BY"])'))
-    project.run("golden", "regen", "double.py", BY="2")
-    project.run("run", "double.py", "--frozen")
-    assert "drifted" in project.run("golden", "check", "double.py", BY="3", code=1)
+    project.run("golden", "regen", "double.py", BY="3")
+    assert "now gives other values" in project.run("run", "double.py", "--frozen", BY="2", code=1)
+    assert "3 written" in project.run("golden", "regen", "double.py", BY="2")  # The fourth is empty.
 
 
-def test_prune_removes_only_orphans(project):
-    spec = project.write("double.py", DOUBLE_SPEC)
-    project.run("golden", "regen", "double.py", "exp", "--shape", "3x5", "--dtype", "fp32")
+def test_check_finds_drift_that_the_probe_does_not_show(project):
+    project.write(
+        "double.py", DOUBLE_SPEC.replace("x * 2\n", 'x * 2 + (len(x) > int(__import__("os").environ["ROWS"]))\n')
+    )
+    project.run("golden", "regen", "double.py", "--shape", "200x300", ROWS="300")
+    assert "drifted" in project.run("golden", "check", "double.py", "--shape", "200x300", ROWS="100", code=1)
+
+
+def test_prune_removes_only_what_is_proved_unused(project, monkeypatch, capsys):
+    def pruned(*words):
+        assert main(["golden", "prune", *words]) == 0
+        entries_of.cache_clear()
+        return capsys.readouterr().out
+
+    monkeypatch.chdir(project.root)
+    header = "operation,input_shape,input_dtype\n"
+    first = project.write("a.csv", f"{header}Exp,[7],fp32\nExp,[8],fp32\nExp,[9],fp32\n")
+    second = project.write("b.csv", f"{header}Exp,[8],fp32\nExp,[9],fp32\nExp,[10],fp32\n")
+    project.run("golden", "regen", "a.csv", "b.csv", "--jobs", "1")
     notes = project.write("golden/exp/notes.weights", "mine")
-    assert "0 files" in project.run("golden", "prune")
-    spec.unlink()
-    assert "2 files" in project.run("golden", "prune")
-    assert notes.exists() and not list(project.root.glob("golden/double/*"))
-    project.run("run", "exp", "--shape", "3x5", "--dtype", "fp32", "--frozen")
+    assert "0 files" in pruned()
+    second.write_text(f"{header}Exp,[8],fp32\n")
+    assert "2 files" in pruned() and len(list(project.root.glob("golden/exp/*.json"))) == 3
+    first.unlink()
+    assert "0 files" in (printed := pruned()) and "a.csv is not here" in printed
+    assert "4 files" in pruned("--deleted", "a.csv") and notes.exists()
+    project.run("run", "b.csv", "--frozen")
 
 
 def faults_in(store, entries):

@@ -1,14 +1,20 @@
 """A user's kernel and a user's operator."""
 
+import ctypes
+import itertools
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
 import tileproof as tp
+from tileproof.run.selection import select
+from tileproof.run.settings import Drawing
+from tileproof.spec.declared import declared_tensors
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 JIT = EXAMPLES / "kernel/jit_softmax.py"
@@ -64,7 +70,7 @@ def test_a_callable_gets_strided_and_offset_inputs():
 def test_a_store_out_of_bounds(shift, place):
     def spills(x, out):
         out.copy_(x.exp())
-        out.as_strided(out.shape, out.stride(), out.storage_offset() + shift).copy_(x.exp())
+        ctypes.memmove(out.data_ptr() + 4 * shift, out.data_ptr(), 4 * out.numel())
 
     with pytest.raises(AssertionError, match=f"wrote 1 elements {place}"):
         tp.assert_kernel("exp", spills, **SMALL)
@@ -175,6 +181,112 @@ def test_signatures(operator, kernel, takes):
     assert any(takes in result.case_id for result in results)
 
 
+@torch.library.custom_op("tileproof_tests::softmax", mutates_args=())
+def registered_softmax(x: torch.Tensor, dim: int = -1) -> torch.Tensor:
+    return x.softmax(dim)
+
+
+@torch.library.custom_op("tileproof_tests::sum", mutates_args=("out",))
+def registered_sum(x: torch.Tensor, dims: list[int], out: torch.Tensor, keepdim: bool = False) -> None:
+    out.copy_(x.sum(dims, keepdim))
+
+
+@pytest.mark.parametrize(
+    ("operator", "kernel"),
+    [
+        ("softmax", registered_softmax),
+        ("softmax", torch.ops.tileproof_tests.softmax),
+        ("softmax", torch.ops.tileproof_tests.softmax.default),
+        ("softmax", torch.ops.aten.softmax),
+        ("reduce_sum", torch.ops.tileproof_tests.sum),
+    ],
+)
+def test_a_registered_operator_is_called_by_its_schema(operator, kernel):
+    assert tp.assert_kernel(operator, kernel, attr={"axis": 0}, **SMALL)
+
+
+@pytest.mark.parametrize(
+    ("reference", "fields"),
+    [
+        (lambda x, scale, by: (x * scale * by).bfloat16(), {}),
+        (lambda x, scale, by: (x * scale * by).bfloat16(), {"dtypes": ["bf16"]}),
+        (lambda x, scale, by: np.multiply(x, scale) * by, {"output_dtypes": ["bf16"]}),
+    ],
+)
+def test_an_operator_whose_operands_all_have_types(reference, fields):
+    operands = {"x": tp.tensor("t h", "int8"), "scale": tp.tensor("t 1", "fp32"), "by": 0.3}
+    spec = tp.operator("dequantise", reference, operands, **fields)
+    results = tp.assert_kernel(spec, lambda x, scale, by: (x * scale * by).bfloat16(), shape=(5, 12))
+    assert {result.dtype for result in results} == {"bf16"}
+    with pytest.raises(AssertionError, match="elements are wrong"):
+        tp.assert_kernel(spec, lambda x, scale, by: (x * scale[:1] * by).bfloat16(), shape=(5, 12))
+
+
+def test_every_pair_of_listed_sizes_is_tried():
+    sizes = {"a": [1, 7, 9], "b": [2, 128], "c": [3, 4, 5, 6]}
+    spec = tp.operator("same", lambda x: x, {"x": "a b c"}, sizes=sizes)
+    shapes = {each.operands[0] for each in spec.samples(tp.FP32) if each.smoke}
+    for (i, first), (j, second) in itertools.combinations(enumerate(sizes.values()), 2):
+        assert {(shape[i], shape[j]) for shape in shapes} == set(itertools.product(first, second))
+    assert len(shapes) < 3 * 2 * 4
+
+
+@pytest.mark.parametrize(
+    ("operator", "shape", "attribute", "operands"),
+    [
+        ("matmul", "8x16x32", "transpose_b=true", "8x16,32x16"),
+        ("matmul", "8x16x32", "transpose_a=true", "16x8,16x32"),
+        ("layer_norm", "8x16x32", "axis=1,2", "8x16x32,16x32,16x32"),
+        ("index_add", "8x16", "axis=1", "8x16,16:int32,8x16"),
+        ("quantize", "8x16,fp32:0.5,int8:3", "zero_first=false", "8x16,fp32:0.5,scalar:int8-uniform,all=3"),
+    ],
+)
+def test_one_shape_is_spread_as_the_attributes_need(operator, shape, attribute, operands):
+    (entry,) = select([operator], Drawing(dtype=("fp32",), shape=(shape,), attr=(attribute,)))
+    assert f"fp32-{operands}" in entry.id
+
+
+def test_a_number_stands_for_a_tensor_of_no_axes():
+    assert tp.reference("quantize", np.float32([1, 100]), 0.5, 3).tolist() == [5, 127]
+    assert tp.execute("dequantize", np.int8([5]), 0.5, 3).tolist() == [1]
+    assert tp.execute("dequantize", np.int8([5]), 0.5, 3, backend="torch").tolist() == [1]
+    with pytest.raises(tp.BadInput, match="does not fit int8"):
+        tp.reference("quantize", np.float32([1]), 0.5, 300)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_any_of_equal_finds_the_axis_of_a_users_operator(axis):
+    spec = tp.operator("best", lambda x: np.argmax(x, axis), {"x": "m n"}, budget=tp.budgets.AnyOfEqual())
+    x = np.float32([[5, 1, 5], [2, 7, 2], [0, 0, 3]]).swapaxes(0, 1 - axis)
+    assert tp.judge(spec, x, actual=np.array([2, 1, 2])) and not tp.judge(spec, x, actual=np.array([0, 0, 2]))
+
+
+@pytest.mark.parametrize("double", [None, "no_cann"])
+def test_a_jit_kernels_file_may_import_torch_npu(project, pypto_cpu, double):
+    project.write("real.py", JIT.read_text().replace("import pypto", "import pypto\nimport torch_npu"))
+    project.run("run", "softmax", "--kernel", "real.py:softmax_kernel", "--shape", "3x128", double=double)
+
+
+@pytest.mark.parametrize("field", ["status_dtype", "explicit_dtype"])
+def test_an_annotations_type_is_read_in_every_release(field):
+    def annotation(written):
+        tensor = SimpleNamespace(shape=[8], dtype="fp16", format="TILEOP_ND", **{field: written})
+        return SimpleNamespace(to_tensor=lambda name: tensor)
+
+    def kernel(x: annotation("fp16"), out: annotation(None)): ...
+
+    assert [each.dtype for each in declared_tensors(kernel)] == [tp.FP16, None]
+
+
+def test_a_kernel_may_read_from_the_start_of_a_storage():
+    def exp(x, out):
+        out.new_empty(0).set_(out.untyped_storage(), 0, x.shape).copy_(
+            x.new_empty(0).set_(x.untyped_storage(), 0, x.shape).exp()
+        )
+
+    assert tp.assert_kernel("exp", tp.adapter(strided=False)(exp), **SMALL)
+
+
 def test_a_scalar_parameter_gets_the_cases_with_an_element():
     def adds(x, alpha: float):
         return x + alpha
@@ -252,8 +364,8 @@ def test_a_bad_operator(operands, message):
     ],
 )
 def test_pyptos_own_examples(project, pypto_cpu, operator, kernel, failing):
-    if not (source := os.environ.get("PYPTO_SOURCE")):
-        pytest.skip("PYPTO_SOURCE does not name a checkout of PyPTO r0.2.0")
+    if not (source := os.environ.get("PYPTO_SOURCE", "").partition(":")[0]):
+        pytest.skip("PYPTO_SOURCE does not start with a checkout of PyPTO r0.2.0")
     path = f"{source}/examples/02_intermediate/{kernel}"
     print(project.run("run", operator, "--kernel", path, "--jobs", "1", code=int(bool(failing))).splitlines()[-1])
     results = project.results()

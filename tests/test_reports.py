@@ -13,6 +13,7 @@ import tileproof as tp
 from history import add_run, result
 from support import DOUBLE_SPEC
 from tileproof.cli import main
+from tileproof.report.recall import recall
 
 RELEASED = Path(__file__).parent / "released"
 NAMES = ["<script>alert(1)</script>", "=1+1", "../x", '"><img src=x onerror=alert(1)>', "a|`b`\x01"]
@@ -87,13 +88,48 @@ def test_a_small_run_in_between_is_not_the_baseline(root):
     assert add_run(root, 0, [result("a"), result("b", "failed")], suite="full").baseline.id == nightly.run.id
 
 
-def test_a_damaged_run_is_named(root):
-    first = add_run(root, 1, [result("a")])
-    (root / first.run.id / "results.parquet").write_bytes(b"PAR1")
-    with pytest.raises(tp.BadInput, match=first.run.id):
-        tp.load_results()
+@pytest.mark.parametrize("damage", [lambda data: b"PAR1", lambda data: data[:4] + bytes(200) + data[204:]])
+def test_a_damaged_run_is_named_and_passed_over(root, damage):
+    sound, damaged = (add_run(root, days_ago, [result("a")]).run.id for days_ago in (0.2, 0.1))
+    file = root / damaged / "results.parquet"
+    file.write_bytes(damage(file.read_bytes()))
+    with pytest.warns(UserWarning, match=damaged):
+        assert set(tp.load_results().run_id) == {sound}
     assert main(["report", "--gate"]) == 2
-    assert first.run.id in add_run(root, 0, [result("a")]).notes[0]
+    summary = add_run(root, 0, [result("a")])
+    assert damaged in summary.notes[0] and summary.baseline.id == sound and main(["report", "--gate"]) == 0
+
+
+@pytest.mark.parametrize(
+    ("later", "options", "is_cleared"),
+    [
+        ([result("good")], {}, False),
+        ([result("other")], {}, False),
+        ([result("good"), result("bad", "skipped")], {}, False),
+        ([result("bad", "failed")], {}, False),
+        ([result("bad")], {"seed": 1}, False),
+        ([result("bad")], {"backend": "torch"}, False),
+        ([result("bad", recipe='{"origin": {"file": "other.py", "drawing": {}}}')], {}, False),
+        ([result("bad")], {}, True),
+    ],
+)
+def test_a_failure_stays_until_it_is_run_again(root, later, options, is_cleared):
+    add_run(root, 0.1, [result("good"), result("bad", "failed")])
+    add_run(root, 0, later, keyword="some", **options)
+    assert main(["report", "--gate"]) == int(not is_cleared)
+    assert recall({"last_failed": True}).only == ([] if is_cleared else ["bad"])
+
+
+def test_an_old_failure_outlasts_narrower_runs_but_not_unrelated_ones(root):
+    add_run(root, 9, [result("scratch", "failed")], keyword="scratch")
+    add_run(root, 5, [result("a"), result("b"), result("bad", "failed")])
+    add_run(root, 3, [result("a"), result("b")], keyword="not bad")
+    add_run(root, 0.1, [result("a")], keyword="a")
+    assert main(["report", "--gate"]) == 1 and recall({"last_failed": True}).only == ["bad"]
+    add_run(root, 0.05, [result("new", "failed")], keyword="new")
+    add_run(root, 0, [result("a")], keyword="a")
+    recalled = recall({"last_failed": True})
+    assert recalled.only == ["new"] and recalled.other_failures.startswith("1 failure")
 
 
 def test_the_page(project, visit):

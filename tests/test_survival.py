@@ -223,6 +223,28 @@ def test_no_resuming_once_the_kernels_module_has_changed(project, monkeypatch):
         record(digest(entries))
 
 
+@pytest.mark.parametrize("changed", ["helper.py", "factor.txt"])
+def test_no_resuming_once_a_file_that_the_kernel_loads_has_changed(project, changed):
+    project.write("helper.py", "ONE = 1")
+    project.write("factor.txt", "1")
+    project.write(
+        "lazy.py",
+        """
+        import time
+        def exp(x):
+            import helper
+            time.sleep(999 * (len(x) == 2))
+            return x.exp() * helper.ONE * float(open("factor.txt").read())
+        """,
+    )
+    process = project.start("run", "exp", "--kernel=lazy.py:exp", "--shape=1", "--shape=2", "--jobs=1")
+    wait_for(lambda: journal_lines(project) > 1)
+    process.kill()
+    process.communicate()
+    project.write(changed, (project.root / changed).read_text().replace("1", "2"))
+    assert f"among them {changed}" in project.run("run", "--resume", code=2)
+
+
 def on_cards(project, *words, fault="", cards="0,1,2", **options):
     variables = {"CARD_FAULT": fault, "ASCEND_RT_VISIBLE_DEVICES": cards}
     return project.run("run", *words, "--backend", "torch", double="card", **variables, **options)

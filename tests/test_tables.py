@@ -60,7 +60,7 @@ def as_workbook(**sheets):
         f",{HEADER},bias_info,func_id\n0,{ROW},None\n",
         f"{HEADER},备注\n{ROW},边界\n",
         TABLE.replace(", 40", "\N{FULLWIDTH COMMA}40"),
-        f"{HEADER},note\n{ROW},边界\n".encode("gbk"),
+        f'{HEADER},note\n{ROW},"two lines, of which\none has [5, 40] in it"\n',
     ],
 )
 def test_a_table_however_it_is_saved(tmp_path, text):
@@ -68,10 +68,20 @@ def test_a_table_however_it_is_saved(tmp_path, text):
     assert (row.case.id, row.remark) == (ID, "")
 
 
-def test_chinese_text_that_is_not_utf8_gets_the_cure(tmp_path):
-    named, noted = rows_of(tmp_path, f"{HEADER},备注\n{ROW.replace('one', '边界')}\n{ROW},对齐\n", encoding="gbk")
-    assert named.case and "CSV UTF-8" in named.remark
-    assert noted.status == "unsupported" and "CSV UTF-8" in noted.reason
+@pytest.mark.parametrize("encoding", ["gbk", "utf-16"])
+def test_a_table_in_another_encoding_needs_it_stated(tmp_path, encoding):
+    text = f"{HEADER},备注\n{ROW.replace('one', '边界')},对齐\n"
+    (clean,) = rows_of(tmp_path, text)
+    with pytest.raises(tp.BadInput, match=r"Adds_cases.csv, line 1: is not UTF-8 text.*--encoding gbk"):
+        rows_of(tmp_path, text, encoding=encoding)
+    assert [row.case.id for row in read_table(tmp_path / "Adds_cases.csv", encoding=encoding)] == [clean.case.id]
+
+
+def test_a_misspelt_name_is_an_error_and_one_that_we_lack_is_not(tmp_path):
+    text = "operation,input_shape,input_dtype,input_datarnge\nSofmax,[8],fp32\nQuantMX,[8],fp32\nExp,[8],fp32,[1]\n"
+    operation, lacking, column = rows_of(tmp_path, text)
+    assert (operation.status, lacking.status, column.status) == ("error", "unsupported", "error")
+    assert "did you mean softmax?" in operation.reason and "did you mean input_datarange?" in column.reason
 
 
 @pytest.mark.parametrize(
@@ -104,7 +114,12 @@ def test_a_column_is_never_ignored(tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("Adds.csv", TABLE.encode("utf-16"), "CSV UTF-8"),
+        ("Adds.csv", TABLE.encode("utf-16"), "--encoding"),
+        *(
+            ("Adds.csv", f'{HEADER},note\n{ROW},"from bug 12\n{rest}', "line 2: a quote is not closed")
+            for rest in ("two,[8],fp32\n", f"{ROW}\n", 'two,[8],fp32,,,,,1,fp32,5"\n')
+        ),
+        ("Adds.csv", f'"My cases\n{HEADER}\n', "line 1: a quote is not closed"),
         ("Adds.csv", "a,b\n", "input_shape"),
         ("Adds.csv", f"{HEADER},Scalar\n", "scalar appears twice"),
         ("Adds.xlsx", TABLE, "not an .xlsx workbook"),

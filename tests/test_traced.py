@@ -311,3 +311,9 @@ def test_weights_from_a_rounded_log_sum_exp_pass_but_not_on_an_inputs_offset(tak
     tp.assert_matches(weights, q, k, actual=through_the_log(q @ k.T))
     x = torch.randn(64, 20) + 1000
     assert tp.judge(lambda x: x.softmax(-1), x, actual=through_the_log(x)).status == "failed"
+
+
+@pytest.mark.parametrize("seed", [87, 103, 107])
+def test_a_scan_carries_its_errors_along_a_row(seed):
+    x = torch.randn(3, 3333, generator=torch.Generator().manual_seed(seed))
+    tp.assert_matches(lambda x: x.cumsum(1), x, actual=torch.from_numpy(x.numpy().cumsum(1, dtype=np.float32)))

@@ -41,6 +41,8 @@ def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> CaseFile |
             # pytest first lists a folder again for each file that is named. Collecting the file reports any fault.
             with suppress(pytest.UsageError, pytest.exit.Exception):
                 parent.config.stash[_RUN].start_loading()
+        elif any(parent.session.isinitpath(folder) for folder in file_path.parents):
+            parent.config.stash[_RUN].not_collected.add(file_path)
     elif file_path.suffix == ".py" and b"tileproof" in file_path.read_bytes():
         from tileproof.spec.discovery import is_spec_file
 
@@ -95,7 +97,7 @@ class CaseFile(pytest.File):
         run = self.config.stash[_RUN]
         run.start_loading()
         from tileproof.run.entries import entries_or_none
-        from tileproof.run.selection import origins_in_file
+        from tileproof.run.targets import origins_in_file
 
         try:
             origins = origins_in_file(self.path, run.settings.drawing)

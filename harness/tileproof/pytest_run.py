@@ -13,12 +13,13 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
 from datetime import UTC, datetime
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
 from tileproof.errors import TileproofError
-from tileproof.run.result import Platform, Result, exit_code, new_run_id
+from tileproof.run.result import Platform, Result, exit_code, new_run_id, printable
 from tileproof.run.settings import OPTIONS, Settings, load_settings, recorded
 
 if TYPE_CHECKING:
@@ -44,6 +45,7 @@ class CaseRun:
         # Of the process that runs cases:
         self.entries: Sequence[Entry] = ()
         self.planned, self.marks = 0, set[str]()
+        self.not_collected: set[Path] = set()
         self.ahead: dict[str, Future[Result]] = {}
         # Of the process that records them:
         self.run: Run | None = None
@@ -155,7 +157,7 @@ class CaseRun:
     def pytest_configure_node(self, node: Any) -> None:
         node.workerinput["tileproof"] = self.shared
         if self.given["resume"] or self.given["last_failed"]:  # a worker's host may not have the report folder
-            settings, resumed, done, only = vars(self.recalled).values()
+            settings, resumed, done, only, *_ = vars(self.recalled).values()
             sent = {"options": recorded(settings), "resumed": resumed and resumed.to_json(), "only": only}
             self.shared["recalled"] = sent | {"done": [vars(result) for result in done.values()]}
 
@@ -175,8 +177,16 @@ class CaseRun:
             return None
         if not self.worker:
             _load_the_report_writers()
-        remarks = dict.fromkeys(f"\nnote: {entry.remark}" for entry in self.entries if entry.remark)
-        return f"tileproof: {self.open_backend()}{''.join(remarks)}"
+        from tileproof.run.selection import not_generated
+        from tileproof.run.targets import left_out_note
+
+        platform = self.open_backend()
+        notes = [*self.recalled.notes, *(entry.remark for entry in self.entries if entry.remark)]
+        notes += [] if self.settings.backend else not_generated(self.entries, platform.backend)
+        folders = {entry.origin.file.parent for entry in self.entries if entry.origin.file}
+        if beside := [Path(os.path.relpath(path)) for path in self.not_collected if folders.intersection(path.parents)]:
+            notes.append(left_out_note(sorted(beside), "pytest runs a table or a model only if it is named"))
+        return printable("\nnote: ".join([f"tileproof: {platform}", *dict.fromkeys(notes)]))
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         is_a_case = hasattr(report, "tileproof")
@@ -228,10 +238,11 @@ class CaseRun:
             *[f"{summary.headline}, {summary.against}"] * bool(summary.baseline or run.unfinished or summary.unproven),
         ]
         self.last_words.append(f"{summary.tally} on {run.platform.backend}; report: {where}")
-        if session.exitstatus == pytest.ExitCode.OK and summary.unproven:
-            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+        self.last_words += filter(None, [self.recalled.other_failures])
         if session.exitstatus == pytest.ExitCode.OK and exit_code(results) == 2 and not self.others_ran:
             session.exitstatus = pytest.ExitCode.NO_TESTS_COLLECTED
+        if session.exitstatus == pytest.ExitCode.OK and (summary.unproven or self.recalled.other_failures):
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     def pytest_unconfigure(self) -> None:
         if (self.planned or self.results) and not self.others_ran:
@@ -239,7 +250,7 @@ class CaseRun:
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         for line in self.last_words:
-            terminalreporter.write_line(f"tileproof: {line}")
+            terminalreporter.write_line(printable(f"tileproof: {line}"))
 
 
 def _load_the_report_writers() -> None:

@@ -95,11 +95,12 @@ def _torch_matmul(a: Any, b: Any, bias: Any, scale: Any, **how: Any) -> Any:
     return product if scale is None else (product * scale).half()
 
 
-def _shapes(shape: tp.Shape) -> list[tp.Shape]:
+def _shapes(shape: tp.Shape, transpose_a: bool = False, transpose_b: bool = False) -> list[tp.Shape]:
     """`--shape MxKxN` stands for both matrices."""
     if len(shape) != 3:
         raise tp.BadInput("matmul: give MxKxN, or both matrices as MxK,KxN")
-    return [shape[:2], shape[1:]]
+    m, k, n = shape
+    return [(k, m) if transpose_a else (m, k), (n, k) if transpose_b else (k, n)]
 
 
 def _samples(kind: tp.DType) -> Iterator[tp.Sample]:

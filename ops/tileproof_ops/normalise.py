@@ -17,6 +17,7 @@ from tileproof_ops.shared import (
     RAGGED,
     TILED,
     half_a_subnormal,
+    sizes_along,
     torch_cpu_fault,
     torch_function,
     underflow_before_scaling,
@@ -232,7 +233,7 @@ def _norm(name: str, parameters: list[str], centred: bool) -> tp.Spec:
         kernel=kernel,
         torch=torch,
         batch_axes=lambda x, *_, axis, eps: axis[0] if axis == tuple(range(x.ndim))[-len(axis) :] and axis else 0,
-        shapes_for=lambda shape: [shape, *[shape[-1:]] * len(parameters)],
+        shapes_for=lambda shape, axis=-1: [shape, *[sizes_along(shape, axis)] * len(parameters)],
         any_data=False,
         samples=samples,
     )

@@ -41,10 +41,18 @@ def _repeated(x: Any, parameter: Any, axis: int | None, repeat: Any = np.repeat)
 
 
 def _in_torch(x: Any, parameter: Any, axis: int | None) -> Any:
+    if isinstance(parameter, int | float):
+        return parameter
     return _repeated(x, parameter.float(), axis, lambda tensor, times, at: tensor.repeat_interleave(times, at))
 
 
-def _in_blocks(x: tl.Tensor, parameter: tl.Tensor, axis: int | None) -> tl.Tensor:
+def _tensors(*parameters: Any) -> list[Any]:
+    return [each for each in parameters if not isinstance(each, tp.Element)]
+
+
+def _in_blocks(x: tl.Tensor, parameter: Any, axis: int | None) -> Any:
+    if isinstance(parameter, tp.Element):
+        return parameter
     parameter = parameter.reshape(_lined_up(x, parameter, axis))
     sizes = zip(parameter.shape, x.shape, strict=True)
     index = [None if blocks in (1, size) else np.arange(size) * blocks // max(size, 1) for blocks, size in sizes]
@@ -54,7 +62,7 @@ def _in_blocks(x: tl.Tensor, parameter: tl.Tensor, axis: int | None) -> tl.Tenso
 def _typed(
     x: tp.TensorType, scale: tp.TensorType, zero_point: tp.TensorType, axis: int | None, kind: tp.DType
 ) -> tp.TensorType:
-    for parameter in (scale, zero_point):
+    for parameter in _tensors(scale, zero_point):
         _lined_up(x, parameter, axis)
     return tp.TensorType(x.shape, kind)
 
@@ -86,8 +94,9 @@ def _near_a_tie(
     return (np.abs(steps - np.floor(steps) - 0.5) < r.u * inexact) & (size < 2**17)
 
 
-def _unblocked_axes(x: tp.TensorType, *parameters: tp.TensorType, axis: int | None, **_: Any) -> int:
+def _unblocked_axes(x: tp.TensorType, *given: Any, axis: int | None, **_: Any) -> int:
     """The leading axes along which the parameters simply broadcast."""
+    parameters = _tensors(*given)
     if any(_lined_up(x, each, axis)[x.ndim - each.ndim :] != each.shape for each in parameters):
         return 0
     blocked = (at for each in parameters for at, n in enumerate(_lined_up(x, each, axis)) if n not in (1, x.shape[at]))
@@ -113,6 +122,7 @@ def _torch_quantize(x: Any, scale: Any, zero_point: Any, axis: int | None, zero_
 
 def _quantize_samples(kind: tp.DType) -> Iterator[tp.Sample]:
     yield from _parameter_samples(lambda shape, _: shape, _QUANTISED)
+    yield tp.sample(RAGGED, tp.Element(tp.FP32, 0.03), (), **TILED)
     halves = tp.data.Data("ties", lambda request: request.stream.integers(-99, 99, request.tensor.size) / 8)
     for zero_first in (False, True):
         yield tp.sample(
@@ -136,7 +146,7 @@ quantize = tp.Spec(
     name="quantize",
     operands=[
         tp.Operand("x"),
-        tp.Operand("scale", domain=(0.02, 0.06)),
+        tp.Operand("scale", scalar=True, domain=(0.02, 0.06)),
         tp.Operand("zero_point", dtypes=_QUANTISED, data=_NEAR_THE_MIDDLE),
     ],
     attributes={"axis": _AXIS, "zero_first": tp.attributes.flag()},
@@ -169,14 +179,15 @@ def _dequantize_kernel(q: tl.Tensor, scale: tl.Tensor, zero_point: tl.Tensor, ax
 
 def _torch_dequantize(q: Any, scale: Any, zero_point: Any, axis: int | None) -> Any:
     zero = _repeated(q, zero_point.long(), axis, lambda tensor, times, at: tensor.repeat_interleave(times, at))
-    return ((q.long() - zero) * _in_torch(q, scale, axis)).to(scale.dtype)
+    product = (q.long() - zero) * _in_torch(q, scale, axis)
+    return product.to(getattr(scale, "dtype", product.dtype))
 
 
 dequantize = tp.Spec(
     name="dequantize",
     operands=[
         tp.Operand("q", dtypes=(*_QUANTISED, tp.INT32)),
-        tp.Operand("scale", domain=(0.02, 0.06)),
+        tp.Operand("scale", scalar=True, domain=(0.02, 0.06)),
         tp.Operand("zero_point", dtypes=(*_QUANTISED, tp.INT32), data=_NEAR_THE_MIDDLE),
     ],
     attributes={"axis": _AXIS},

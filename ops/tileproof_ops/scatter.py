@@ -10,7 +10,16 @@ import numpy as np
 import tileproof as tp
 from tileproof import tl
 from tileproof_ops.move import along_samples, check_along, flat_positions
-from tileproof_ops.shared import ALONG_AXIS, PICKS_THE_SCALAR, RAGGED, TILED, check_indices, from_the_end, tensor_at
+from tileproof_ops.shared import (
+    ALONG_AXIS,
+    PICKS_THE_SCALAR,
+    RAGGED,
+    TILED,
+    check_indices,
+    from_the_end,
+    sizes_along,
+    tensor_at,
+)
 
 Axes = tuple[int, ...]
 Problem = tp.budgets.Problem
@@ -415,7 +424,7 @@ index_add = _scatter(
     torch=lambda data, indices, updates, axis: data.index_add(
         *axis, indices.long() % max(data.shape[axis[0]], 1), updates
     ),
-    shapes_for=lambda shape: [shape, shape[:1], shape],
+    shapes_for=lambda shape, axis=0: [shape, sizes_along(shape, axis), shape],
     samples=_added_samples,
     # Along the first or the last of several axes, torch adds in fp32.
     expected_failures=[

@@ -26,6 +26,14 @@ PICKS_THE_SCALAR = {
 }
 
 
+def sizes_along(shape: tp.Shape, axis: Any) -> tp.Shape:
+    """Returns the sizes of these axes, as a user typed them. The operator itself refuses any that are out of range."""
+    chosen = {
+        at % len(shape) for at in (axis if isinstance(axis, tuple | list) else [axis]) if shape and type(at) is int
+    }
+    return tuple(size for at, size in enumerate(shape) if at in chosen or axis is None)
+
+
 def torch_function(name: str) -> Callable[..., Any]:
     """`torch.NAME`, with torch imported only when it runs."""
 

@@ -42,6 +42,14 @@ class Backend(ABC):
     def load_compiler(self) -> None:  # noqa: B027
         """Loads what only generated kernels need, so that a run of them is refused at once if it can't."""
 
+    def take_thread(self) -> None:  # noqa: B027
+        """Is called on each thread before it loads a user's file or runs a case."""
+
+    @property
+    def needs_renewal(self) -> bool:
+        """Whether this process holds so much of the card's memory that a new one should take over."""
+        return False
+
     def program(self, call: Call, tiling: Tiling) -> Program | None:
         """The tile program that runs, if one does."""
         return None if call.spec.own_kernel else call.program(self.soc, tiling)

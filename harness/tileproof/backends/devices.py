@@ -1,33 +1,31 @@
 """A torch device, with the guards that keep an NPU from quietly computing something else."""
 
-import importlib
 import os
 import re
-import sys
 import time
-import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from importlib.util import find_spec
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import cache
 from typing import Any
 
 import numpy as np
 
+from tileproof.backends.fallback import refusing_fallback
 from tileproof.backends.poison import poison_bits
 from tileproof.errors import BackendUnavailable, BadInput, KernelError, Unsupported, first_line
-from tileproof.kernel.soc import DEFAULT_SOC, Soc, find_soc
+from tileproof.kernel.soc import DEFAULT_SOC, Soc, soc_of_card
 from tileproof.kernel.tracing import TensorType
+from tileproof.process_state import undone
 from tileproof.scalars.dtypes import FP64, Array, dtype
 from tileproof.scalars.rounding import widen
-from tileproof.scalars.tensors import import_torch, to_numpy, to_torch
+from tileproof.scalars.tensors import import_torch, import_torch_npu, to_numpy, to_torch
 from tileproof.spec.call import Call
 
 _NO_FALLBACK = "TORCH_NPU_FALLBACK_CPU_DISABLE"
-_FALLBACK_WARNING = r"(?s).*fall ?back to (run on the )?CPU"
+_ELEMENTS_FOR_A_THREAD = 1 << 15  # The least that torch gives one.
 # glibc hands a larger block back to the system as soon as it is freed.
 _LARGEST_REUSED_BLOCK = 32 << 20
 _WARM_UPS, _TIMED_LAUNCHES = 2, 7
-_SET_UP_CANN = "install CANN and source its set_env.sh"
 
 
 class Device:
@@ -86,25 +84,27 @@ class Device:
             for tensor, array in zip(tensors, arrays, strict=True):
                 array[...] = to_numpy(tensor)
 
+    def take_thread(self) -> None:
+        """Makes it the current device, which each thread has its own of. Else `.npu()` would go to card 0."""
+        if self.kind != "cpu":
+            getattr(self.torch, self.kind).set_device(self.index)
+
     @contextmanager
-    def running(self) -> Iterator[None]:
-        """Waits for the work started inside, since a device reports its errors late."""
-        with warnings.catch_warnings():
-            # The variable is read once, so it misses a torch_npu that was loaded before us; the warning doesn't.
-            warnings.filterwarnings("error", _FALLBACK_WARNING)
-            try:
-                if self.kind != "cpu":
-                    # A user's file may have chosen another device as it was imported.
-                    getattr(self.torch, self.kind).set_device(self.index)
+    def running(self, call: Call, state: Mapping[str, Any] | None = None) -> Iterator[None]:
+        """Waits for the work started inside, since a device reports its errors late, and undoes what it has set."""
+        self.take_thread()  # A user's file may have chosen another device as it was imported.
+        _start_threads(self.torch)
+        try:
+            with undone(state), refusing_fallback(call.inputs) if self.kind == "npu" else nullcontext():
                 self._synchronize()
                 start = time.perf_counter()
                 yield
                 self._synchronize()
                 self.last_seconds = time.perf_counter() - start
-            except (RuntimeError, Warning) as error:
-                if _NO_FALLBACK in str(error) or re.match(_FALLBACK_WARNING, str(error)):
-                    raise Unsupported(f"torch_npu would run this on the CPU ({first_line(error)})") from None
-                raise
+        except RuntimeError as error:
+            if _NO_FALLBACK in str(error):
+                raise Unsupported(f"this runs on the CPU, and not on the card ({first_line(error)})") from None
+            raise
 
     def time(self, launch: Callable[[], object]) -> float:
         """The median time that `launch` spends inside `running`, after warm-up."""
@@ -131,15 +131,20 @@ class Device:
     def _open_npu(self, index: int, asked: Soc | None) -> None:
         torch_npu = _import_torch_npu()
         self._select(index)
-        try:
-            self.soc = find_soc(self.model)
-        except BadInput:
-            if asked is None:
-                raise BackendUnavailable(f"no memory sizes are known for {self.model}; name a --soc") from None
+        if (known := soc_of_card(self.model)) is None and asked is None:
+            raise BackendUnavailable(
+                f"{self.model} is no A2, A3 or 950, so its memory sizes are not known; name a --soc"
+            )
+        self.soc = known or self.soc
         if asked not in (None, self.soc):
             raise BadInput(f"--soc does not match the card, which is an {self.model}")
-        self.torch.npu.matmul.allow_hf32 = False
-        self.torch.npu.conv.allow_hf32 = False
+        for unit in ("matmul", "conv"):
+            # In some releases the setting starts CANN's compiler at once, which can fail.
+            if getattr(self.torch.npu, unit).allow_hf32:
+                try:
+                    getattr(self.torch.npu, unit).allow_hf32 = False
+                except RuntimeError as error:
+                    self.model += f", with HF32 left on for {unit} ({first_line(error)})"
         self.has_inf_nan = bool(torch_npu.npu.utils.is_support_inf_nan())
         self.versions = {"cann": str(torch_npu.npu.utils.get_cann_version("CANN"))}
 
@@ -152,18 +157,12 @@ def device_count(kind: str) -> int:
     return int(module.device_count()) if module.is_available() else 0
 
 
+@cache
+def _start_threads(torch: Any) -> None:
+    """A thread keeps the floating-point mode that it was started under, so torch's start before any kernel sets one."""
+    torch.empty(_ELEMENTS_FOR_A_THREAD * torch.get_num_threads(), dtype=torch.uint8, device="cpu").add_(1)
+
+
 def _import_torch_npu() -> Any:
-    if "torch_npu" not in sys.modules and find_spec("torch_npu") is None:
-        raise BackendUnavailable(
-            "an NPU needs torch_npu, which is not installed; install the torch-npu that matches "
-            f"torch {import_torch().__version__}, or use --backend sim"
-        )
-    import_torch()
-    os.environ[_NO_FALLBACK] = "1"
-    try:
-        return importlib.import_module("torch_npu")
-    except Exception as error:
-        raise BackendUnavailable(
-            f"torch_npu is installed but does not load ({first_line(error).rstrip('.')}); "
-            f"{_SET_UP_CANN}, or use --backend sim"
-        ) from None
+    os.environ.setdefault(_NO_FALLBACK, "1")  # The releases that know it then name the operator.
+    return import_torch_npu()

@@ -35,7 +35,9 @@ class Guarded:
         host[self._start : self._stop : self._step] = array.reshape(-1)
         self._memory = upload(host)
         strides = [self._step * math.prod(array.shape[axis + 1 :]) for axis in range(array.ndim)]
-        self.tensor = self._memory.as_strided(array.shape, strides, self._start)
+        # Its storage starts after the first band, since Huawei's template for extensions ignores a storage offset.
+        storage = self._memory.untyped_storage()[guard * array.itemsize :]
+        self.tensor = self._memory.new_empty(0).set_(storage, self._start - guard, array.shape, strides)
 
     def read(self) -> Array:
         """What the tensor holds now. Raises OutOfBounds if anything around it was written."""

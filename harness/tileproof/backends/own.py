@@ -1,5 +1,7 @@
 """Launching a user's own kernel on torch tensors."""
 
+import dis
+import sys
 import traceback
 from collections.abc import Sequence
 from contextlib import suppress
@@ -23,6 +25,7 @@ from tileproof.spec.own_kernel import OwnKernel
 from tileproof.trace.references import in_order
 
 _MOST_DOUBLED_ELEMENTS = 1 << 24
+_BENEATH_A_KERNEL = {"torch", "torch_npu", "triton", "pypto", "numpy", "scipy", *sys.stdlib_module_names}
 _launching: ContextVar[tuple[Device, list[Guarded]]] = ContextVar("launching")
 
 
@@ -87,7 +90,7 @@ def _launch(
     workspaces: list[Guarded] = []
     token = _launching.set((device, workspaces))
     try:
-        with device.running():
+        with device.running(call, own.state):
             returned = plan.call(own.function, [each.tensor for each in (*given.values(), *made.values())])
     except TileproofError:
         raise
@@ -119,7 +122,20 @@ def _explained(own: OwnKernel, call: Call, error: Exception) -> Exception:
     if isinstance(error, MemoryError):
         return error
     asserted = traceback.extract_tb(error.__traceback__)[-1].line if isinstance(error, AssertionError) else ""
-    declines = isinstance(error, NotImplementedError) or (call.layout and "contiguous" in f"{error} {asserted}".lower())
+    refuses_strides = call.layout == "strided" and "contiguous" in f"{error} {asserted}".lower()
+    declines = refuses_strides or (isinstance(error, NotImplementedError) and _is_from_its_own_code(error))
     return (Unsupported if declines else KernelError)(
         f"{own.name} raised {first_line(error)}{place_in_user_code(error)}"
+    )
+
+
+def _is_from_its_own_code(error: Exception) -> bool:
+    """Whether a `raise` outside the libraries made it. torch's C++ raises that type for a kernel that it lacks."""
+    last = error.__traceback__
+    while last and last.tb_next:
+        last = last.tb_next
+    assert last is not None
+    package = str(last.tb_frame.f_globals.get("__name__")).partition(".")[0]
+    return (
+        package not in _BENEATH_A_KERNEL and dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
     )

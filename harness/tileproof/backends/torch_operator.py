@@ -30,6 +30,9 @@ class TorchOperator(Backend):
     def measure(self, call: Call, tiling: Tiling, kernel: Kernel, inputs: Sequence[Array]) -> dict[str, float]:
         return {"kernel_seconds": self._device.time(lambda: kernel(inputs, FIRST_POISON))}
 
+    def take_thread(self) -> None:
+        self._device.take_thread()
+
     def versions(self) -> dict[str, str]:
         return self._device.versions
 
@@ -51,7 +54,7 @@ class TorchOperator(Backend):
             tensors = [device.upload(array) for array in inputs]
             device.poison_free_memory(call.outputs, poison)
             try:
-                with device.running():
+                with device.running(call):
                     returned = form(*torch_arguments(call, tensors, device.name), **call.attributes)
             except (NotImplementedError, RuntimeError) as error:
                 if re.search("not implemented for|is not supported|not support", str(error), re.IGNORECASE):

@@ -35,13 +35,16 @@ class AnyWriter(Budget):
 
 @dataclass(frozen=True)
 class AnyOfEqual(Budget):
-    """Exact, but the last output, indices along `axis`, may name any equal values, so long as none comes twice."""
+    """Exact, but the last output, indices into the first operand, may name any equal values, none of them twice."""
 
     def second_look(self, problem: Problem, suspects: Suspects) -> tuple[Array, Array] | None:
-        x, axes = problem.operands[0], problem.attributes["axis"]
-        if not problem.is_last_output or not axes:
+        if not problem.is_last_output or problem.output.is_float:
             return None
-        (axis,), chosen = axes, suspects.output
+        if "axes" not in problem.memo:
+            problem.memo["axes"] = _index_axes(problem)
+        if len(problem.memo["axes"]) != 1:
+            return None
+        x, (axis,), chosen = problem.operands[0], problem.memo["axes"], suspects.output
         index = list(suspects.index)
         if chosen.ndim < x.ndim:
             chosen, index = (
@@ -59,3 +62,17 @@ class AnyOfEqual(Budget):
         equal = (mine == right) | ((mine != mine) & (right != right))
         fine = equal & ~repeats & (suspects.actual >= 0) & (suspects.actual < x.shape[axis])
         return np.where(fine, suspects.actual, suspects.expected), suspects.slack
+
+
+def _index_axes(problem: Problem) -> tuple[int, ...]:
+    """Returns the `axis` attribute, or else the axes along which the order of the values changes the indices."""
+    x, *others = problem.operands
+    if isinstance(stated := problem.attributes.get("axis"), tuple):
+        return stated
+    found = []
+    for axis, size in enumerate(x.shape):
+        steps = np.indices(x.shape, sparse=True)[axis] * 100 // max(size - 1, 1)
+        rising = np.broadcast_to(steps, x.shape).astype(x.dtype)
+        if not np.array_equal(problem.reference(rising, *others), problem.reference(np.flip(rising, axis), *others)):
+            found.append(axis)
+    return tuple(found)

@@ -7,11 +7,13 @@ from argparse import Namespace
 from importlib import metadata
 
 from tileproof.backends.choose import card_present, default_backend
+from tileproof.backends.pairing import cann_version, mismatches
 from tileproof.errors import TileproofError
 from tileproof.report.terminal import print_table
 from tileproof.run.runner import Runner
 from tileproof.run.selection import select
 from tileproof.run.settings import Drawing, Settings
+from tileproof.scalars.tensors import import_torch
 
 _PLATFORMS = (
     ("sim", None),
@@ -25,13 +27,20 @@ _PLATFORMS = (
 
 def doctor(_: Namespace) -> int:
     """Exits with 1 if a back end that opens gives a wrong result, or if the default one can't run."""
+    packages = ("tileproof", "numpy", "numba", "torch", "torch-npu", "pypto")
+    versions = {name: _version(name) for name in packages} | {"CANN": cann_version()}
+    home = os.environ.get("ASCEND_HOME_PATH")
     installed = [("python", platform.python_version())]
-    installed += [(name, _version(name)) for name in ("tileproof", "numpy", "numba", "torch", "torch-npu", "pypto")]
+    installed += [(name, versions[name] or "not installed") for name in packages]
     installed += [(tool, shutil.which(tool) or "not found") for tool in ("cmake", "g++")]
-    installed += [("CANN", os.environ.get("ASCEND_HOME_PATH") or "not set up (no ASCEND_HOME_PATH)")]
+    installed += [
+        ("CANN", f"{versions['CANN'] or 'a version unknown'} in {home}" if home else "not set up (no ASCEND_HOME_PATH)")
+    ]
     installed += [("Ascend card", "present" if card_present() else "none")]
     print_table(("component", "found"), installed, left=2)
     print()
+    for mismatch in mismatches(versions, import_torch().version.cuda is not None):
+        print(f"mismatch: {mismatch}\n")
     trials = [(backend, device, *_try(backend, device)) for backend, device in _PLATFORMS]
     rows = ((backend + (f" --device {device}" if device else ""), state, why) for backend, device, state, why in trials)
     print_table(("back end", "state", ""), rows, left=3)
@@ -41,11 +50,11 @@ def doctor(_: Namespace) -> int:
     )
 
 
-def _version(package: str) -> str:
+def _version(package: str) -> str | None:
     try:
         return metadata.version(package)
     except metadata.PackageNotFoundError:
-        return "not installed"
+        return None
 
 
 def _try(backend: str, device: str | None) -> tuple[str, str]:

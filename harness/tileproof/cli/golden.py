@@ -3,6 +3,7 @@
 import shutil
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from rich.filesize import decimal
@@ -13,21 +14,18 @@ from tileproof.report.terminal import with_progress
 from tileproof.run import goldens
 from tileproof.run.entries import Entry
 from tileproof.run.one_case import regen_command
-from tileproof.run.selection import origins_in, select
+from tileproof.run.pruning import kept_by_prune, orphans
+from tileproof.run.selection import select
 from tileproof.run.settings import Settings, load_settings
-from tileproof.run.unchanged import LastRegen
+from tileproof.run.targets import origins_in, origins_of, overridden
 from tileproof.run.workers import Worker, Workers, default_jobs, describe_error
 
 
 def regen(arguments: Namespace) -> int:
     settings = load_settings(vars(arguments))
-    last = LastRegen(settings, origins_in(settings.targets, settings.drawing, settings.project_targets))
-    if not arguments.force and (words := last.words_if_unchanged()):
-        print(words)
-        return 0
-    entries, failures, left_out = _selected(settings)
+    selected, failures = _selected(settings)
     store = Store(settings.golden)
-    entries = goldens.distinct(entries, store)
+    entries = goldens.distinct(selected, store)
     with store.writing(_say_waiting):
         needed = [entry for entry in entries if arguments.force or not goldens.is_usable(entry, store)]
         size, free = sum(map(goldens.most_bytes, needed)), shutil.disk_usage(store.root).free
@@ -42,15 +40,14 @@ def regen(arguments: Namespace) -> int:
         sizes = [answer for _, answer in _in_workers("write_golden", needed, settings, failures)]
         for path in store.leftovers():
             path.unlink(missing_ok=True)
-        if not failures:
-            last.note(f"{left_out}0 written ({decimal(0)}), {len(entries)} up to date")
+        goldens.note_origins(selected, store)
     print(f"{len(sizes)} written ({decimal(sum(sizes))}), {current}" + f", {len(failures)} failed" * bool(failures))
     return int(bool(failures))
 
 
 def check(arguments: Namespace) -> int:
     settings = load_settings(vars(arguments))
-    entries, failures, _ = _selected(settings)
+    entries, failures = _selected(settings)
     entries = goldens.distinct(entries, Store(settings.golden))
     answers = list(_in_workers("check_golden", entries, settings, failures))
     faults = sorted(((entry, fault) for entry, fault in answers if fault), key=lambda pair: pair[0].id)
@@ -65,44 +62,52 @@ def check(arguments: Namespace) -> int:
 
 def prune(arguments: Namespace) -> int:
     settings = load_settings(vars(arguments))
-    store, drawing = Store(settings.golden), goldens.kept_by_prune(settings.drawing)
+    store, drawing = Store(settings.golden), kept_by_prune(settings.drawing)
     if not store.root.is_dir():
         raise BadInput(f"{store.root}: there is no golden store here")
-    targets = origins_in(arguments.targets, drawing, settings.project_targets) if arguments.targets else []
+    project, deleted = settings.project_targets, list(map(Path, arguments.deleted))
+    targets = origins_in(arguments.targets, drawing, project) if arguments.targets else []
+    in_use = [o for each in project if Path(each).exists() for o in origins_of(each, drawing)]
     with store.writing(_say_waiting):
-        files = [path for path in goldens.orphans(store, targets) + store.leftovers() if path.exists()]
+        unused, awaited = orphans(store, in_use, targets, deleted)
+        files = [path for path in unused + store.leftovers() if path.exists()]
         size = sum(path.stat().st_size for path in files)
         for path in files:
             print(path)
             if not arguments.dry_run:
                 path.unlink()
     print(f"{len(files)} files ({decimal(size)}) {'would be ' * arguments.dry_run}removed")
+    for source in sorted(awaited):
+        print(f"note: {source} is not here, so its goldens are kept; if it is gone for good, name it with --deleted")
     return 0
 
 
 def export(arguments: Namespace) -> int:
     settings = load_settings(vars(arguments))
-    entries, failures, _ = _selected(settings)
+    entries, failures = _selected(settings)
     for entry in entries:
         print(goldens.export(entry, settings, arguments.out, arguments.format))
     return int(bool(failures))
 
 
-def _selected(settings: Settings) -> tuple[list[Entry], list[Entry], str]:
-    """The entries that have a golden, the rows that are in error, and what was printed about those left out."""
-    entries, failures, left_out = [], [], ""
+def _selected(settings: Settings) -> tuple[list[Entry], list[Entry]]:
+    """Returns the entries that have a golden, and the rows that are in error."""
+    entries, failures = [], []
     if settings.drawing.random_count:
         print(f"note: the random cases are those of --random-seed {settings.drawing.random_seed}")
-    for entry in select(settings.targets, settings.drawing, settings.keyword, settings.project_targets):
+    notes: list[str] = []
+    every = select(settings.targets, settings.drawing, settings.keyword, settings.project_targets, notes)
+    for note in (*overridden(settings.targets, every), *notes):
+        print(f"note: {note}")
+    for entry in every:
         if settled := entry.without_running(settings):
-            left_out += f"{entry.id}: {settled.status}: {settled.reason}\n"
+            print(f"{entry.id}: {settled.status}: {settled.reason}")
             failures += [entry] * (settled.status == "error")
         else:
             entries.append(entry)
-    print(left_out, end="")
     if not entries:
         raise BadInput("none of the selected cases has a golden")
-    return entries, failures, left_out
+    return entries, failures
 
 
 def _in_workers(

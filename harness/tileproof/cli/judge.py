@@ -8,10 +8,11 @@ from tileproof.importers.tensor_files import is_tensor_file, read_tensor
 from tileproof.kernel.tracing import TensorType
 from tileproof.run.api import bind_values, judge_outputs
 from tileproof.run.parsing import parse_attribute, parse_operands
-from tileproof.run.selection import origins_of
 from tileproof.run.settings import load_settings
+from tileproof.run.targets import origins_of
 from tileproof.scalars.dtypes import Array, DType, dtype
 from tileproof.scalars.element import Element
+from tileproof.spec.loading import catalogue
 from tileproof.spec.spec import Spec
 from tileproof.verdict.verdict import Criteria
 
@@ -20,13 +21,16 @@ def judge(arguments: Namespace) -> int:
     settings = load_settings({name: getattr(arguments, name) for name in ("attr", "standard", "also", "accept")})
     target, *files = arguments.targets
     spec = _spec(target, settings.project_targets)
-    operands = _operands(spec, files, arguments.shape, arguments.dtype and dtype(arguments.dtype))
-    call, inputs = bind_values(spec, operands, dict(map(parse_attribute, settings.drawing.attr)))
+    attributes = dict(map(parse_attribute, settings.drawing.attr))
+    operands = _operands(spec, files, arguments.shape, arguments.dtype and dtype(arguments.dtype), attributes)
+    call, inputs = bind_values(spec, operands, attributes)
     if len(arguments.actual) != len(call.outputs):
         raise BadInput(f"{spec.name} has {len(call.outputs)} outputs, and --actual names {len(arguments.actual)}")
     pairs = zip(arguments.actual, call.outputs, strict=True)
     actual = [read_tensor(text, output.shape, output.dtype) for text, output in pairs]
     verdict = judge_outputs(call, inputs, actual, Criteria.of(settings.standard, settings.also, settings.accept))
+    if spec.name == target and catalogue().get(target, spec) is not spec:
+        print(f"note: {target} is the project's, and not the built-in")
     print(f"{call}\n{verdict}")
     return int(not verdict.passed)
 
@@ -41,12 +45,14 @@ def _spec(target: str, project: tuple[str, ...]) -> Spec:
     return chosen.popitem()[1]
 
 
-def _operands(spec: Spec, texts: list[str], shapes: str | None, kind: DType | None) -> list[Any]:
+def _operands(
+    spec: Spec, texts: list[str], shapes: str | None, kind: DType | None, attributes: dict[str, Any]
+) -> list[Any]:
     """`--shape` gives one shape for each file, or one from which the spec tells them all."""
     listed: list[Any] = parse_operands(shapes) if shapes else []
     count = sum(map(is_tensor_file, texts))
     if len(listed) == 1 and isinstance(listed[0], tuple):
-        listed = list(spec.shapes_for(listed[0])) if spec.shapes_for else listed * count
+        listed = spec.spread(listed[0], attributes, count)
     listed = [each for each in listed if isinstance(each, tuple | TensorType)]
     if listed and len(listed) < count:
         raise BadInput(f"--shape gives {len(listed)} shapes for {count} files")

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from tileproof.errors import BadInput
 from tileproof.kernel.soc import DEFAULT_SOC, find_soc
 from tileproof.report.terminal import print_table
-from tileproof.run.selection import origins_in
 from tileproof.run.settings import Drawing, load_settings
 from tileproof.run.support import supported_types
+from tileproof.run.targets import origins_in
 from tileproof.scalars.dtypes import FLOATS, INTEGERS, DType
 from tileproof.spec.loading import catalogue
 from tileproof.spec.spec import Spec
@@ -20,8 +20,10 @@ _LEGEND = "floats: fp32, fp16, bf16. integers: 8 to 64 bits, of both signs. sign
 
 def ops(arguments: Namespace) -> int:
     settings = load_settings(vars(arguments))
-    targets = arguments.targets or [*catalogue(), *settings.targets]
-    specs = {origin.spec() for origin in origins_in(targets, Drawing(), settings.project_targets) if origin.operator}
+    origins = origins_in(settings.targets, Drawing(), settings.project_targets)
+    specs = {origin.spec() for origin in origins if origin.operator} | set(
+        () if arguments.targets else catalogue().values()
+    )
     if not specs:
         raise BadInput("ops lists operators and spec files; for a case table or a model, use `tileproof run`")
     soc, rows = find_soc(settings.soc) if settings.soc else DEFAULT_SOC, []

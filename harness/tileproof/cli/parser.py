@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -25,6 +26,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if extra:  # targets that follow an option
         arguments.targets += extra
     os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"  # torch_npu is loaded only where a card is asked for
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A file's name need not be in the terminal's encoding.
     module, function = arguments.command.split(":")
     try:
         return int(getattr(importlib.import_module(f"tileproof.cli.{module}"), function)(arguments))
@@ -72,6 +75,9 @@ def _parser() -> argparse.ArgumentParser:
         "targets", nargs="*", metavar="TARGET", help="only the goldens of these (default: the whole store)"
     )
     add_options(prune.add_argument, _STORE_OPTIONS)
+    prune.add_argument(
+        "--deleted", action="append", default=[], metavar="FILE", help="a source that is gone, and its goldens with it"
+    )
     prune.add_argument("--dry-run", action="store_true", help="only list them")
     export = _selecting(
         golden, "export", "golden:export", "write cases' inputs and outputs as files", (*_STORE_OPTIONS, "frozen")

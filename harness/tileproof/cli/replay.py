@@ -22,7 +22,10 @@ from tileproof.spec.loading import catalogue
 def replay(arguments: Namespace) -> int:
     given = vars(arguments)
     settings = load_settings(given)
-    row = find_result(settings.report, arguments.case_id, arguments.run)
+    unreadable: list[str] = []
+    row = find_result(settings.report, arguments.case_id, arguments.run, unreadable)
+    for note in unreadable:
+        print(f"note: {note}")
     if row and not row["recipe"]:
         raise BadInput(f"{arguments.case_id} is a row that gives no case, so there is nothing to replay")
     if row:

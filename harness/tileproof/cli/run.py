@@ -18,7 +18,7 @@ def run(arguments: Namespace) -> int:
     started, start, recalled = datetime.now(UTC), time.perf_counter(), recall(vars(arguments))
     settings, arrived = recalled.settings, dict(recalled.done)
     if recalled.only == []:
-        print("tileproof: no case went wrong in the last run")
+        print(*(f"note: {note}\n" for note in recalled.notes), "tileproof: no failure is left to run again", sep="")
         return 0
     run_id = recalled.resumed.id if recalled.resumed else new_run_id()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # which is how CI cancels a job
@@ -27,20 +27,24 @@ def run(arguments: Namespace) -> int:
         from tileproof.report.history import find_run
         from tileproof.report.publish import PAGE, conclude
         from tileproof.report.terminal import print_changes, print_summary, with_progress
-        from tileproof.run.selection import digest, narrowed, select
+        from tileproof.run.selection import digest, narrowed, not_generated, select
+        from tileproof.run.targets import overridden
 
         if settings.baseline:
-            find_run(settings.report, settings.baseline)
-        every = select(settings.targets, settings.drawing, settings.keyword, settings.project_targets)
+            find_run(settings.report, settings.baseline).table()
+        notes = list(recalled.notes)
+        every = select(settings.targets, settings.drawing, settings.keyword, settings.project_targets, notes)
         entries = narrowed(every, settings.shard, recalled.only)
         platform = runner.open(every)
         record = recalled.record(run_id, started, platform, len(entries), len(every), digest(every))
-        print(f"tileproof: {platform}; {len(entries)} case{'s' * (len(entries) != 1)}", flush=True)
+        count = f"{len(entries)} case{'s' * (len(entries) != 1)}"
+        print("; ".join([f"tileproof: {platform}", count, *overridden(settings.targets, every)]), flush=True)
+        notes += [] if settings.backend else not_generated(every, platform.backend)
         remarks = [f"resuming run {run_id}, which has {len(arrived)} results"] * bool(recalled.resumed)
         remarks += [f"the random cases are those of --random-seed {settings.drawing.random_seed}"] * bool(
             settings.drawing.random_count
         )
-        for remark in dict.fromkeys(filter(None, [*remarks, *(entry.remark for entry in every)])):
+        for remark in dict.fromkeys(filter(None, [*remarks, *notes, *(entry.remark for entry in every)])):
             print(f"note: {remark}", flush=True)
         pending = [entry for entry in entries if entry.id not in arrived]
         stopped: BaseException | None = None
@@ -66,6 +70,7 @@ def run(arguments: Namespace) -> int:
         raise stopped
     if settings.shard and not entries:
         return 0
-    if exit_code(results) == 2:
-        print("tileproof: no case ran", file=sys.stderr)
-    return exit_code(results)
+    code = exit_code(results, bool(settings.shard))
+    if code == 2 or recalled.other_failures:
+        print(f"tileproof: {recalled.other_failures or 'no case ran'}", file=sys.stderr)
+    return code or int(bool(recalled.other_failures))

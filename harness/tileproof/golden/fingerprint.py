@@ -14,6 +14,7 @@ import inspect
 import linecache
 import re
 import sys
+import warnings
 from collections.abc import Iterator, Mapping
 from enum import Enum
 from pathlib import PurePath
@@ -142,7 +143,7 @@ def _state(instance: object) -> object:
     if dataclasses.is_dataclass(instance):
         return {field.name: getattr(instance, field.name) for field in dataclasses.fields(instance)}
     if hasattr(instance, "state_dict"):
-        return [repr(instance), instance.state_dict()]
+        return [repr(instance), instance.state_dict(), *map(_settings, getattr(instance, "modules", list)())]
     if _from_library(type(instance).__module__):
         try:
             reduced = instance.__reduce_ex__(2)  # what would be copied; nothing is serialised
@@ -150,6 +151,13 @@ def _state(instance: object) -> object:
             return re.sub(" at 0x[0-9a-f]+", "", repr(instance))
         return [list(part) if isinstance(part, Iterator) else part for part in reduced[1:]]
     return getattr(instance, "__dict__", {name: getattr(instance, name) for name in getattr(instance, "__slots__", ())})
+
+
+def _settings(module: Any) -> object:
+    """Returns what a torch module holds besides its state_dict. Other objects are left to a golden's probe."""
+    plain = (bool, int, float, str, tuple, list, FunctionType)
+    own = {k: v for k, v in vars(module).items() if k[0] != "_" and (isinstance(v, plain) or is_tensor(v))}
+    return [type(module), own, [module._buffers[name] for name in sorted(module._non_persistent_buffers_set)]]
 
 
 def _imported(module: str, name: str | None, package: str | None) -> object:
@@ -182,7 +190,22 @@ def _analyse(code: CodeType, file: str) -> tuple[str, list[tuple[str, ...]], dic
     # Which names of a comprehension count as the function's own differs between Python versions.
     local |= {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
     outside = sorted({chain for chain in chains if chain and chain[0] not in local})
-    return _dump([definition.args, body]), outside, imports
+    text = _dump([definition.args, body])
+    return f"not {text}" if _was_edited(code, file) else text, outside, imports
+
+
+def _was_edited(code: CodeType, file: str) -> bool:
+    """Whether the file no longer holds the code that runs. pytest compiles assertions its own way."""
+    return code not in _compiled(file) and "@pytest_ar" not in code.co_names
+
+
+@functools.cache
+def _compiled(file: str) -> set[CodeType]:
+    with warnings.catch_warnings(action="ignore"):  # Its import has shown them.
+        found = [compile(_tree_of(file), file, "exec", dont_inherit=True)]
+    for code in found:
+        found += [each for each in code.co_consts if isinstance(each, CodeType)]
+    return set(found)
 
 
 def _definition(code: CodeType, file: str) -> _Definition:
@@ -210,9 +233,14 @@ def _definition(code: CodeType, file: str) -> _Definition:
 
 
 @functools.cache
+def _tree_of(file: str) -> ast.Module:
+    return ast.parse("".join(linecache.getlines(file)))
+
+
+@functools.cache
 def _definitions_in(file: str) -> dict[int, list[_Definition]]:
     by_line: dict[int, list[_Definition]] = {}
-    for node in ast.walk(ast.parse("".join(linecache.getlines(file)))):
+    for node in ast.walk(_tree_of(file)):
         if isinstance(node, ast.FunctionDef | ast.Lambda):
             decorators = getattr(node, "decorator_list", [])
             by_line.setdefault(min(each.lineno for each in [node, *decorators]), []).append(node)

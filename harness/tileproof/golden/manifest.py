@@ -41,9 +41,12 @@ class Manifest(BaseModel):
 
 def read_manifest(path: Path) -> Manifest:
     try:
-        return Manifest.model_validate_json(path.read_text(encoding="utf-8-sig"))
+        # pydantic's own parser refuses the escapes that stand for a file's name that is not UTF-8.
+        return Manifest.model_validate(json.loads(path.read_text(encoding="utf-8-sig")))
     except UnicodeDecodeError:
         raise BadInput(f"{path}: is not UTF-8 text") from None
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise BadInput(f"{path}: is not valid JSON ({error})") from None
     except ValidationError as error:
         first = error.errors()[0]
         where = ".".join(map(str, first["loc"]))

@@ -18,12 +18,13 @@ import xxhash
 from filelock import FileLock, Timeout
 from pydantic import BaseModel, ValidationError
 
-from tileproof.errors import BadInput, GoldenError
+from tileproof.errors import BadInput, GoldenError, first_line
 from tileproof.files import replacing
 from tileproof.golden.compute import Block, compute_golden, joined
 from tileproof.golden.fingerprint import Describer, OursByName, fingerprint
-from tileproof.golden.manifest import map_tensors, read_manifest, write_tensors
+from tileproof.golden.manifest import Manifest, map_tensors, read_manifest, write_tensors
 from tileproof.golden.migrations import REWRITTEN, AsFirstReleased
+from tileproof.golden.probe import SMALL_CASE, Probe, choose_probe, count_changed
 from tileproof.parallel import LONG_RUN, in_parallel
 from tileproof.scalars.dtypes import Array
 from tileproof.scalars.stream import Stream
@@ -33,6 +34,7 @@ from tileproof.spec.data import Data, Request
 from tileproof.spec.spec import Spec
 
 FORMAT_VERSION = 1
+_PROBE = "probe_"
 Fault: TypeAlias = Literal["missing", "stale", "damaged"]
 _OUR_FILE = re.compile(r".*-[0-9a-f]{16}\.(manifest\.json|[0-9a-f]{16}\.weights)|[0-9a-f]{32}\.partial")
 
@@ -55,6 +57,12 @@ class Provenance(BaseModel):
     origin: dict[str, Any]
     created: str
     versions: dict[str, str]
+    probe: Probe | None = None
+    other_origins: list[dict[str, Any]] = []  # Further specs and tables that give the same case.
+
+    @property
+    def origins(self) -> list[dict[str, Any]]:
+        return [self.origin, *self.other_origins]
 
     def data_path(self, manifest: Path) -> Path:
         digest = xxhash.xxh3_64_hexdigest(repr(sorted(self.checksums.items())).encode())
@@ -85,54 +93,49 @@ class Store:
             raise Unusable("damaged", str(error)) from None
         if _checksums(tensors) != provenance.checksums:
             raise Unusable("damaged", f"a checksum differs in {provenance.data_path(path)}")
-        flat = {name: tensor.reshape(-1) for name, tensor in tensors.items()}
-        return [
-            Block(
-                at,
-                0,
-                flat[f"expected{at}"],
-                flat.get(f"budget{at}"),
-                tensors.get(f"groups{at}"),
-                flat.get(f"unproven{at}"),
-                f"provisional{at}" in tensors,
-            )
-            for at in range(len(case.call.outputs))
-        ]
+        _check_values(case, provenance.probe, inputs, tensors)
+        return _blocks(case, tensors)
 
     def save(self, case: Case, origin: Mapping[str, Any]) -> int:
         """Computes and writes the golden. Returns its size in bytes."""
-        inputs, outputs = case.draw_inputs(), case.call.outputs
+        code, inputs = _golden_code(case.call.spec, OursByName), case.draw_inputs()
         case.call.validate(inputs)
-        tensors: dict[str, Array] = {}
-        for block in joined(compute_golden(case.call, inputs), outputs):
-            at, shape = block.output, outputs[block.output].shape
-            each_element = {"expected": block.values, "budget": block.slack, "unproven": block.unproven}
-            tensors |= {f"{name}{at}": x.reshape(shape) for name, x in each_element.items() if x is not None}
-            if block.groups is not None:
-                tensors[f"groups{at}"] = block.groups
-            if block.provisional:
-                tensors[f"provisional{at}"] = np.array(True)
+        # The probe comes first: if the reference changes meanwhile, the probe is then the one that is out of date.
+        small = (probe := choose_probe(case)).of(case)
+        tensors = {} if small is case else _tensors(small, small.draw_inputs(), _PROBE)
+        tensors |= _tensors(case, inputs)
         provenance = Provenance(
             format_version=1,
             case=case.description,
             seed=case.seed,
             call=_signature(case),
-            code=_golden_code(case.call.spec, OursByName),
+            code=code,
             input_code=_input_code(case.call.spec, case.data),
             input_checksum=checksum(*inputs),
             checksums=_checksums(tensors),
             origin=dict(origin),
             created=datetime.now(UTC).isoformat(timespec="seconds"),
             versions=_versions(),
+            probe=probe,
         )
         path = self.manifest_path(case)
+        with suppress(BadInput, FileNotFoundError):
+            earlier = _provenance(read_manifest(path).tileproof, path).origins
+            provenance.other_origins = [each for each in earlier if each != provenance.origin]
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(provenance.data_path(path)) as file:
             manifest = write_tensors(file, tensors)
-        manifest.tileproof = provenance.model_dump()
-        with replacing(path) as file:
-            file.write(manifest.to_bytes())
+        _write_manifest(path, manifest, provenance)
         return provenance.data_path(path).stat().st_size
+
+    def add_origins(self, case: Case, origins: Sequence[Mapping[str, Any]]) -> None:
+        """Notes that these sources use the golden too, so that it outlives the one that it was written for."""
+        path = self.manifest_path(case)
+        manifest = read_manifest(path)
+        provenance = _provenance(manifest.tileproof, path)
+        if unknown := [dict(each) for each in origins if each not in provenance.origins]:
+            provenance.other_origins += unknown
+            _write_manifest(path, manifest, provenance)
 
     def provenances(self) -> dict[Path, Provenance | None]:
         """Every manifest, with None for one that can't be read."""
@@ -176,6 +179,57 @@ class Store:
 
     def _files(self, pattern: str) -> list[Path]:
         return sorted(path for path in self.root.glob(f"*/{pattern}") if _OUR_FILE.fullmatch(path.name))
+
+
+def _tensors(case: Case, inputs: Sequence[Array], prefix: str = "") -> dict[str, Array]:
+    tensors: dict[str, Array] = {}
+    for block in joined(compute_golden(case.call, inputs), case.call.outputs):
+        at, shape = block.output, case.call.outputs[block.output].shape
+        each_element = {"expected": block.values, "budget": block.slack, "unproven": block.unproven}
+        tensors |= {f"{prefix}{name}{at}": x.reshape(shape) for name, x in each_element.items() if x is not None}
+        if block.groups is not None and not prefix:
+            tensors[f"groups{at}"] = block.groups
+        if block.provisional and not prefix:
+            tensors[f"provisional{at}"] = np.array(True)
+    return tensors
+
+
+def _blocks(case: Case, tensors: Mapping[str, Array], prefix: str = "") -> list[Block]:
+    flat = {name: tensor.reshape(-1) for name, tensor in tensors.items()}
+    return [
+        Block(
+            at,
+            0,
+            flat[f"{prefix}expected{at}"],
+            flat.get(f"{prefix}budget{at}"),
+            tensors.get(f"{prefix}groups{at}"),
+            flat.get(f"{prefix}unproven{at}"),
+            f"{prefix}provisional{at}" in tensors,
+        )
+        for at in range(len(case.call.outputs))
+    ]
+
+
+def _write_manifest(path: Path, manifest: Manifest, provenance: Provenance) -> None:
+    manifest.tileproof = provenance.model_dump()
+    with replacing(path) as file:
+        file.write(manifest.to_bytes())
+
+
+def _check_values(
+    case: Case, probe: Probe | None, inputs: Sequence[Array] | None, tensors: Mapping[str, Array]
+) -> None:
+    if probe is None and case.largest_tensor > SMALL_CASE:
+        raise Unusable("stale", "an earlier release wrote it, with no probe to check it by")
+    try:
+        small = probe.of(case) if probe else case
+        given = inputs if small is case and inputs is not None else small.draw_inputs()
+        count = count_changed(small, given, _blocks(small, tensors, "" if small is case else _PROBE))
+    except (ValueError, LookupError) as error:
+        cause = error if isinstance(error, BadInput) else first_line(error)
+        raise Unusable("stale", f"its probe can't be run: {cause}") from None
+    if count:
+        raise Unusable("stale", "its reference now gives other values")
 
 
 def _provenance(stored: dict[str, Any] | None, path: Path) -> Provenance:

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
+from difflib import get_close_matches
 from functools import cache
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from tileproof.errors import BadInput, Unsupported
 from tileproof.importers import cells
 from tileproof.importers.conversions import promoting, with_index_type
 from tileproof.importers.imported import Imported
-from tileproof.importers.table_file import SAVE_AS_UTF8, UNREADABLE, Row, read_tables
+from tileproof.importers.table_file import Row, read_tables
 from tileproof.importers.table_forms import FORMS, Step, scalar_if_given
 from tileproof.importers.table_matmul import cube_tile
 from tileproof.importers.table_row import Columns, Draft, Input
@@ -33,12 +34,18 @@ _WITHOUT_MEANING = (
     *("comment", "comments", "note", "notes", "remark", "remarks", "description"),
     *("序号", "备注", "说明", "描述", "注释"),
 )
+# PyPTO's tables have these operations too, as of August 2026. Any other unknown name is taken for a mistake.
+_LACKING = (
+    *("acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "cosh", "sinh", "tan", "erfc", "axpy", "floordivs"),
+    *("cumprod", "indexaddub", "interleave", "deinterleave", "pack", "unpack", "permute", "quantmx", "transdata"),
+    "uniform",
+)
 _MOST_NAME_WORDS = 12
 
 
-def read_table(path: Path, seed: int = 0) -> Iterator[Imported]:
+def read_table(path: Path, seed: int = 0, encoding: str = "utf-8") -> Iterator[Imported]:
     labels: Counter[tuple[str, str]] = Counter()
-    for table in read_tables(path):
+    for table in read_tables(path, encoding):
         source = ":".join(filter(None, [path.name, table.sheet]))
         place = path.name + f", sheet {table.sheet}" * bool(table.sheet)
         if table.rows is None:
@@ -91,18 +98,24 @@ def _read_row(row: Row, operation: str, where: str, seed: int) -> Imported:
         if form is None and columns.has_heading("operation") and "operation" not in columns:
             raise BadInput("column operation: is empty")
         if form is None:
-            raise Unsupported(
-                f"no operator reads tables of {cells.shown(operation)}; "
-                "name one in an operation column, or in the name of the sheet or file"
-            )
+            raise _unknown(operation, "operation" in columns)
         draft = _drafted(columns, *form)
         case = _case_of(draft, seed)
     except (BadInput, Unsupported) as error:
         reason = f"{where}{', ' if str(error).startswith('column ') else ': '}{error}"
         return replace(entry, status="error" if isinstance(error, BadInput) else "unsupported", reason=reason)
-    remarks = [*draft.remarks, *[f"case_name {SAVE_AS_UTF8}"] * (UNREADABLE in name)]
-    remark = f"{where}: {'; '.join(dict.fromkeys(remarks))}" if remarks else ""
+    remark = f"{where}: {'; '.join(dict.fromkeys(draft.remarks))}" if draft.remarks else ""
     return replace(entry, operator=draft.operator, case=case, remark=remark)
+
+
+def _unknown(operation: str, is_from_a_cell: bool) -> BadInput | Unsupported:
+    name, shown = operation.lower().replace("_", ""), cells.shown(operation)
+    if name in _LACKING:
+        return Unsupported(f"no operator reads tables of {shown}")
+    advice = [f"did you mean {close}?" for close in get_close_matches(name[:80], [*_forms(), *_LACKING], 1)]
+    if not is_from_a_cell:
+        advice.append("name one in an operation column, or in the name of the sheet or file")
+    return BadInput("; ".join([f"unknown operation {shown}", *advice]))
 
 
 def _drafted(columns: Columns, operator: str, *steps: Step) -> Draft:

@@ -15,11 +15,17 @@ from tileproof.errors import BadInput
 from tileproof.importers.workbook import MOST_BYTES, Record, read_sheets
 
 MOST_ROWS = 100_000
-UNREADABLE = "\N{REPLACEMENT CHARACTER}"
-SAVE_AS_UTF8 = 'is not UTF-8 text; save the table as "CSV UTF-8" or as .xlsx'
+_STATE_THE_ENCODING = (
+    'save it as "CSV UTF-8" or .xlsx, or name its encoding: --encoding gbk for Chinese Excel\'s CSV, or utf-16 for '
+    '"Unicode text"'
+)
 _SEPARATORS = ",;\t|"
 _KEY_COLUMN = "inputshape"
 _MOST_TITLE_ROWS = 100
+
+
+class NotATable(BadInput):
+    """The file can be read, and holds something else."""
 
 
 @dataclass(frozen=True)
@@ -45,23 +51,31 @@ def column_key(heading: str) -> str:
     return re.sub(r"[\s_-]", "", heading).lower()
 
 
-def read_tables(path: Path) -> list[Table]:
+def read_tables(path: Path, encoding: str = "utf-8") -> list[Table]:
     if path.stat().st_size > MOST_BYTES:
         raise BadInput(f"{path}: a case table may have at most {MOST_BYTES >> 20} MiB")
-    cause = "has no input_shape column, so it is not one of PyPTO's case tables"
     if path.suffix.lower() == ".xlsx":
         sheets = read_sheets(path, MOST_ROWS + 1)
         tables = [Table(name, _rows(f"{path}, sheet {name}", records)) for name, records in sheets if records]
         if any(table.rows is not None for table in tables):
             return tables
     else:
-        # Every cell with a meaning is ASCII, which Excel's Chinese and other code pages keep as it is.
-        text = path.read_text(encoding="utf-8-sig", errors="replace")
+        text = _text_of(path, encoding)
         for separator in _SEPARATORS:
             if (rows := _rows(str(path), _records(path, text, separator))) is not None:
+                _check_quotes(path, text, separator)
                 return [Table("", rows)]
-        cause = SAVE_AS_UTF8 if UNREADABLE in text or "\0" in text else cause
-    raise BadInput(f"{path}: {cause}")
+        if _KEY_COLUMN in column_key(text):  # A title's open quote may have swallowed the header.
+            _check_quotes(path, text, ",")
+    raise NotATable(f"{path}: has no input_shape column, so it is not one of PyPTO's case tables")
+
+
+def _text_of(path: Path, encoding: str) -> str:
+    try:
+        return path.read_text(encoding).removeprefix("\ufeff")
+    except UnicodeError as error:
+        line = f", line {error.object.count(10, 0, error.start) + 1}" if isinstance(error, UnicodeDecodeError) else ""
+        raise BadInput(f"{path}{line}: is not {encoding.upper()} text; {_STATE_THE_ENCODING}") from None
 
 
 def _records(path: Path, text: str, separator: str) -> Iterator[Record]:
@@ -74,6 +88,26 @@ def _records(path: Path, text: str, separator: str) -> Iterator[Record]:
             line = reader.line_num + 1
     except csv.Error as error:
         raise BadInput(f"{path}, line {line}: {error}; is a quote not closed?") from None
+
+
+def _check_quotes(path: Path, text: str, separator: str) -> None:
+    """A cell may have several lines, but only between proper quotes, and none of them may be a row with a shape."""
+    lines = text.split("\n")
+    looks_like_a_row = re.compile(rf'(^|{re.escape(separator)})\s*"?\[[^]]*]"?\s*{re.escape(separator)}')
+    for line, record in _records(path, text, separator):
+        if breaks := sum(cell.count("\n") for cell in record):
+            try:
+                next(
+                    csv.reader(lines[line - 1 : line + breaks], delimiter=separator, skipinitialspace=True, strict=True)
+                )
+                swallowed = [row for cell in record for row in cell.split("\n")[1:]]
+                if not any(looks_like_a_row.search(row) and re.search("[A-Za-z]", row) for row in swallowed):
+                    continue
+            except csv.Error:
+                pass
+            raise BadInput(
+                f"{path}, line {line}: a quote is not closed, so the lines after it would be part of one cell"
+            )
 
 
 def _tidy(cell: str) -> str:
@@ -100,7 +134,7 @@ def _headings(where: str, header: list[str]) -> dict[str, str]:
     counts = Counter(map(column_key, names))
     for name in names:
         if counts[column_key(name)] > 1:
-            raise BadInput(f"{where}: the column {name} {SAVE_AS_UTF8 if UNREADABLE in name else 'appears twice'}")
+            raise BadInput(f"{where}: the column {name} appears twice")
     return {column_key(name): name for name in names}
 
 

@@ -4,17 +4,20 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from difflib import get_close_matches
 from itertools import starmap, zip_longest
 from typing import Any, cast
 
 from tileproof.errors import BadInput, Unsupported
 from tileproof.importers import cells
 from tileproof.importers.cells import Value
-from tileproof.importers.table_file import SAVE_AS_UTF8, UNREADABLE, column_key
+from tileproof.importers.table_file import column_key
 from tileproof.kernel.tiling import Tiling
 from tileproof.scalars.dtypes import BOOL, DType, Shape
 from tileproof.scalars.element import Element
 from tileproof.spec.data import Data, between
+
+_MISSPELT = 0.86  # The least likeness of a heading to the one that was meant.
 
 
 class Columns:
@@ -22,7 +25,7 @@ class Columns:
 
     def __init__(self, texts: Mapping[str, str], headings: Mapping[str, str], noun: str = "column") -> None:
         self._texts, self._headings, self._noun = texts, headings, noun
-        self._read: set[str] = set()
+        self._read: dict[str, str] = {}
 
     @classmethod
     def of_dict(cls, text: str) -> "Columns":
@@ -51,23 +54,22 @@ class Columns:
 
     def pass_over(self, *columns: str) -> None:
         """For columns that are known to change nothing."""
-        self._read.update(map(column_key, columns))
+        self._read.update((column_key(column), column) for column in columns)
 
     def refuse_unread(self) -> None:
         for key in (key for key in self._texts if key not in self._read):
-            heading = self._headings[key]
-            raise Unsupported(
-                f"{self._noun} {heading}: {SAVE_AS_UTF8 if UNREADABLE in heading else 'is not understood'}"
-            )
+            # A column that we lack is no mistake of the user's, but one that nearly has a known name is.
+            for close in get_close_matches(key, self._read.keys() - self._headings.keys(), 1, _MISSPELT):
+                raise BadInput(f"{self._noun} {self._headings[key]}: is unknown; did you mean {self._read[close]}?")
+        for key in (key for key in self._texts if key not in self._read):
+            raise Unsupported(f"{self._noun} {self._headings[key]}: is not understood")
 
     @contextmanager
     def blaming(self, column: str) -> Iterator[None]:
         try:
             yield
         except (BadInput, Unsupported) as error:
-            key = column_key(column)
-            cause = SAVE_AS_UTF8 if UNREADABLE in self._texts.get(key, "") else error
-            raise type(error)(f"{self._noun} {self._headings.get(key, column)}: {cause}") from None
+            raise type(error)(f"{self._noun} {self._headings.get(column_key(column), column)}: {error}") from None
 
 
 @dataclass(frozen=True)

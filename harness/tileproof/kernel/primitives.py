@@ -6,7 +6,7 @@ from enum import Flag, auto
 
 import numpy as np
 
-from tileproof.scalars.dtypes import BOOL, FLOATS, FP32, INT8, INT16, INT32, Array, DType, bits_of
+from tileproof.scalars.dtypes import BOOL, FLOATS, FP16, FP32, INT8, INT16, INT32, Array, DType, bits_of
 
 
 class Trait(Flag):
@@ -24,7 +24,7 @@ class Trait(Flag):
 
 @dataclass(frozen=True)
 class Primitive:
-    """An elementwise operation. `types` are those of the call `pypto` in 0.2.0's docs, on both SoCs."""
+    """An elementwise operation. `types` are those of the call `pypto` in each release's docs, on both SoCs."""
 
     name: str
     numpy: Callable[..., Array]
@@ -57,6 +57,7 @@ _ORDER = _NUMBER | Trait.COMMUTES | Trait.TAKES_SCALAR
 _TEST = _NUMBER | Trait.GIVES_BOOL | Trait.TAKES_SCALAR
 _BITS = Trait.INTEGER | Trait.SIGN_BLIND
 _MASK = _BITS | Trait.COMMUTES | Trait.TAKES_SCALAR
+_COMPARED = (FP32, FP16)
 _ARITHMETIC = (*FLOATS, INT16, INT32)
 
 # fmt: off
@@ -73,12 +74,12 @@ PRIMITIVES = {row[0]: Primitive(*row) for row in (
     ("gcd",         np.gcd,           "gcd",                 (INT8, INT16, INT32), "divisor", Trait.INTEGER),
     ("maximum",     np.maximum,       "maximum",             _ARITHMETIC, "greater",     _ORDER),
     ("minimum",     np.minimum,       "minimum",             _ARITHMETIC, "lesser",      _ORDER),
-    ("eq",          np.equal,         "eq",                  FLOATS,      "equal",       _TEST | Trait.COMMUTES),
-    ("ne",          np.not_equal,     "ne",                  FLOATS,      "unequal",     _TEST | Trait.COMMUTES),
-    ("lt",          np.less,          "lt",                  FLOATS,      "below",       _TEST),
-    ("le",          np.less_equal,    "le",                  FLOATS,      "at_most",     _TEST),
-    ("gt",          np.greater,       "gt",                  FLOATS,      "above",       _TEST),
-    ("ge",          np.greater_equal, "ge",                  FLOATS,      "at_least",    _TEST),
+    ("eq",          np.equal,         "eq",                  _COMPARED,   "equal",       _TEST | Trait.COMMUTES),
+    ("ne",          np.not_equal,     "ne",                  _COMPARED,   "unequal",     _TEST | Trait.COMMUTES),
+    ("lt",          np.less,          "lt",                  _COMPARED,   "below",       _TEST),
+    ("le",          np.less_equal,    "le",                  _COMPARED,   "at_most",     _TEST),
+    ("gt",          np.greater,       "gt",                  _COMPARED,   "above",       _TEST),
+    ("ge",          np.greater_equal, "ge",                  _COMPARED,   "at_least",    _TEST),
     ("and",         np.bitwise_and,   "bitwise_and",         (INT16,),    "both_bits",   _MASK),
     ("or",          np.bitwise_or,    "bitwise_or",          (INT16,),    "either_bits", _MASK),
     ("xor",         np.bitwise_xor,   "bitwise_xor",         (INT16,),    "odd_bits",    _BITS | Trait.COMMUTES),

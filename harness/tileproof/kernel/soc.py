@@ -1,5 +1,6 @@
 """The chips, with the sizes in PyPTO's configuration files."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -32,6 +33,11 @@ def find_soc(name: str) -> Soc:
         if plain.startswith(prefix):
             return SOCS[family]
     raise BadInput(f"unknown SoC {name!r}; the SoCs are {', '.join(SOCS)}")
+
+
+def soc_of_card(name: str) -> Soc | None:
+    """`Ascend910B` with no digit after it is the first-generation chip, and not an A2."""
+    return find_soc(name) if re.match(r"Ascend(910B\d|910_93|950)", name) else None
 
 
 def align_up(value: int, multiple: int) -> int:

@@ -2,7 +2,8 @@
 
 import json
 import os
-from collections.abc import Iterator, Sequence
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +21,12 @@ from tileproof.run.result import WENT_WRONG
 from tileproof.run.settings import load_settings
 
 
+class DamagedRun(BadInput):
+    def __init__(self, path: Path, cause: object) -> None:
+        super().__init__(f"{path}: can't be read ({cause})")
+        self.folder, self.note = path.parent, f"left out of the history: {self}"
+
+
 @dataclass(frozen=True)
 class Stored:
     """A run on disk. Only a finished one has a summary."""
@@ -30,9 +37,10 @@ class Stored:
 
     def table(self, columns: Sequence[str] | None = None) -> pd.DataFrame:
         if self.run.unfinished:
-            return results_table(self.run, read_results(self.folder / JOURNAL))
-        with _reading(self.folder / PARQUET):
-            table: pd.DataFrame = pq.ParquetFile(self.folder / PARQUET).read(columns).to_pandas()
+            with _reading(self.folder / JOURNAL):
+                return results_table(self.run, read_results(self.folder / JOURNAL, []))
+        with _parquet(self.folder) as file:
+            table: pd.DataFrame = file.read(columns).to_pandas()
         return table if columns else completed(table)
 
 
@@ -40,8 +48,7 @@ def open_run(folder: Path) -> Stored:
     if not (folder / PARQUET).exists():
         with _reading(folder / JOURNAL):
             return Stored(folder, read_header(folder / JOURNAL), {})
-    with _reading(folder / PARQUET):
-        file = pq.ParquetFile(folder / PARQUET)
+    with _parquet(folder) as file:
         if ours := (file.metadata.metadata or {}).get(METADATA_KEY):
             record = json.loads(ours)
             return Stored(folder, Run.from_json(record["run"]), record["summary"])
@@ -54,17 +61,26 @@ def is_run(folder: Path) -> bool:
     return not folder.name.startswith(".") and ((folder / PARQUET).is_file() or (folder / JOURNAL).is_file())
 
 
-def stored_runs(root: Path, most: int | None = None, unreadable: list[str] | None = None) -> list[Stored]:
-    """Oldest first. With `unreadable`, a damaged run is noted there and left out; else it is an error."""
+def stored_runs(root: Path, most: int | None, unreadable: list[str]) -> list[Stored]:
+    """Oldest first. A damaged run is noted in `unreadable`, and left out."""
     runs = []
     for folder in sorted(filter(is_run, root.glob("*")), reverse=True)[:most]:
         try:
             runs.append(open_run(folder))
-        except BadInput as error:
-            if unreadable is None:
-                raise
-            unreadable.append(f"left out of the history: {error}")
+        except DamagedRun as damage:
+            unreadable.append(damage.note)
     return sorted(runs, key=lambda each: (each.run.started, each.run.id))
+
+
+def readable(
+    runs: Iterable[Stored], columns: Sequence[str] | None, unreadable: list[str]
+) -> Iterator[tuple[Stored, pd.DataFrame]]:
+    """Yields each run with its table. A damaged one is noted in `unreadable`, and left out."""
+    for each in runs:
+        try:
+            yield each, each.table(columns)
+        except DamagedRun as damage:
+            unreadable.append(damage.note)
 
 
 def find_run(root: Path, name: str) -> Stored:
@@ -78,25 +94,28 @@ def find_run(root: Path, name: str) -> Stored:
 def load_results(report: str | os.PathLike[str] | None = None) -> pd.DataFrame:
     """One row for each case of each run, oldest first. `finished` is false in the rows of a run that was cut short."""
     root = load_settings({}).report if report is None else Path(report)
-    runs = [open_run(root)] if is_run(root.absolute()) else stored_runs(root)
-    if not runs:
-        raise BadInput(f"there is no run in {root}")
-    tables = [each.table().assign(finished=not each.run.unfinished) for each in runs]
+    unreadable: list[str] = []
+    runs = [open_run(root)] if is_run(root.absolute()) else stored_runs(root, None, unreadable)
+    tables = [table.assign(finished=not each.run.unfinished) for each, table in readable(runs, None, unreadable)]
+    if not tables:
+        raise BadInput("; ".join([f"there is no run in {root}", *unreadable]))
+    for note in unreadable:
+        warnings.warn(note, stacklevel=2)
     return pd.concat([table for table in tables if len(table)] or tables, ignore_index=True)
 
 
-def find_result(root: Path, case_id: str, run: str | None) -> dict[str, Any] | None:
+def find_result(root: Path, case_id: str, run: str | None, unreadable: list[str]) -> dict[str, Any] | None:
     """The case's row in the run named; else in the newest run in which it went wrong, or failing that, ran."""
     newest = None
-    for stored in [find_run(root, run)] if run else stored_runs(root, unreadable=[])[::-1]:
-        table = stored.table(("case_id", "status", "backend", "run_id", "recipe"))
+    runs = [find_run(root, run)] if run else stored_runs(root, None, unreadable)[::-1]
+    for _, table in readable(runs, ("case_id", "status", "backend", "run_id", "recipe"), unreadable):
         for row in table[table["case_id"] == case_id].to_dict("records"):
             found = {str(name): value for name, value in row.items()}
             if found["status"] in WENT_WRONG:
                 return found
             newest = newest or found
     if run is not None and newest is None:
-        raise BadInput(f"the run {run} has no case {case_id}")
+        raise BadInput(unreadable[0] if unreadable else f"the run {run} has no case {case_id}")
     return newest
 
 
@@ -105,4 +124,11 @@ def _reading(path: Path) -> Iterator[None]:
     try:
         yield
     except (ValueError, LookupError, TypeError, OSError, pa.ArrowException) as error:
-        raise BadInput(f"{path}: can't be read ({error})") from None
+        raise DamagedRun(path, error) from None
+
+
+@contextmanager
+def _parquet(folder: Path) -> Iterator[Any]:
+    """Python opens the file, since pyarrow takes only paths that are UTF-8."""
+    with _reading(folder / PARQUET), (folder / PARQUET).open("rb") as file:
+        yield pq.ParquetFile(file, page_checksum_verification=True)

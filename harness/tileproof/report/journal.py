@@ -62,14 +62,15 @@ def read_header(path: Path) -> Run:
         return replace(Run.from_json(json.loads(file.readline())), unfinished="it was cut short, or is still going")
 
 
-def read_results(path: Path) -> list[Result]:
+def read_results(path: Path, unreadable: list[str]) -> list[Result]:
+    """A damaged line is noted in `unreadable`, and its case counts as not yet run."""
     results = {}
     for number, line in enumerate(path.read_bytes().split(b"\n")[1:-1], 2):
         try:
             result = Result(**json.loads(line))
-        except (ValueError, TypeError):
-            raise BadInput(f"{path}, line {number}: is damaged") from None
-        results[result.case_id] = result
+            results[result.case_id] = result
+        except (ValueError, TypeError, AttributeError):
+            unreadable.append(f"{path}, line {number}: is damaged, so its case has no result")
     return list(results.values())
 
 

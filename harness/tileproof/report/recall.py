@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 from tileproof.errors import BadInput
 from tileproof.report.journal import JOURNAL, read_results
 from tileproof.report.record import SELECTING, Run
-from tileproof.run.result import WENT_WRONG, Platform, Result
+from tileproof.run.loaded_files import checksum_of
+from tileproof.run.result import Platform, Result
 from tileproof.run.settings import Settings, load_settings, recorded
 
 if TYPE_CHECKING:
@@ -23,12 +24,17 @@ _RECENT_RUNS = 100
 
 @dataclass(frozen=True)
 class Recalled:
-    """`resumed` is the run that goes on, with the results that are `done`. `only` limits the cases to run."""
+    """`resumed` is the run that goes on, with the results that are `done`. `only` limits the cases to run.
+
+    `other_failures` says which earlier failures this run leaves, since they need other options.
+    """
 
     settings: Settings
     resumed: Run | None = None
     done: dict[str, Result] = field(default_factory=dict)
     only: list[str] | None = None
+    other_failures: str = ""
+    notes: Sequence[str] = ()
 
     def record(
         self, run_id: str, started: datetime, platform: Platform, planned: int, every: int, digest: str, **picking: Any
@@ -41,8 +47,10 @@ class Recalled:
         if digest != self.resumed.digest:
             raise BadInput(f"the run {self.resumed.id} can't be resumed: its cases or their files have changed")
         before = self.resumed.platform
-        if (platform.backend, platform.soc, platform.versions) != (before.backend, before.soc, before.versions):
-            raise BadInput(f"the run {self.resumed.id} can't be resumed: it had another back end or toolchain")
+        if replace(platform, device=before.device, description=before.description) != before:
+            raise BadInput(
+                f"the run {self.resumed.id} can't be resumed: it had another back end, toolchain or criteria"
+            )
         return self.resumed
 
 
@@ -53,32 +61,52 @@ def recall(given: Mapping[str, Any], prefix: str = "") -> Recalled:
         return Recalled(settings)
     from tileproof.report.history import stored_runs
 
-    runs = stored_runs(settings.report, _RECENT_RUNS, unreadable=[])
+    notes: list[str] = []
+    runs = stored_runs(settings.report, _RECENT_RUNS, notes)
     asked = {name: value for name, value in given.items() if value not in (None, [], "")}
     options = recorded(settings) | {"pytest": given.get("pytest")}
 
-    def newest(names: tuple[str, ...]) -> Stored | None:
-        alike = (each for each in runs[::-1] if all(each.run.option(n) == options.get(n) for n in names if n in asked))
-        return next(alike, None)
+    def alike(names: tuple[str, ...]) -> list[Stored]:
+        return [each for each in runs if all(each.run.option(n) == options.get(n) for n in names if n in asked)]
 
     def settings_of(run: Run) -> Settings:
         kept = {name: value for name, value in (run.options or {}).items() if name not in ("time_limit", "baseline")}
         return load_settings(kept | asked, prefix)
 
     if settings.resume:
-        last = newest(_DECIDING)
+        last = next(reversed(alike(_DECIDING)), None)
         if last and last.run.unfinished and last.run.digest:
-            done = {result.case_id: result for result in read_results(last.folder / JOURNAL)}
-            return Recalled(settings_of(last.run), replace(last.run, unfinished=""), done, last.run.only)
+            done = _still_valid(last.run, read_results(last.folder / JOURNAL, notes))
+            return Recalled(settings_of(last.run), replace(last.run, unfinished=""), done, last.run.only, notes=notes)
         if not asked.keys() & {*_DECIDING}:
             raise BadInput(f"there is nothing to resume: the last run in {settings.report} is not an unfinished one")
         if not settings.last_failed:
             return Recalled(settings)
-    last = newest(("targets", "backend")) or newest(("backend",))
-    if last is None:
+    candidates = alike(("targets", "backend")) or alike(("backend",))
+    if not candidates:
         raise BadInput(f"--{prefix}last-failed needs an earlier run, and {settings.report} has none")
-    table = last.table(["case_id", "status"])
-    failed = table["case_id"][table["status"].isin(WENT_WRONG)].tolist()
-    if last.run.unfinished and not failed:
-        raise BadInput(f"the run {last.run.id} is unfinished, and no case has gone wrong in it; use --{prefix}resume")
-    return Recalled(settings_of(last.run), only=failed)
+    chosen, failed, others = _failures(runs, candidates, notes)
+    if chosen.run.unfinished and not failed:
+        raise BadInput(f"the run {chosen.run.id} is unfinished, and no case has gone wrong in it; use --{prefix}resume")
+    left = f"{others} failures of runs with other options remain; once these pass, --{prefix}last-failed runs them"
+    return Recalled(settings_of(chosen.run), only=failed, other_failures=left if others else "", notes=notes)
+
+
+def _failures(runs: Sequence[Stored], candidates: Sequence[Stored], notes: list[str]) -> tuple[Stored, list[str], int]:
+    """Returns the run whose failures come next, their ids, and the number of failures that only other runs have."""
+    from tileproof.report.unresolved import Ledger
+
+    ledger = Ledger(runs, notes)
+    failures = [(each, ledger.failures(each)) for each in Ledger(candidates, []).in_force()]
+    chosen, keys = next((pair for pair in failures if not any(pair[1] < more for _, more in failures)), failures[0])
+    others = {key for _, more in failures for key in more} - keys
+    return chosen, sorted({key.case_id for key in keys}), len(others)
+
+
+def _still_valid(run: Run, results: Sequence[Result]) -> dict[str, Result]:
+    """Returns the results that a resumed run keeps. It keeps none where it can't tell what code gave them."""
+    files = {pair for result in results for pair in result.files.items()}
+    for file, checksum in sorted(files):
+        if checksum_of(file) != checksum:
+            raise BadInput(f"the run {run.id} can't be resumed: its files have changed, among them {file}")
+    return {result.case_id: result for result in results} if files else {}

@@ -16,9 +16,9 @@ from tileproof.report.changes import (
     choose_baseline,
     find_changes,
 )
-from tileproof.report.history import Stored, find_run, stored_runs
+from tileproof.report.history import DamagedRun, Stored, find_run, stored_runs
 from tileproof.report.record import Run
-from tileproof.run.result import UNDECIDED, tally, unproven_operators
+from tileproof.run.result import UNDECIDED, printable, tally, unproven_operators
 
 _MOST_RUNS = 500
 
@@ -44,7 +44,9 @@ class Summary:
 
     @property
     def unproven(self) -> list[str]:
-        return unproven_operators(zip(self.table["op"].tolist(), self.table["status"].tolist(), strict=True))
+        columns = [self.table[name] for name in ("op", "kernel", "status")] + [self.table["elements"].fillna(1) == 0]
+        rows = zip(*(column.tolist() for column in columns), strict=True)
+        return [] if self.run.option("shard") else unproven_operators(rows)
 
     @property
     def is_whole(self) -> bool:
@@ -70,7 +72,7 @@ class Summary:
         parts += [self.heading(STILL_FAILING)] if STILL_FAILING in self.changes else []
         if self.run.unfinished:
             parts.insert(0, f"UNFINISHED: {len(self.table):,} of {self.run.planned:,} cases have a result")
-        elif self.unproven:
+        elif self.unproven and not self.table["status"].isin(["unsupported", "skipped"]).all():
             parts.insert(0, f"No case of {', '.join(self.unproven)} was conclusive")
         elif not self.is_whole:
             parts.insert(0, "No case ran")
@@ -86,22 +88,36 @@ class Summary:
 
 
 def summarise(run: Run, table: pd.DataFrame, root: Path, baseline: str | None = None) -> Summary:
-    notes = [*[f"Unfinished: {run.unfinished}."] * bool(run.unfinished), *run.notes]
+    notes = [f"Unfinished: {run.unfinished}.", *run.notes] if run.unfinished else list(run.notes)
     earlier = [
         each
         for each in stored_runs(root, _MOST_RUNS, notes)
         if not each.run.unfinished and each.run.where == run.where and each.run.started < run.started
     ]
-    chosen = find_run(root, baseline) if baseline else choose_baseline(run, earlier)
+    while True:
+        try:
+            return _compared(run, table, find_run(root, baseline) if baseline else None, earlier, notes)
+        except DamagedRun as damage:
+            if not any(each.folder == damage.folder for each in earlier):
+                raise
+            earlier = [each for each in earlier if each.folder != damage.folder]
+            notes.append(damage.note)
+
+
+def _compared(
+    run: Run, table: pd.DataFrame, baseline: Stored | None, earlier: list[Stored], notes: list[str]
+) -> Summary:
+    chosen = baseline or choose_baseline(run, earlier)
     if chosen and not baseline and not chosen.run.selects_as(run):
         shares_a_case = set(table["case_id"].tolist()).intersection(chosen.table(["case_id"])["case_id"].tolist())
         chosen = chosen if shares_a_case else None
+    changes = find_changes(run, table, chosen, earlier)
     if chosen and chosen.run.where != run.where:
         notes.append(f"The baseline ran elsewhere: {chosen.run.platform}.")
     if chosen and chosen.run.unfinished:
         notes.append("The baseline is UNFINISHED.")
     alike = [each for each in earlier if each.run.selects_as(run) or each.run.options is None]
-    return Summary(run, table, chosen.run if chosen else None, find_changes(run, table, chosen, earlier), alike, notes)
+    return Summary(run, table, chosen.run if chosen else None, changes, alike, list(map(printable, notes)))
 
 
 def version_changes(before: Run, after: Run) -> list[str]:

@@ -44,7 +44,7 @@ def results_table(run: Run, results: Sequence[Result]) -> pd.DataFrame:
             },
             "seconds": pd.array([result.seconds for result in results], dtype="float64"),
             **{name: figures(name, "float64") for name in TIMINGS},
-            **{name: text(name) for name in ("golden", "source", "detail", "recipe", "evidence", "device")},
+            **{name: text(name) for name in ("golden", "source", "detail", "recipe", "evidence", "device", "kernel")},
             "soc": platform.soc,
             "run_id": run.id,
             "started": pd.Timestamp(run.started),
@@ -69,7 +69,7 @@ def results_of(table: pd.DataFrame) -> list[Result]:
 
 def completed(table: pd.DataFrame) -> pd.DataFrame:
     """With the columns that were added after the table was written."""
-    empty: dict[str, Any] = {"evidence": "", **dict.fromkeys(TIMINGS, float("nan"))}
+    empty: dict[str, Any] = {"evidence": "", "kernel": "", **dict.fromkeys(TIMINGS, float("nan"))}
     return table.assign(**{name: value for name, value in empty.items() if name not in table})
 
 
@@ -91,4 +91,6 @@ def summary_of(table: pd.DataFrame) -> dict[str, Any]:
 def write_parquet(file: BinaryIO, run: Run, table: pd.DataFrame) -> None:
     arrow = pa.Table.from_pandas(table, preserve_index=False, nthreads=1)
     ours = json.dumps({"run": replace(run, only=None).to_json(), "summary": summary_of(table)})
-    pq.write_table(arrow.replace_schema_metadata({**arrow.schema.metadata, METADATA_KEY: ours}), file)
+    pq.write_table(
+        arrow.replace_schema_metadata({**arrow.schema.metadata, METADATA_KEY: ours}), file, write_page_checksum=True
+    )

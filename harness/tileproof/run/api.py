@@ -124,11 +124,16 @@ def bind_values(
     operator: str | Spec, operands: Sequence[Any], attributes: Mapping[str, Any]
 ) -> tuple[Call, list[Array]]:
     spec = find_spec(operator)
-    takes_scalar = [declared.scalar for declared in spec.operands_for(len(operands))]
+    declared = spec.operands_for(len(operands))
+    takes_scalar = [each.scalar for each in declared]
 
     def read(at: int, operand: Any) -> Array | Element | None:
         as_tensor = is_tensor(operand) or (isinstance(operand, np.generic) and True not in takes_scalar[at : at + 1])
-        return None if operand is None else to_numpy(operand) if as_tensor else Element.of(operand)
+        if operand is None or as_tensor:
+            return None if operand is None else to_numpy(operand)
+        number = Element.of(operand)
+        kind = declared[at].tensor_type_for(number) if at < len(declared) else None
+        return number.as_operand(kind) if kind else number
 
     given = [read(at, operand) for at, operand in enumerate(operands)]
     types = [TensorType(each.shape, dtype(each.dtype)) if isinstance(each, np.ndarray) else each for each in given]

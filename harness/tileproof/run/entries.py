@@ -88,7 +88,9 @@ class Entry:
 
     def result(self, status: str, detail: str = "") -> Result:
         kind = self.case.call.dtype.name if self.case else ""
-        return Result(self.id, self.operator, kind, status, detail.partition("\n")[0], detail, self.source)
+        own = self.case and self.case.call.spec.own_kernel
+        reason = detail.partition("\n")[0]
+        return Result(self.id, self.operator, kind, status, reason, detail, self.source, kernel=own.name if own else "")
 
     def without_running(self, settings: Settings) -> Result | None:
         """The result of an entry that is no case, or whose case is too large."""
@@ -139,7 +141,7 @@ def _from_file(origin: Origin, kinds: list[DType]) -> Iterator[Entry]:
     else:
         from tileproof.importers.case_table import read_table
 
-        rows = read_table(file, drawing.seed)
+        rows = read_table(file, drawing.seed, drawing.encoding)
     on_their_kernel = cache(with_kernel)
     for row in rows:
         if (case := row.case) is None:

@@ -14,8 +14,9 @@ from typing import Any
 
 from tileproof.backends.choose import devices_for, open_backend
 from tileproof.run.entries import Origin, entries_of
+from tileproof.run.loaded_files import LoadedFiles
 from tileproof.run.one_case import at_once, criteria_of, run_case
-from tileproof.run.result import Platform, Result
+from tileproof.run.result import LastResult, Platform, Result
 from tileproof.run.settings import Settings
 from tileproof.run.shrinking import Smaller
 from tileproof.scalars.dtypes import FP32
@@ -29,6 +30,7 @@ from tileproof.verdict.verdict import OUR_STANDARD
 
 _PACKAGES = ("tileproof", "numpy", "torch", "torch-npu", "pypto")
 _loading = threading.Lock()
+_loaded_files = cache(LoadedFiles)
 
 
 def warm_up() -> None:
@@ -76,13 +78,19 @@ def run(
     smaller: Smaller | None,
     dump: Path | None,
     in_turn: Callable[[Callable[[], Any]], Any] = at_once,
-) -> Result:
+) -> Result | LastResult:
+    backend = open_backend(settings.backend, settings.device, settings.soc)
+    backend.take_thread()
     with _loading:
+        watcher = _loaded_files(settings.golden)
         entry = entries_of(origin)[case_id]
     if smaller and entry.case:
         case = smaller.of(entry.case)
         entry = replace(entry, id=case.id, case=case)
-    return run_case(entry, open_backend(settings.backend, settings.device, settings.soc), settings, dump, in_turn)
+    result = run_case(entry, backend, settings, dump, in_turn)
+    with _loading:
+        result = replace(result, files=watcher.new(result.kernel and (result.kernel, result.dtype)))
+    return LastResult(result) if backend.needs_renewal else result
 
 
 def kernel_state(kernel: Any) -> str | None:

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tileproof.errors import BadInput, TileproofError
-from tileproof.run.result import WENT_WRONG, Platform, Result
+from tileproof.run.result import WENT_WRONG, LastResult, Platform, Result
 from tileproof.run.settings import Settings
 from tileproof.run.workers import Lost, Worker, describe_error
 
@@ -152,10 +152,12 @@ class Lane:
             return self._blame(
                 Lost("crashed", f"out of memory ({answer})".removesuffix(" ()"), self.worker.log(), True)
             )
+        if is_last := isinstance(answer, LastResult):
+            answer = answer.result
         result = answer if isinstance(answer, Result) else entry.result("error", describe_error(answer))
         spoilt = self._on_a_card and self._launching == token
         self._settle(token, result, self.worker.log() if result.status in WENT_WRONG else "")
-        if spoilt:  # after a core fault or time-out, a process can't use its card again
+        if spoilt or is_last:  # after a core fault or time-out, a process can't use its card again
             self.worker.retire()
             self._hand_back()
         return None

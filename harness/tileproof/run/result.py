@@ -32,6 +32,20 @@ class Result:
     recipe: str = ""  # JSON: what `tileproof replay` needs to run the case again
     device: str = ""
     evidence: str = ""  # JSON: a failure's picture and its kernel's source
+    kernel: str = ""  # The name of the user's kernel, if one ran.
+    files: dict[str, str] = field(default_factory=dict)  # Checksums of what its worker has newly loaded, for --resume.
+
+    def __post_init__(self) -> None:
+        for name in ("case_id", "op", "reason", "detail", "source"):
+            if not (text := getattr(self, name)).isascii():
+                object.__setattr__(self, name, printable(text))
+
+
+@dataclass(frozen=True)
+class LastResult:
+    """A worker's answer when it should be replaced."""
+
+    result: Result
 
 
 @dataclass(frozen=True)
@@ -49,6 +63,11 @@ class Platform:
         return f"back end {self.backend}: {self.description}{self.criteria}"
 
 
+def printable(text: str) -> str:
+    """Returns the text with escapes for the bytes of a file's name that are not UTF-8."""
+    return text.encode(errors="backslashreplace").decode()
+
+
 def new_run_id() -> str:
     return f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{os.urandom(3).hex()}"
 
@@ -57,20 +76,27 @@ def tally(counts: Counter[str]) -> str:
     return ", ".join(f"{counts[status]} {status}" for status in STATUSES if counts[status] or status in STATUSES[:2])
 
 
-def unproven_operators(rows: Iterable[tuple[str, str]]) -> list[str]:
-    """Returns the operators whose cases ran and were all inconclusive. Each row is an operator and a status."""
-    pairs = dict.fromkeys(rows)
-    decided = {operator for operator, status in pairs if status not in UNDECIDED}
-    return [operator for operator, status in pairs if status == "inconclusive" and operator not in decided]
+def unproven_operators(rows: Iterable[tuple[str, str, str, bool]]) -> list[str]:
+    """Returns the operators with only inconclusive cases, and the user's kernels that no case tried.
 
-
-def exit_code(results: Iterable[Result]) -> int:
-    rows = {(result.op, result.status) for result in results}
-    statuses = {status for _, status in rows}
-    return (
-        1
-        if statuses.intersection(WENT_WRONG) or unproven_operators(rows)
-        else 0
-        if statuses.difference(UNDECIDED)
-        else 2
+    Each row is an operator, the name of the user's kernel if it has one, a status, and whether its outputs are empty.
+    """
+    named = dict.fromkeys(
+        (f"{op}.{kernel}" if kernel else op, bool(kernel), status)
+        for op, kernel, status, is_empty in rows
+        if not (is_empty and status == "passed")
     )
+    decided = {name for name, _, status in named if status not in UNDECIDED}
+    tried = (name for name, is_own, status in named if status == "inconclusive" or (is_own and status == "unsupported"))
+    return [name for name in dict.fromkeys(tried) if name not in decided]
+
+
+def exit_code(results: Iterable[Result], is_a_shard: bool = False) -> int:
+    """A shard may hold only the undecided cases of an operator, so that is left to the merged run."""
+    rows = {(result.op, result.kernel, result.status, result.metrics.get("elements") == 0) for result in results}
+    statuses = {status for _, _, status, _ in rows}
+    if statuses.intersection(WENT_WRONG):
+        return 1
+    if not statuses - {"unsupported", "skipped"}:
+        return 2
+    return int(bool(unproven_operators(rows)) and not is_a_shard)

@@ -3,33 +3,32 @@
 import inspect
 import zlib
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import xxhash
 
 from tileproof.errors import BadInput
-from tileproof.importers.targets import is_imported
-from tileproof.run.entries import Entry, Origin, entries_of
+from tileproof.run.entries import Entry, entries_of
 from tileproof.run.parsing import parse_keyword
 from tileproof.run.settings import Drawing, shard_of
 from tileproof.run.suites import DoesNotApply
+from tileproof.run.targets import origins_in
 from tileproof.spec.declared import python_function
-from tileproof.spec.discovery import is_spec_file
-from tileproof.spec.loading import catalogue, find_spec, specs_in_file
-
-_DEFAULTS = Drawing()
 
 
 def select(
-    targets: Sequence[str], drawing: Drawing, keyword: str | None = None, project: Sequence[str] = ()
+    targets: Sequence[str],
+    drawing: Drawing,
+    keyword: str | None = None,
+    project: Sequence[str] = (),
+    notes: list[str] | None = None,
 ) -> list[Entry]:
-    """With no targets, the installed catalogue. Selecting nothing is an error."""
+    """With no targets, the installed catalogue. Selecting nothing is an error. `notes` gets what is left out."""
     if drawing.kernel and not targets:
         raise BadInput("--kernel needs the operator that it computes, as in: tileproof run softmax --kernel my.py:name")
     drawn: list[Entry] = []
     refusals = {}
-    for origin in origins_in(targets, drawing, project):
+    for origin in origins_in(targets, drawing, project, notes):
         try:
             drawn += entries_of(origin).values()
         except DoesNotApply as refusal:
@@ -45,8 +44,8 @@ def select(
         raise BadInput(f"-k {keyword!r} matches none of {len(entries)} cases" if entries else "no case is selected")
     if drawing.kernel and len(operators := {entry.operator for entry in chosen if entry.case}) > 1:
         raise BadInput(f"--kernel is for one operator, and {len(operators)} are selected; pick one with -k")
-    if refusals and (drawing.attr or drawing.shape):
-        chosen[0] = replace(chosen[0], remark=f"left out, since the options don't suit them: {', '.join(refusals)}")
+    if refusals and notes is not None and (targets or drawing.attr or drawing.shape):
+        notes.append(f"left out, since the options don't suit them: {', '.join(refusals)}")
     return chosen
 
 
@@ -73,6 +72,13 @@ def narrowed(entries: Sequence[Entry], shard: str | None, only: Collection[str] 
     return kept
 
 
+def not_generated(entries: Iterable[Entry], backend: str) -> list[str]:
+    """Returns a note on the generated kernels that don't run, since the user's functions have chosen `torch`."""
+    specs = (entry.case.call.spec for entry in entries if entry.case and backend == "torch")
+    names = sorted({spec.name for spec in specs if spec.kernel and not spec.own_kernel})
+    return [f"the generated kernels of {', '.join(names)} don't run on torch; use --backend sim"] if names else []
+
+
 def digest(entries: Iterable[Entry]) -> str:
     """Of the cases' ids and the user's files that they come from: equal where two runs may be taken as one."""
     ids, paths, kernels = [], set(), set()
@@ -83,38 +89,4 @@ def digest(entries: Iterable[Entry]) -> str:
     functions = [python_function(own.function) for own in kernels if own]
     paths |= {Path(each.__code__.co_filename) for each in functions if inspect.isfunction(each)}
     contents = [xxhash.xxh3_64_hexdigest(path.read_bytes()) for path in paths if path and path.is_file()]
-    return xxhash.xxh3_64_hexdigest("\n".join(sorted(ids) + sorted(set(contents))).encode())
-
-
-def origins_in(targets: Sequence[str], drawing: Drawing, project: Sequence[str]) -> list[Origin]:
-    return list(dict.fromkeys(o for target in targets or catalogue() for o in origins_of(target, drawing, project)))
-
-
-def origins_of(target: str, drawing: Drawing = _DEFAULTS, project: Sequence[str] = ()) -> list[Origin]:
-    """An operator's name is looked up in the catalogue, and then among the `project`'s own targets."""
-    path = Path(target)
-    if target.isidentifier() and (target in catalogue() or not path.exists()):
-        places = [] if target in catalogue() else [each for each in project if Path(each).exists()]
-        own = [o for each in places for o in origins_of(each, drawing) if o.operator and o.spec().name == target]
-        return own or [Origin(find_spec(target).name, None, drawing)]
-    if path.is_dir():
-        inside = [
-            file for file in sorted(path.rglob("*")) if not any(part[0] == "." for part in file.relative_to(path).parts)
-        ]
-        files = [file for file in inside if file.is_file() and is_spec_file(file)] or list(filter(is_imported, inside))
-        found = [origin for file in files for origin in origins_in_file(file, drawing)]
-    elif not path.exists():
-        raise BadInput(f"{target}: no such file or folder")
-    elif is_imported(path) or path.suffix == ".py":
-        found = origins_in_file(path, drawing)
-    else:
-        raise BadInput(f"{target}: a target is an operator, a folder, or a .py, .csv, .tsv, .xlsx or .onnx file")
-    if not found:
-        raise BadInput(f"{target}: holds no spec, case table or model")
-    return found
-
-
-def origins_in_file(path: Path, drawing: Drawing) -> list[Origin]:
-    if is_imported(path):
-        return [Origin(None, path, drawing)]
-    return [Origin(spec.title, path, drawing) for spec in specs_in_file(path)]
+    return xxhash.xxh3_64_hexdigest("\n".join(sorted(ids) + sorted(set(contents))).encode(errors="backslashreplace"))

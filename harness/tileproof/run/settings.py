@@ -57,6 +57,14 @@ def kernel_from(kernel: str | None, moved: Callable[[str], object]) -> str | Non
     return f"{moved(file)}:{name}" if file.endswith(".py") else kernel
 
 
+def _encoding(text: str) -> str:
+    try:
+        "text".encode(text)
+    except LookupError:
+        raise ValueError("it must be the name of a text encoding, such as gbk or utf-16") from None
+    return text
+
+
 def _suite(text: str) -> str:
     if text not in SUITES:
         raise ValueError(f"the suites are {', '.join(SUITES)}")
@@ -76,6 +84,7 @@ class Drawing:
     tile: str | None = _option(None, "SHAPE", "the tile, such as 8x256; MxKxN for a matrix product")
     view: str | None = _option(None, "SHAPE", "the view: one step of the kernel's outer loops")
     dim: tuple[str, ...] = _option((), "NAME=SIZE", "a symbolic size of an ONNX model, such as batch_size=2")
+    encoding: str = _option("utf-8", "NAME", "of .csv and .tsv tables, such as gbk (default utf-8)", _encoding)
     seed: int = _option(0, "N", "the seed of the inputs (default 0)", _seed)
     kernel: str | None = _option(None, "FILE.py:NAME", "run your own kernel: a jit kernel, or a function on tensors")
     cases: int | None = _option(None, "N", "random cases for each operator (default: 20 in nightly, else 0)", _count)

@@ -8,11 +8,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tileproof.errors import BadInput, Unsupported, running_spec_code
+from tileproof.kernel.tracing import TensorType
 from tileproof.run.parsing import parse_attribute, parse_operands
 from tileproof.run.result import RANDOM
 from tileproof.run.settings import Drawing
 from tileproof.scalars.dtypes import FLOATS, DType
+from tileproof.scalars.element import Element
 from tileproof.spec.case import Case, make_case
+from tileproof.spec.data import Data, between
 from tileproof.spec.fitting import fit_suite, in_each_layout, more_shapes
 from tileproof.spec.resizing import random_cases
 from tileproof.spec.sample import Sample, SampleOperand, sample
@@ -118,7 +121,7 @@ class _Drawer:
     def case(self, kind: DType, given: Sample | list[SampleOperand], seed: int | None = None) -> Case | None:
         """None where it does not take the shapes or attributes that the user chose."""
         try:
-            drawn = given if isinstance(given, Sample) else _sample_of_shapes(self.spec, given)
+            drawn = given if isinstance(given, Sample) else _sample_of_shapes(self.spec, given, self.attributes)
             drawn = replace(drawn, attributes={**drawn.attributes, **self.attributes})
             return make_case(self.spec, kind, drawn, self.drawing.seed if seed is None else seed)
         except BadInput as error:
@@ -143,9 +146,16 @@ class _Drawer:
             return False
 
 
-def _sample_of_shapes(spec: Spec, operands: list[SampleOperand]) -> Sample:
+def _sample_of_shapes(spec: Spec, operands: list[SampleOperand], attributes: Mapping[str, Any]) -> Sample:
     if len(operands) == 1 and isinstance(operands[0], tuple):
         needed = sum(not operand.optional for operand in spec.operands)
-        operands = list(spec.shapes_for(operands[0])) if spec.shapes_for else operands * needed
+        operands = spec.spread(operands[0], attributes, needed)
     required = {name: attribute.default for name, attribute in spec.attributes.items() if attribute.required}
-    return sample(*operands, smoke=True, **required)
+    data: list[Data | None] = []
+    for at, (declared, operand) in enumerate(zip(spec.operands_for(len(operands)), operands, strict=False)):
+        if isinstance(operand, Element) and (kind := declared.tensor_type_for(operand)):
+            operands[at] = TensorType((), kind)
+            data.append(between(operand.value, operand.value))
+        elif isinstance(operand, tuple | TensorType):
+            data.append(None)
+    return sample(*operands, data=data if any(data) else None, smoke=True, **required)

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import xxhash
 
-from tileproof.errors import BadInput
+from tileproof.errors import BackendUnavailable, BadInput, first_line
 from tileproof.scalars.dtypes import Array, DType, dtype
 
 if TYPE_CHECKING:
@@ -40,6 +42,22 @@ def import_torch() -> Any:
         with without_device_autoload():
             import torch  # noqa: F401
     return sys.modules["torch"]
+
+
+def import_torch_npu() -> Any:
+    if "torch_npu" not in sys.modules and find_spec("torch_npu") is None:
+        raise BackendUnavailable(
+            "an NPU needs torch_npu, which is not installed; install the torch-npu that matches "
+            f"torch {import_torch().__version__}, or use --backend sim"
+        )
+    import_torch()
+    try:
+        return importlib.import_module("torch_npu")
+    except Exception as error:
+        raise BackendUnavailable(
+            f"torch_npu is installed but does not load ({first_line(error).rstrip('.')}); "
+            "install CANN and source its set_env.sh, or use --backend sim. `tileproof doctor` names any mismatch"
+        ) from None
 
 
 def is_tensor(value: object) -> bool:

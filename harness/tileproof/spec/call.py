@@ -119,7 +119,7 @@ def bind(spec: Spec, operands: Sequence[Given], attributes: Mapping[str, Any]) -
         if len(operands) > len(declared) or any(given is None and not each.optional for each, given in pairs):
             names = ", ".join(each.name + " (optional)" * each.optional for each in declared)
             raise BadInput(f"takes {len(declared)} operands ({names}), not {sum(o is not None for o in operands)}")
-        first = leading_operand(declared, operands)
+        first = leading_operand(declared, operands, spec.dtypes[0] if len(spec.dtypes) == 1 else None)
         if first.dtype not in spec.dtypes:
             raise BadInput(f"takes {', '.join(map(str, spec.dtypes))}, not {first.dtype}")
         compute = spec.compute(first.dtype)
@@ -136,12 +136,19 @@ def bind(spec: Spec, operands: Sequence[Given], attributes: Mapping[str, Any]) -
     return Call(spec, first.dtype, compute, declared, checked, settled, outputs)
 
 
-def leading_operand(declared: Sequence[Operand], operands: Sequence[Given]) -> TensorType:
-    """The operand that sets the call's type, and that attributes are checked against."""
+def leading_operand(
+    declared: Sequence[Operand], operands: Sequence[Given], only_type: DType | None = None
+) -> TensorType:
+    """Returns the operand that sets the call's type, and that attributes are checked against.
+
+    Where every operand has a type of its own, that is the first one's shape in the operator's `only_type`.
+    """
     own = [given for each, given in zip(declared, operands, strict=False) if each.dtypes is None and given is not None]
     tensors = [given for given in own if isinstance(given, TensorType)]
+    if not own and only_type:
+        return TensorType(next((each.shape for each in operands if isinstance(each, TensorType)), ()), only_type)
     if not own:
-        raise BadInput("needs an operand that has the call's type")
+        raise BadInput("each operand has a type of its own, so `dtypes` must name just one type for its cases")
     return tensors[0] if tensors else TensorType((), own[0].dtype)
 
 

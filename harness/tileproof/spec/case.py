@@ -80,7 +80,9 @@ class Case:
     def has_default(self, name: str) -> bool:
         attribute = self.call.spec.attributes[name]
         with suppress(BadInput):
-            default = attribute.check(attribute.default, leading_operand(self.call.declared, self.given))
+            default = attribute.check(
+                attribute.default, leading_operand(self.call.declared, self.given, self.call.dtype)
+            )
             return not attribute.required and _spell(default) == _spell(self.call.attributes[name])
         return False
 

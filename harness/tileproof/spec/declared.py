@@ -85,7 +85,9 @@ def declared_tensors(kernel: Callable[..., Any]) -> tuple[Declared, ...]:
         declared = Declared(name)
         if hasattr(parameter.annotation, "to_tensor"):
             tensor = parameter.annotation.to_tensor(name)
-            kind = None if tensor.status_dtype is None else dtype(tensor.dtype)
+            # The type that the user wrote, if any, is `status_dtype` in PyPTO 0.2.0 and `explicit_dtype` later.
+            written = [vars(tensor).get(field) for field in ("status_dtype", "explicit_dtype")]
+            kind = None if all(each is None for each in written) else dtype(tensor.dtype)
             declared = replace(Declared.of(name, tensor.shape), dtype=kind, layout=str(tensor.format)[-2:])
         if declared.more_axes and name in ranks:
             free = (None,) * (ranks[name] - len(declared.sizes))

@@ -6,9 +6,13 @@ from pathlib import Path
 _MAKES_A_SPEC = re.compile(rb"\b(Spec|elementwise|operator|with_kernel)(\(| as )")
 
 
+def is_test_file(path: Path) -> bool:
+    return bool(re.fullmatch(r"test_.*|.*_test|conftest|__main__", path.stem))
+
+
 def is_spec_file(path: Path, named: bool = False) -> bool:
     """`named` means that the user named the file, and not just its folder."""
-    if path.suffix != ".py" or re.fullmatch(r"test_.*|.*_test|conftest|__main__", path.stem):
+    if path.suffix != ".py" or is_test_file(path):
         return False
     text = path.read_bytes()
     imports = re.search(rb"^(import (.*, *)?|from )tileproof\b", text, re.MULTILINE)

@@ -5,8 +5,6 @@ import importlib
 import importlib.util
 import pkgutil
 import re
-import sys
-import traceback
 from dataclasses import replace
 from functools import cache
 from importlib.metadata import entry_points
@@ -14,10 +12,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import xxhash
-
-from tileproof.errors import BadInput, first_line, running_spec_code
+from tileproof.errors import BadInput
 from tileproof.scalars.tensors import without_device_autoload
+from tileproof.spec.importing import Loaded, load_file, load_module
 from tileproof.spec.own_kernel import OwnKernel, own_kernel
 from tileproof.spec.spec import Spec
 
@@ -63,18 +60,22 @@ def load_kernel(reference: str) -> OwnKernel:
         raise BadInput(f"a kernel is named as FILE.py:NAME or MODULE:NAME, not {reference!r}")
     if source.endswith(".py") and not Path(source).is_file():
         raise BadInput(f"{source}: no such file")
-    with running_spec_code(f"importing {source}"), without_device_autoload():
-        found: Any = _module_at(Path(source).resolve()) if source.endswith(".py") else importlib.import_module(source)
+    module, state = _loaded(Path(source)) if source.endswith(".py") else load_module(source)
+    found: Any = module
     for part in name.split("."):
         if not hasattr(found, part):
             close = difflib.get_close_matches(part, dir(found), 1)
             raise BadInput(f"{source} has no {name}" + (f"; did you mean {close[0]}?" if close else ""))
         found = getattr(found, part)
-    return own_kernel(found, name.rpartition(".")[2])
+    return replace(own_kernel(found, name.rpartition(".")[2]), state=state)
 
 
 def specs_in_file(path: Path) -> list[Spec]:
-    return _specs_in(_module_at(path.resolve()))
+    module, state = _loaded(path)
+    specs = _specs_in(module)
+    for own in filter(None, (spec.own_kernel for spec in specs)):
+        own.state.update(state | own.state)
+    return specs
 
 
 @cache
@@ -93,32 +94,9 @@ def _catalogue_files() -> dict[Path, ModuleType]:
     return {Path(module.__file__).resolve(): module for module in _catalogue_modules() if module.__file__}
 
 
-@cache
-def _module_at(path: Path) -> ModuleType:
-    if path in _catalogue_files():
-        return _catalogue_files()[path]
-    # The file's folder becomes a package of a name of its own, so that a user's `ops` or `golden` hides
-    # nothing, and relative imports work. Plain imports of its neighbours work through the search path.
-    package = f"_tileproof_specs_{xxhash.xxh32_hexdigest(bytes(path.parent))}"
-    if package not in sys.modules:
-        sys.modules[package] = ModuleType(package)
-        sys.modules[package].__path__ = [str(path.parent)]
-        sys.path.append(str(path.parent))
-    name = f"{package}.{path.stem.replace('.', '_')}"
-    if name in sys.modules:
-        return sys.modules[name]
-    found = importlib.util.spec_from_file_location(name, path)
-    assert found and found.loader
-    module = sys.modules[name] = importlib.util.module_from_spec(found)
-    try:
-        with without_device_autoload():
-            found.loader.exec_module(module)
-    except (Exception, SystemExit) as error:
-        del sys.modules[name]
-        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
-        line = lines[-1] if lines else getattr(error, "lineno", None)
-        raise BadInput(f"{path}{f', line {line}' if line else ''}: {first_line(error)}") from None
-    return module
+def _loaded(path: Path) -> Loaded:
+    path = path.resolve()
+    return Loaded(_catalogue_files()[path], {}) if path in _catalogue_files() else load_file(path)
 
 
 def _specs_in(module: ModuleType) -> list[Spec]:

@@ -1,5 +1,6 @@
 """The short way to write a fused operator: a reference, and its operands' shapes with named sizes."""
 
+import itertools
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tileproof.errors import BadInput
+from tileproof.errors import BadInput, running_spec_code
 from tileproof.kernel.tracing import TensorType
 from tileproof.scalars.dtypes import FLOATS, FP32, INT32, Array, DType, Shape, dtype, format_shape
 from tileproof.scalars.element import Element
@@ -69,6 +70,9 @@ def operator(
     """A spec whose outputs' shapes are those of the reference's results. docs/operators.md describes it."""
     given = {key: _operand(name, key, each) for key, each in operands.items()}
     shaped = {key: each for key, each in given.items() if isinstance(each, Shaped)}
+    if not shaped:
+        raise BadInput(f"{name}: needs an operand that is a tensor")
+    all_typed = all(each.dtype for each in shaped.values())
     names = list(dict.fromkeys(_parse(axis)[1] for each in shaped.values() for axis in each.axes.split()))
     names = list(filter(None, names))
     choices = {key: np.atleast_1d(each).tolist() for key, each in (sizes or {}).items()}
@@ -91,7 +95,7 @@ def operator(
 
     def declare(key: str, each: Shaped | Element) -> Operand:
         if isinstance(each, Element):
-            return Operand(key, scalar=True)
+            return Operand(key, scalar=True, dtypes=(each.dtype,) if all_typed else None)
 
         def positions(request: data.Request) -> Array:
             (limit,) = _shape(each.below or "", sizes_of(request.operands))
@@ -116,7 +120,7 @@ def operator(
                 if limit < (actual.size if each.unique else min(actual.size, 1)):
                     raise BadInput(f"{key} needs {actual.size} positions below {limit}")
         pairs = zip(given.values(), tensors, strict=True)
-        kind = next(actual.dtype for each, actual in pairs if isinstance(each, Shaped) and each.dtype is None)
+        kind = next((x.dtype for each, x in pairs if isinstance(each, Shaped) and each.dtype is None), kinds[0])
         made = results(kind, tuple(getattr(each, "shape", ()) for each in tensors), *attributes.items())
         chosen = [each and _dtype(each) for each in (*output_dtypes, *[None] * len(made))]
         return tuple(TensorType(own.shape, wanted or own.dtype) for own, wanted in zip(made, chosen, strict=False))
@@ -137,8 +141,10 @@ def operator(
             sample(*operands_at(sizes_at(row)), smoke=row < longest or _SIZES[row][-1])
             for row in range(max(len(_SIZES), longest))
         ]
+        crossed = enumerate(_remaining_pairs(choices))
+        drawn += [sample(*operands_at(sizes_at(row % 3) | found), smoke=True) for row, found in crossed]
         for values in (data.NEGATIVE, data.POSITIVE, data.WHOLE, data.CONSTANT) if kind.is_float else ():
-            takes_any = [each.dtype is None and each.domain == Shaped.domain for each in shaped.values()]
+            takes_any = [(each.dtype or kind) is kind and each.domain == Shaped.domain for each in shaped.values()]
             chosen = [values if at == 0 and fine else None for at, fine in enumerate(takes_any)]
             drawn.append(sample(*operands_at(sizes_at(0)), data=chosen))
         return iter([each for each in drawn if has_enough_positions(each)] or drawn)
@@ -156,21 +162,49 @@ def operator(
         parsed = zip(map(_parse, axes), shape, strict=True)
         return operands_at(sizes_at(0) | {key: (size - add) // factor for (factor, key, add), size in parsed if key})
 
-    dtypes = dtypes or weight_types(reference) or FLOATS
-    first = trial(_dtype(dtypes[0]), [each if isinstance(each, tuple) else () for each in operands_at(sizes_at(0))])
+    def only_type(outputs: Sequence[Any]) -> list[DType]:
+        """Where no operand takes the case's type, that is the first float type among the results and operands."""
+        found = [_dtype(each) for each in (*outputs, *(operand.dtype for operand in given.values())) if each]
+        return sorted(found, key=lambda kind: not kind.is_float)[:1]
+
+    kinds = list(map(_dtype, dtypes or (only_type(output_dtypes) if all_typed else weight_types(reference) or FLOATS)))
+    first = trial(kinds[0], [each if isinstance(each, tuple) else () for each in operands_at(sizes_at(0))])
     numbers = tuple(at for at, each in enumerate(given.values()) if isinstance(each, Element))
     usual = {key: each.default for key, each in fields.get("attributes", {}).items()}
-    reference, keys = in_its_library(name, reference, first, usual, numbers, _dtype(dtypes[0]))
+    reference, keys = in_its_library(name, reference, first, usual, numbers, kinds[0])
+    if all_typed and not dtypes:
+        with running_spec_code(f"{name}'s reference"):
+            kinds = only_type(
+                [*output_dtypes, *(each.dtype for each in result_types(reference, first, usual, kinds[0]))]
+            )
     defaults: dict[str, Any] = {"samples": samples, "shapes_for": shapes_for, "any_data": False, "output_names": keys}
     return Spec(
         name=name,
         operands=[declare(key, each) for key, each in given.items()],
         reference=reference,
-        dtypes=dtypes,
+        dtypes=kinds,
         output=output,
         own_kernel=kernel and own_kernel(kernel),
         **defaults | fields,
     )
+
+
+def _remaining_pairs(choices: Mapping[str, Sequence[int]]) -> Iterator[dict[str, int]]:
+    """Yields sizes that, with the lists taken side by side, bring every value of a name together with every other's."""
+
+    def pairs_in(sizes: Mapping[str, int]) -> set[frozenset[tuple[str, int]]]:
+        return set(map(frozenset, itertools.combinations(sizes.items(), 2)))
+
+    rows = range(max(map(len, choices.values()), default=0))
+    covered = set().union(*(pairs_in({key: each[row % len(each)] for key, each in choices.items()}) for row in rows))
+    for one, other in itertools.combinations(choices, 2):
+        for values in itertools.product(choices[one], choices[other]):
+            if not pairs_in(found := dict(zip((one, other), values, strict=True))) <= covered:
+                for key in [key for key in choices if key not in found]:
+                    gains = {size: len(pairs_in(found | {key: size}) - covered) for size in choices[key]}
+                    found[key] = max(gains, key=gains.__getitem__)
+                covered |= pairs_in(found)
+                yield found
 
 
 def _operand(name: str, key: str, given: object) -> Shaped | Element:

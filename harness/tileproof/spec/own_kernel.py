@@ -16,17 +16,18 @@ from tileproof.kernel.tiling import Tiling
 from tileproof.scalars.dtypes import DType, dtype
 from tileproof.scalars.element import Element
 from tileproof.spec.declared import Declared, declared_tensors, python_function, uses_pypto
+from tileproof.spec.schemas import schema_of, schema_parameters
 
 if TYPE_CHECKING:
     from tileproof.spec.call import Call
 
-_TORCH_NAMES = {"dim": "axis", "keepdim": "keepdims", "epsilon": "eps"}
+_TORCH_NAMES = {"dim": "axis", "keepdim": "keepdims", "epsilon": "eps", "dims": "axis"}
 _NUMBERS = (int, float, "int", "float")
 
 
 @dataclass(frozen=True, eq=False)
 class OwnKernel:
-    """`attributes` are values that it computes with, and does not take."""
+    """`attributes` are values that it computes with, and does not take. `state` is what its file's import has set."""
 
     function: Callable[..., Any]
     name: str
@@ -35,6 +36,7 @@ class OwnKernel:
     attributes: Mapping[str, Any] = field(default_factory=dict)
     broadcasts: bool = False
     strided: bool = True
+    state: dict[str, Any] = field(default_factory=dict)
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         return self.function(*arguments, **keywords)
@@ -51,6 +53,8 @@ class OwnKernel:
     @cached_property
     def parameters(self) -> list[Parameter] | None:
         """None where they are unknown, as a compiled extension's are."""
+        if schema := schema_of(self.function):
+            return schema_parameters(schema)
         try:
             signature = inspect.signature(python_function(self.function))
         except (TypeError, ValueError):
@@ -98,9 +102,12 @@ class OwnKernel:
         values: dict[str, Any] = {}
         for parameter in self.parameters:
             if parameter.name in named:
-                values[parameter.name] = named[parameter.name]
-            elif parameter.name in scalars:
-                values[parameter.name] = scalars.pop(parameter.name)
+                value = named[parameter.name]
+                values[parameter.name] = [value] if parameter.annotation is list and type(value) is int else value
+            elif scalar := next(
+                (name for name in (parameter.name, _TORCH_NAMES.get(parameter.name)) if name in scalars), None
+            ):
+                values[parameter.name] = scalars.pop(scalar)
             elif fields := _configuration_fields(parameter):
                 usual = parameter.default if dataclasses.is_dataclass(parameter.default) else parameter.annotation()
                 changes = {each.name: named[each.name] for each in fields if each.name in named}
@@ -109,7 +116,8 @@ class OwnKernel:
         for parameter in filter(self.is_scalar, free):
             if scalars and parameter.default is Parameter.empty:  # one with a default is for tuning, as a block's size
                 values[parameter.name] = scalars.pop(next(iter(scalars)))
-        slots = [each for each in free if not self.is_scalar(each) and each.kind is not Parameter.KEYWORD_ONLY]
+        optional_keywords = [p for p in free if p.kind is Parameter.KEYWORD_ONLY and p.default is not Parameter.empty]
+        slots = [each for each in free if not self.is_scalar(each) and each not in optional_keywords]
         tensors = iter(map(_Tensor, range(len(call.inputs) + len(call.outputs))))
         given: list[Any] = [
             scalars.pop(declared.name) if declared.name in scalars else next(tensors)
@@ -177,7 +185,10 @@ def own_kernel(function: Any, name: str | None = None) -> OwnKernel:
         return dataclasses.replace(function, name=name) if name else function
     if not callable(function):
         raise BadInput(f"{name or 'a kernel'} must be a function, not {type(function).__name__}")
-    own_name = "".join(each for each in getattr(function, "__name__", "kernel") if each.isalnum() or each == "_")
+    called = (
+        schema.name.rpartition(":")[2] if (schema := schema_of(function)) else getattr(function, "__name__", "kernel")
+    )
+    own_name = "".join(each for each in called if each.isalnum() or each == "_")
     return OwnKernel(function, name or own_name)
 
 

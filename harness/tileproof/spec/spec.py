@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import keyword
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,8 +11,9 @@ from typing import Any
 from tileproof.budget.acceptance import Acceptance
 from tileproof.budget.base import Budget
 from tileproof.budget.traced.budget import Traced
-from tileproof.errors import BadInput
+from tileproof.errors import BadInput, running_spec_code
 from tileproof.scalars.dtypes import FLOATS, Array, DType, Shape, dtype
+from tileproof.scalars.element import Element
 from tileproof.spec.attributes import Attribute
 from tileproof.spec.data import UNIFORM, Data
 from tileproof.spec.own_kernel import OwnKernel
@@ -34,6 +36,12 @@ class Operand:
     tame: Callable[[Array], Array] | None = None
     optional: bool = False
     variadic: bool = False
+
+    def tensor_type_for(self, number: Element) -> DType | None:
+        """Returns the type of the tensor of no axes that a number stands for, where it takes only typed tensors."""
+        if self.scalar or not self.dtypes:
+            return None
+        return number.dtype if number.dtype in self.dtypes else self.dtypes[0]
 
 
 @dataclass(frozen=True)
@@ -80,7 +88,7 @@ class Spec:
     in_place: Mapping[int, str] = field(default_factory=dict)
     valid: Callable[..., Any] | None = None
     batch_axes: Callable[..., int] | None = None
-    shapes_for: Callable[[Shape], Sequence[Shape]] | None = None
+    shapes_for: Callable[..., Sequence[Shape]] | None = None
     any_data: bool = True
     expected_failures: Sequence[ExpectedFailure] = ()
     equivalent_faults: Mapping[str, str | Callable[[DType], str | None]] = field(default_factory=dict)
@@ -102,6 +110,14 @@ class Spec:
     def title(self) -> str:
         """Tells the specs of one operator with different kernels apart."""
         return f"{self.name}.{self.own_kernel.name}" if self.own_kernel else self.name
+
+    def spread(self, shape: Shape, attributes: Mapping[str, Any], count: int) -> list[Any]:
+        """Returns the operands for a single `--shape`. `shapes_for` gets those of the attributes that it names."""
+        if self.shapes_for is None:
+            return [shape] * count
+        named = list(inspect.signature(self.shapes_for).parameters)[1:]
+        with running_spec_code(f"{self.name}'s `shapes_for`"):
+            return list(self.shapes_for(shape, **{name: attributes[name] for name in named if name in attributes}))
 
     def operands_for(self, count: int) -> tuple[Operand, ...]:
         """The operands of a call that gives `count` of them."""

@@ -1,36 +1,46 @@
 """References that are written in torch, with any arguments and any nesting of results."""
 
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, is_dataclass
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field, is_dataclass
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from tileproof.errors import BadInput
+from tileproof.process_state import DEFAULT_DTYPE, undone
 from tileproof.scalars.dtypes import Array, dtype
 from tileproof.scalars.tensors import import_torch, is_tensor, to_torch
 from tileproof.trace.numpy_calls import Tracked
 from tileproof.trace.runs import ACTIVE, Run, trace_of
 
 
+def _default_dtype() -> str:
+    return str(import_torch().get_default_dtype()).removeprefix("torch.") if "torch" in sys.modules else "float32"
+
+
 @dataclass(frozen=True, eq=False)
 class TorchReference:
     """A torch function or module as a spec's reference. It takes its operands in their real types.
 
-    The operands at the positions in `numbers` reach it as Python numbers.
+    The operands at the positions in `numbers` reach it as Python numbers. It runs under the default type that torch had
+    when it was made.
     """
 
     function: Callable[..., Any]
     numbers: tuple[int, ...] = ()
+    default_dtype: str = field(default_factory=_default_dtype)
 
     def __call__(self, *operands: Any, **attributes: Any) -> tuple[Array, ...]:
         return tuple(Run(trace_of(self, operands, attributes)).results())
 
     def run_in(self, run: Run, operands: Sequence[Any], attributes: Mapping[str, Any]) -> list[Array]:
         args = [x if x is None else x.item() if at in self.numbers else as_tensor(x) for at, x in enumerate(operands)]
-        return run_torch(run, self.function, args, attributes)
+        wanted = {DEFAULT_DTYPE: getattr(import_torch(), self.default_dtype)}
+        with nullcontext() if self.default_dtype == _default_dtype() else undone(wanted):
+            return run_torch(run, self.function, args, attributes)
 
 
 def takes_real_types(reference: Any) -> bool:

@@ -6,7 +6,6 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import torch
-from torch_npu import FAULTS, NpuTensor, state
 
 assert os.environ.get("ASCEND_HOME_PATH"), "imported before CANN was set up"
 
@@ -19,7 +18,15 @@ add, sub, mul, div, exp, sum, amax = torch.add, torch.sub, torch.mul, torch.div,
 index_select = torch.index_select
 
 
+class PyptoError(Exception):
+    """As in the real one, it is no RuntimeError."""
+
+
 def _jit(function):
+    assert torch.npu.is_available()  # As CANN 9.1's does, before it imports torch_npu.
+    from torch_npu import FAULTS, NpuTensor, state
+
+    state.free -= 34 << 20
     with Path(os.environ.get("CARD_LOG", os.devnull)).open("a") as log:
         print(function.__name__, file=log)
 
@@ -29,9 +36,12 @@ def _jit(function):
             assert (list(tensor.shape), tensor.dtype) == declared
         if "core-fault" in FAULTS and function.__name__ == "exp_kernel":
             state.dead = True
+        if "bad-pass" in FAULTS and (state.dead or function.__name__ == "exp_kernel"):
+            state.dead = True
+            raise PyptoError("Run pass failed")
         if "overwrites" in FAULTS:
             state.pending.append(tensors[0].zero_)
-        if "idle" not in FAULTS:
+        if "idle" not in FAULTS and state.free >= 0:  # An allocation that fails is only logged.
             state.pending.insert(0, lambda: function(*tensors))
 
     return launch

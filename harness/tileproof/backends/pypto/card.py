@@ -17,12 +17,16 @@ from tileproof.backends.pypto.interpreter import use_the_card
 from tileproof.backends.pypto.limits import check_values
 from tileproof.backends.pypto.source import Generated, generate
 from tileproof.backends.pypto.workspace import logged_errors, new_workspace, output_variables
-from tileproof.errors import BackendUnavailable, BadInput, KernelError, first_line
+from tileproof.errors import BackendUnavailable, BadInput, KernelError, TileproofError, first_line
 from tileproof.kernel.soc import Soc
 from tileproof.kernel.tiling import Tiling
 from tileproof.scalars.dtypes import Array
 from tileproof.spec.call import Call
 from tileproof.spec.fitting import check_pypto_shapes
+
+# PyPTO 0.2.0 keeps about this much of the card's memory for each kernel, and only logs an allocation that fails.
+_BYTES_OF_A_KERNEL = 34 << 20
+_SHARE_FOR_KERNELS = 0.25
 
 
 class PyptoCard(Backend):
@@ -47,6 +51,9 @@ class PyptoCard(Backend):
         except Exception as error:
             raise BackendUnavailable(f"pypto is installed but does not load ({first_line(error)})") from None
         self._launchers: dict[str, Callable[..., Any]] = {}
+        self._compiled: set[object] = set()
+        free, _ = self._device.torch.npu.mem_get_info(self._device.index)
+        self._most_compiled = free * _SHARE_FOR_KERNELS // _BYTES_OF_A_KERNEL
 
     @property
     def description(self) -> str:
@@ -54,6 +61,13 @@ class PyptoCard(Backend):
 
     def measure(self, call: Call, tiling: Tiling, kernel: Kernel, inputs: Sequence[Array]) -> dict[str, float]:
         return {"kernel_seconds": self._device.time(lambda: kernel(inputs, FIRST_POISON))}
+
+    def take_thread(self) -> None:
+        self._device.take_thread()
+
+    @property
+    def needs_renewal(self) -> bool:
+        return bool(len(self._compiled) >= self._most_compiled)
 
     def versions(self) -> dict[str, str]:
         return self._device.versions
@@ -63,9 +77,11 @@ class PyptoCard(Backend):
         if own := call.spec.own_kernel:
             check_pypto_shapes(call)
             use_the_card(sys.modules["pypto"], own.function)
+            self._compiled.add((own, str(call), str(tiling)))  # jit may compile again for any of these.
             return own_launcher(own, call, tiling, device)
         device.check_types(call)
         generated = generate(call, self.soc, tiling)
+        self._compiled.add(generated.source)
 
         def kernel(inputs: Sequence[Array], poison: int) -> list[Array]:
             check_values(generated.program, inputs)
@@ -74,9 +90,11 @@ class PyptoCard(Backend):
             names = [*call.input_names, *(f"output {at}" for at in range(len(call.outputs)))]
             tensors = [Guarded(names[at], x, device.upload, written=at >= len(inputs)) for at, x in enumerate(arrays)]
             try:
-                with device.running():
+                with device.running(call):
                     self._launcher(generated)(*(each.tensor for each in tensors))
-            except RuntimeError as error:
+            except (TileproofError, MemoryError):
+                raise
+            except Exception as error:  # PyPTO's own errors are no RuntimeErrors.
                 raise KernelError(
                     f"{first_line(error)} {logged_errors(sorted(self._folder.rglob('*.log')))}".strip()
                 ) from None

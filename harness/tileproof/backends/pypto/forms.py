@@ -63,6 +63,8 @@ class Forms:
         primitive = PRIMITIVES[name]
         kind = [operand for operand in operands if isinstance(operand, Node)][-1].dtype
         args = [operand if isinstance(operand, Node) else self.scalar(operand, kind) for operand in operands]
+        if kind is BF16 and Trait.GIVES_BOOL in primitive.traits:  # From 9.1 on, PyPTO compares no bf16.
+            args = [self.cast(arg, FP32) for arg in args]
         shape = np.broadcast_shapes(*(arg.shape for arg in args))
         if isinstance(args[0], Scalar) and Trait.COMMUTES in primitive.traits:
             args.reverse()

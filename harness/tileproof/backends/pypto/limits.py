@@ -1,4 +1,6 @@
-"""What PyPTO 0.2.0's docs exclude. Its interpreter accepts more than a card does, so the docs decide."""
+"""What the docs of PyPTO 0.2.0, or of a later release, exclude. Its interpreter accepts more than a card does,
+so the docs decide.
+"""
 
 import math
 from collections.abc import Sequence
@@ -26,10 +28,11 @@ from tileproof.kernel.program import (
     Swap,
     Take,
 )
-from tileproof.kernel.soc import BLOCK_BYTES
+from tileproof.kernel.soc import BLOCK_BYTES, align_up
 from tileproof.scalars.dtypes import (
     BOOL,
     FLOATS,
+    FP32,
     INT8,
     INT16,
     INT32,
@@ -46,6 +49,7 @@ from tileproof.scalars.rounding import widen
 _MOST_ELEMENTS = 2**31 - 1
 _LONGEST_MATRIX_ROW = 65_535
 _ROWS_TO_TRANSPOSE = 16
+_LOG1P_TILES = 6
 _SELECT_TYPES = (*FLOATS, INT8, INT16, INT32)
 _EXPAND_TYPES = (*_SELECT_TYPES, UINT8, UINT16, UINT32, BOOL)
 _CUBE_TYPES = {"910B": (*FLOATS, INT8), "950": (*FLOATS, INT8, dtype("fp8e4m3"), dtype("fp8e5m2"))}
@@ -75,6 +79,8 @@ def check_program(program: Program) -> None:
                 if store.combine and store.combine.name != "sum":
                     named = {"prod": "mul"}.get(store.combine.name, store.combine.name)
                     raise Unsupported(f"PyPTO's index_put_ only replaces or adds, so no ScatterND(reduction={named})")
+                if store.combine:
+                    _check_type("index_put_(accumulate=True)", store.value.dtype, _SELECT_TYPES)
             elif isinstance(store.value, Load):
                 _check_aligned("a copy's tile", stage.tile[-1], store.value.dtype)
 
@@ -109,6 +115,8 @@ def _check_node(program: Program, stage: Stage, node: Node) -> None:
             last = node.args[-1]
             if Trait.FINITE_SECOND in primitive.traits and isinstance(last, Scalar) and not _finite(last.value):
                 raise Unsupported(_not_finite(node))
+            if primitive.name == "log1p":
+                _check_room_for_log1p(program, stage)
             if primitive.name == "copysign":
                 _check_room_for_copysign(program, stage, node)
         case Reduce():
@@ -146,6 +154,12 @@ def _check_node(program: Program, stage: Stage, node: Node) -> None:
                 raise Unsupported(
                     f"PyPTO needs a cube tile's k, n and transposed m to be multiples of {multiple} for {operand}"
                 )
+
+
+def _check_room_for_log1p(program: Program, stage: Stage) -> None:
+    *outer, last = stage.tile
+    if _LOG1P_TILES * math.prod(outer) * align_up(last * FP32.size, BLOCK_BYTES) > program.soc.memories["UB"]:
+        raise Unsupported(f"pypto.log1p needs room for {_LOG1P_TILES} tiles of fp32, which UB lacks")
 
 
 def _check_room_for_copysign(program: Program, stage: Stage, node: Node) -> None:

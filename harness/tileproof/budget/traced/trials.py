@@ -37,6 +37,7 @@ _CANCELLING: dict[str, Callable[[Array], Any]] = {
 _SHARE_OF_LIMIT = 1 / 3
 # The chunked form of a recurrence scales its operands, and passes each term through about four rounded products.
 _CHUNKED_SCAN = 2
+_NOT_CARRIED = 0.75  # With the part that is carried, a scan then errs about as much as any other sum.
 _PRODUCTS = (Role.PRODUCT, Role.CONTRACTION)
 
 
@@ -269,6 +270,10 @@ class Trial(Following):
             # The error of a row's sum is the same throughout the row.
             result *= 1 + amplitudes[0] * self.bias("sum")
             return self._function(step, result)
+        if step.role is Role.SCAN and result.dtype == np.float64:
+            # A scan carries an error into all that follows it, in one direction, whatever the signs of its results.
+            carried = np.nan_to_num(amplitudes[0], posinf=0) * self.bias("carried")
+            return self._with_errors("sum", np.asarray(result + carried), 0, _NOT_CARRIED * amplitudes[0])
         totals = [
             total if sizes is None else self._with_errors("sum", total, 0, sizes)
             for total, sizes in zip(totals, amplitudes, strict=True)

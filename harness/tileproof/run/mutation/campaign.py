@@ -76,9 +76,7 @@ def _try_case(case: Case, program: Program, mutants: dict[Fault, Mutant], criter
     golden = joined(compute_golden(call, inputs), call.outputs)
     right = launch(simulated(program), inputs)
     baseline = judge_launch(call, inputs, right, golden, criteria)
-    if baseline.inconclusive:
-        return
-    if not baseline.passed:
+    if baseline.status == "failed":  # An inconclusive case can still show a fault.
         raise BadInput(f"{case.id} fails with no fault planted; mend that first, with `tileproof run`")
     ours = replace(criteria, also=())
     for fault, mutant in mutants.items():

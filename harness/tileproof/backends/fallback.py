@@ -1,0 +1,79 @@
+"""Seeing that a launch on an NPU computed on the CPU.
+
+torch_npu warns of that only once for each operator, and from C++. Few releases can be told to refuse it, and some
+operators do it regardless. But every such route copies the operands to the host, and the result back.
+"""
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from tileproof.errors import Unsupported
+from tileproof.kernel.tracing import TensorType
+from tileproof.scalars.dtypes import BOOL, INT32, INT64
+from tileproof.scalars.tensors import import_torch
+
+_INDEX_TYPES = {f"torch.{kind.torch}" for kind in (INT32, INT64, BOOL)}
+_watching = threading.local()
+
+
+@dataclass
+class _Copies:
+    """A right kernel may read lengths, indices or one scale on the host, unless the case has no other inputs."""
+
+    inputs: Sequence[TensorType]
+    downloaded: str = ""
+    came_back: bool = False
+
+    def see(self, target: Any, source: Any) -> None:
+        route = (source.device.type, target.device.type)
+        if route == ("npu", "cpu") and self._is_data(source):
+            self.downloaded = f"a tensor of {source.dtype}"
+        elif route == ("cpu", "npu"):
+            self.came_back |= bool(self.downloaded) or (not self.inputs and source.numel() > 1)
+
+    def _is_data(self, tensor: Any) -> bool:
+        only_indices = all(f"torch.{each.dtype.torch}" in _INDEX_TYPES for each in self.inputs)
+        only_scalars = all(each.size <= 1 for each in self.inputs)
+        is_empty = not all(each.size for each in self.inputs)
+        is_enough = tensor.numel() > 1 or only_scalars or is_empty
+        return bool(is_enough and (only_indices or str(tensor.dtype) not in _INDEX_TYPES))
+
+
+@contextmanager
+def refusing_fallback(inputs: Sequence[TensorType]) -> Iterator[None]:
+    """Raises Unsupported if what runs inside, on this thread, takes data to the host and brings a result back."""
+    _watch_copies()
+    _watching.copies = copies = _Copies(inputs)
+    try:
+        yield
+    finally:
+        _watching.copies = None
+    if copies.came_back:
+        seen = (
+            f"{copies.downloaded} went to the host, and a result came back" if copies.downloaded else "it was uploaded"
+        )
+        raise Unsupported(f"this runs on the CPU, and not on the card ({seen})")
+
+
+@cache
+def _watch_copies() -> Any:
+    """Returns the registration, which lasts while it is held. Every `copy_` passes BackendSelect, from C++ too."""
+    torch = import_torch()
+    below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+
+    def copy(keys: Any, target: Any, source: Any, non_blocking: bool = False) -> Any:
+        if not isinstance(source, torch.Tensor):  # The dispatcher hands Python a number for a tensor that wraps one.
+            source = torch.from_numpy(np.array(source))
+        if copies := getattr(_watching, "copies", None):
+            copies.see(target, source)
+        return torch.ops.aten.copy_.default.redispatch(keys & below, target, source, non_blocking)
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl("copy_", copy, "BackendSelect", with_keyset=True)
+    return library

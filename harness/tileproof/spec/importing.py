@@ -1,0 +1,98 @@
+"""Importing a user's file, which may be written for an NPU host and may change settings as it loads."""
+
+import importlib
+import importlib.util
+import sys
+import traceback
+from collections.abc import Callable
+from functools import cache
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import xxhash
+
+from tileproof.errors import BackendUnavailable, BadInput, first_line, running_spec_code
+from tileproof.process_state import ENVIRONMENT, undone
+from tileproof.scalars.tensors import import_torch_npu, without_device_autoload
+
+
+class Loaded(NamedTuple):
+    """`state` holds the settings that its import made, which hold only while one of its kernels runs."""
+
+    module: ModuleType
+    state: dict[str, Any]
+
+
+@cache
+def load_module(name: str) -> Loaded:
+    with running_spec_code(f"importing {name}"):
+        return _imported(lambda: importlib.import_module(name))
+
+
+@cache
+def load_file(path: Path) -> Loaded:
+    # The file's folder becomes a package of a name of its own, so that a user's `ops` or `golden` hides
+    # nothing, and relative imports work. Plain imports of its neighbours work through the search path.
+    package = f"_tileproof_specs_{xxhash.xxh32_hexdigest(bytes(path.parent))}"
+    if package not in sys.modules:
+        sys.modules[package] = ModuleType(package)
+        sys.modules[package].__path__ = [str(path.parent)]
+        sys.path.append(str(path.parent))
+    name = f"{package}.{path.stem.replace('.', '_')}"
+    if name in sys.modules:
+        return Loaded(sys.modules[name], {})
+
+    def execute() -> ModuleType:
+        found = importlib.util.spec_from_file_location(name, path, loader=_FromSource(name, str(path)))
+        assert found and found.loader
+        module = sys.modules[name] = importlib.util.module_from_spec(found)
+        found.loader.exec_module(module)
+        return module
+
+    try:
+        return _imported(execute)
+    except (Exception, SystemExit) as error:
+        del sys.modules[name]
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
+        line = lines[-1] if lines else getattr(error, "lineno", None)
+        raise BadInput(f"{path}{f', line {line}' if line else ''}: {first_line(error)}") from None
+
+
+class _FromSource(SourceFileLoader):
+    """Python takes cached bytecode for current after an edit that keeps the file's size, within the same second."""
+
+    def get_code(self, fullname: str) -> Any:
+        return self.source_to_code(self.get_data(self.path), self.path)
+
+
+class _AbsentTorchNpu(ModuleType):
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"torch_npu.{name} needs an NPU host, and torch_npu does not load here")
+
+
+def _imported(execute: Callable[[], ModuleType]) -> Loaded:
+    """A file that fails for lack of torch_npu gets a second try. One that checks for it must find it absent."""
+    with undone(kept=(ENVIRONMENT,)) as state, without_device_autoload():
+        try:
+            return Loaded(execute(), state)
+        except Exception as error:
+            if not _lacks_torch_npu(error):
+                raise
+        try:
+            import_torch_npu()
+        except BackendUnavailable:
+            sys.modules["torch_npu"] = _AbsentTorchNpu("torch_npu")
+        try:
+            return Loaded(execute(), state)
+        finally:
+            if isinstance(sys.modules["torch_npu"], _AbsentTorchNpu):
+                del sys.modules["torch_npu"]
+
+
+def _lacks_torch_npu(error: Exception) -> bool:
+    """The PyPTO of CANN 9.1 reads `torch.npu` as soon as a kernel is defined."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    in_its_import = any(frame.f_globals.get("__name__") == "torch_npu" for frame in frames)
+    return in_its_import or getattr(error, "name", None) in ("torch_npu", "npu")

@@ -1,0 +1,156 @@
+"""A run is green only if it tried what was asked for, and no kernel's state reaches another case."""
+
+import os
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+import tileproof as tp
+from support import DOUBLE_SPEC
+
+SMALL = {"dtype": "fp32", "shape": (5, 12)}
+ONE = ("--dtype", "fp32", "--jobs", "1")
+TABLE = "operation,input_shape,input_dtype\nExp,[8],{}\n"
+
+
+def test_only_a_kernels_own_raise_declines_a_case():
+    def declines(x):
+        if x.dtype == torch.float16:
+            raise NotImplementedError
+        return x.exp()
+
+    results = tp.assert_kernel("exp", declines, dtype="fp32,fp16", shape=(5, 12))
+    assert {(result.dtype, result.status) for result in results} == {("fp32", "passed"), ("fp16", "unsupported")}
+    for beneath in (torch.special.airy_ai, torch.nn.Module()):
+        with pytest.raises(AssertionError, match=r"ERROR.*\n.*NotImplementedError"):
+            tp.assert_kernel("exp", lambda x, call=beneath: call(x), dtype="fp16", shape=(5, 12))
+
+
+def test_a_kernel_that_declines_every_case_fails_the_run(project):
+    project.write(
+        "ops/kernels.py",
+        """
+        import tileproof as tp
+        def right(x):
+            return x.exp()
+        def unwritten(x):
+            if x.numel():
+                raise NotImplementedError
+            return x.clone()
+        specs = [tp.with_kernel("exp", each) for each in (right, unwritten)]
+        """,
+    )
+    assert "No case of exp.unwritten" in project.run("run", "ops", *ONE, "--shape", "3", "--shape", "0", code=1)
+    project.run("report", "--gate", code=1)
+
+
+def test_a_folder_runs_its_specs_and_tables_and_names_the_rest(project):
+    project.write("ops/double.py", "from . import helper\n" + DOUBLE_SPEC.replace("\n    ", "\n"))
+    for name, text in {
+        "cases.csv": TABLE.format("fp99"),
+        "loss.csv": "step,loss\n",
+        "helper.py": "",
+        "made.py": "",
+    }.items():
+        project.write(f"ops/{name}", text)
+    printed = project.run("run", "ops", *ONE, code=1)
+    assert "cases.csv, line 2" in printed and "4 passed" in printed
+    assert "no case tables: ops/loss.csv" in printed and "run it): ops/made.py\n" in printed
+    assert "only if it is named: ops/cases.csv, ops/loss.csv" in project.pytest("ops", "--tp-jobs", "1")
+
+
+@pytest.mark.parametrize("folder", ["ops", "exp"])
+def test_a_projects_operator_wins_over_a_built_in(project, folder):
+    project.write("pyproject.toml", '[tool.tileproof]\ntargets = ["ops"]')
+    project.write(f"{folder}/mine.py", DOUBLE_SPEC.replace('"double"', '"exp"').replace("x + x", "x * x"))
+    assert f"exp is from {folder}/mine.py" in project.run("run", "exp", *ONE, code=1).splitlines()[0]
+
+
+def settings():
+    of_torch = (
+        torch.get_default_dtype(),
+        torch.empty(0).device,
+        torch.is_grad_enabled(),
+        torch.is_autocast_enabled("cpu"),
+    )
+    exact = (
+        torch.get_float32_matmul_precision(),
+        torch.are_deterministic_algorithms_enabled(),
+        sys.float_info.min / 2 > 0,
+    )
+    return os.getcwd(), dict(os.environ), np.geterr(), *of_torch, *exact  # noqa: PTH109
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda: torch.set_flush_denormal(True),
+        lambda: os.chdir("/"),
+        lambda: os.environ.update(KERNEL_MODE="fast"),
+        lambda: os.environ.pop("PATH"),
+        lambda: torch.set_default_dtype(torch.bfloat16),
+        lambda: torch.set_default_device("meta"),
+        lambda: torch.set_grad_enabled(False),
+        lambda: torch.set_autocast_enabled("cpu", True),
+        lambda: torch.set_float32_matmul_precision("medium"),
+        lambda: torch.use_deterministic_algorithms(True),
+        lambda: np.seterr(all="raise"),
+    ],
+)
+def test_what_a_kernel_sets_is_undone(change):
+    before, seen = settings(), []
+
+    def exp(x):
+        seen.append(settings())
+        change()
+        assert settings() != before
+        return x.exp()
+
+    tp.assert_kernel("exp", exp, **SMALL)
+    assert seen[1:] == seen[:-1] and settings() == before
+
+
+def test_what_a_file_sets_holds_only_while_its_kernel_runs(project):
+    project.write("build/factor.txt", "1")
+    project.write(
+        "ops/a.py",
+        """
+        import os, torch, tileproof as tp
+        os.chdir("build")
+        torch.set_flush_denormal(True)
+        torch.set_default_dtype(torch.bfloat16)
+        def flushes(x, y):
+            return x * y * float(open("factor.txt").read())
+        def default_type(x):
+            return torch.zeros(x.shape).add_(x)
+        copy = tp.operator("copy", default_type, {"x": "n"}, kernel=default_type)
+        mul = tp.with_kernel("mul", flushes)
+        """,
+    )
+    project.write(
+        "ops/b.py",
+        """
+        import torch, tileproof as tp
+        def right(x, y):
+            return torch.ones(x.shape).mul_(x).mul_(y)
+        mul = tp.with_kernel("mul", right)
+        """,
+    )
+    project.run("run", "ops", *ONE, "--suite", "full", code=1)
+    failures = project.results().query("status != 'passed'")
+    assert set(failures.kernel) == {"flushes"} and set(failures.status) == {"failed"}
+
+
+def test_names_of_files_that_are_not_utf8(project):
+    name = os.fsdecode("测试".encode("gbk"))
+    project.write(f"{name}/{name}.csv", TABLE.format("fp32") + "Exp,[9],fp99\n")
+    project.write(f"{name}/{name}.py", DOUBLE_SPEC.replace("x + x", "x * x"))
+    places = ("--golden", f"{name}-golden", "--report", f"{name}-reports")
+    strictly = {"PYTHONIOENCODING": "utf-8:strict"}
+    assert "5 written" in project.run("golden", "regen", name, *places[:2], code=1, **strictly)
+    assert "2 passed" in project.run("run", name, "--frozen", *places, code=1, **strictly)
+    project.run("report", "--xlsx", *places[2:], **strictly)
+    project.run("replay", "double-fp32-37x100-view16x64-tile8x32", *places[2:], code=1, **strictly)
+    assert "4 cases" in project.run("run", "--last-failed", *places, code=1, **strictly)
