@@ -14,7 +14,7 @@ import warnings
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 
-SETS = ("developed", "held_out", "second_set")
+SETS = ("developed", "held_out", "second_set", "third_set")
 OURS = "tileproof"
 PEERS = ("rtol = atol = 1e-2", "`torch.testing.assert_close`", "FlashAttention's rule")
 # For each cause that the corpus names, the diagnoses that are true of it.

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tileproof.budget.traced.spread import as_rows
 from tileproof.errors import BadInput, running_spec_code
 from tileproof.golden.compute import Block
 from tileproof.scalars.dtypes import Array, dtype
@@ -18,6 +19,7 @@ from tileproof.verdict.hypotheses import Hypothesis, hypotheses
 _MOST_WORK, _FEWEST_RUNS = 6e10, 30
 # The RMS of a right kernel's errors, as a share of their budgets, is below this.
 _NOISE = 0.16
+_WORST_NOISE, _MOST_GROWTH = 3.0, 10.0
 _REFINEMENTS = 8
 # Of changes that are about as near, the simplest is named. Each further freedom has to bring it this much nearer.
 _PRICE = 1.02
@@ -29,7 +31,8 @@ class _Tried(NamedTuple):
     hypothesis: Hypothesis
     amount: Any
     outputs: tuple[float, ...]  # The distance of each wrong output.
-    sizes: tuple[float, float]  # The RMS and the median of the errors that the change itself makes.
+    sizes: tuple[float, ...]  # Those of the errors that the change itself makes.
+    worst: float = 0.0  # The greatest error that is left in one element.
 
 
 class _Search:
@@ -42,7 +45,13 @@ class _Search:
         self.rooms = []
         for a, g, block, kind in zip(self.actual, self.golden, golden, self.kinds, strict=True):
             steps = ulp(np.fmax(np.abs(g), np.abs(a)), kind) if kind.is_float else np.ones(a.size)
-            self.rooms.append(np.nan_to_num(0 if block.slack is None else block.slack, posinf=0) + 3 * steps)
+            # A fault that makes the results larger makes their rounding errors larger too.
+            growth = max(
+                _rms(np.nan_to_num(a, posinf=0, neginf=0)) / (_rms(np.nan_to_num(g, posinf=0, neginf=0)) or 1), 1
+            )
+            slack = np.nan_to_num(0 if block.slack is None else block.slack, posinf=0)
+            self.rooms.append(slack * min(growth, _MOST_GROWTH) + 3 * steps)
+        self.width = as_rows(actual[wrong[0]].shape)[1]
         self.unchanged = [self._errors(at, self.golden[at]) for at in wrong]
         self.before = [_rms(each) for each in self.unchanged]
 
@@ -64,8 +73,9 @@ class _Search:
             max(before, 1e-9) * math.sqrt(len(left) * x.size) for before, x in zip(self.before, left, strict=True)
         ]
         errors = np.concatenate([x / scale for x, scale in zip(left, scales, strict=True)])
-        sizes = _sizes(self.unchanged[0] - left[0]) if hypothesis.cause == LOWER_PRECISION else (0.0, 0.0)
-        self.tried.append(tried := _Tried(_norm(errors), hypothesis, amount, tuple(map(_rms, left)), sizes))
+        sizes = _sizes(self.unchanged[0] - left[0], self.width) if hypothesis.cause == LOWER_PRECISION else ()
+        worst = max(float(np.abs(each).max(initial=0)) for each in left)
+        self.tried.append(tried := _Tried(_norm(errors), hypothesis, amount, tuple(map(_rms, left)), sizes, worst))
         is_fitted = isinstance(amount, float) and amount not in hypothesis.amounts
         self.is_settled |= not is_fitted and tried.distance < 0.2 and max(tried.outputs) < _NOISE / 2
         return errors
@@ -75,7 +85,8 @@ class _Search:
         if tried.hypothesis.cause == LOWER_PRECISION:  # Truncation has a bias, which a wrong factor has too.
             return tried.distance < (0.35 if "truncation" in str(tried.amount) else 0.7)
         pairs = zip(tried.outputs, self.before, strict=True)
-        return all(left < 0.03 * before or left < min(0.75 * before, _NOISE) for left, before in pairs)
+        is_noise = tried.worst < _WORST_NOISE
+        return all(left < 0.01 * before or (is_noise and left < min(0.75 * before, _NOISE)) for left, before in pairs)
 
     def fit_constant(self, start: _Tried) -> None:
         """Takes Gauss-Newton steps, with secants for derivatives, until one gains little."""
@@ -122,7 +133,7 @@ def reproducing_change(
     factor = Hypothesis("constant factor", "every result is the right one times {:.6g}".format, scaled, (), True)
     is_small = sum(actual[at].size for at in wrong) < _FEWEST_ELEMENTS  # Then a fitted amount explains anything.
     if not is_small:
-        search.fit_constant(_Tried(1.0, factor, 1.0, (), (0, 0)))
+        search.fit_constant(_Tried(1.0, factor, 1.0, (), ()))
     runs = max(int(_MOST_WORK / max(work, 1)), _FEWEST_RUNS)
     _try(search, candidates, runs, fits_constants=not is_small)
 
@@ -165,21 +176,25 @@ def _of_the_same_size(search: _Search) -> tuple[str, str] | None:
     """A narrow step is reproduced only with the kernel's own tiles and order. Failing that, its errors still have the
     size and spread of that step's, and no change of another kind explains any of them."""
     others = (each.distance for each in search.tried if each.hypothesis.cause != LOWER_PRECISION)
-    found = _sizes(search.unchanged[0])
+    found = _sizes(search.unchanged[0], search.width)
     if min(others, default=1) < 0.8 or found[1] < _NOISE / 2:
         return None
 
     def mismatch(each: _Tried) -> float:
-        return max(abs(math.log2(max(size, 1e-300) / own)) for size, own in zip(each.sizes, found, strict=True))
+        return max(
+            abs(math.log2(max(size, 1e-300) / max(own, 1e-300))) for size, own in zip(each.sizes, found, strict=True)
+        )
 
-    alike = [each for each in search.tried if "fp8" not in str(each.amount) and mismatch(each) < 1]
+    alike = [each for each in search.tried if each.sizes and "fp8" not in str(each.amount) and mismatch(each) < 1]
     if best := min(alike, key=mismatch, default=None):
         return LOWER_PRECISION, f"the errors are as large as when {best.hypothesis.describe(best.amount)}"
     return None
 
 
-def _sizes(errors: Array) -> tuple[float, float]:
-    return _rms(errors), float(np.median(np.abs(errors[:: errors.size // 4096 | 1])))
+def _sizes(errors: Array, width: int) -> tuple[float, ...]:
+    """Returns their RMS, their median, the root of the greatest, and the RMS of the part that a column shares."""
+    median, shared = np.median(np.abs(errors[:: errors.size // 4096 | 1])), errors.reshape(-1, width).mean(0)
+    return _rms(errors), float(median), math.sqrt(np.abs(errors).max()), _rms(shared)
 
 
 def _rms(errors: Array) -> float:

@@ -99,7 +99,7 @@ class Verdict:
         m = self.metrics
         figures = m and (
             f"max error {m['max_abs_error']:.3g} ({m['max_ulp_error']:.3g} ULP), RMS {m['rms_error']:.3g}, "
-            f"cosine {m['cosine']:.7g}, {100 * m['budget_used']:.3g}% of the budget used; "
+            f"cosine {m['cosine']:.7g}, {_percent(m['budget_used'])} of the budget used; "
             f"the budget allows at most {m['max_allowed_error']:.2g}"
         )
         answers = {True: "passes", False: "fails", None: "has no rule"}
@@ -183,6 +183,10 @@ def judge_launch(
     if not faults and (reason := masks_everything(call, inputs) or "\n".join(unproven)):
         return Verdict(False, metrics, (reason, ()), standards, str(accepted), inconclusive=True)
     return Verdict(not faults, metrics, _account(faults, causes, described), standards, str(accepted), drawn)
+
+
+def _percent(share: float) -> str:
+    return f"{share:,.0%}" if 1 <= share < 1e4 else f"{100 * share:.3g}%"
 
 
 def _of_output(call: Call, at: int, text: str) -> str:

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,8 @@ class Change:
     With no site it sees every step. `amounts` are those worth trying, and `text` may show the amount. If it `varies`,
     the right amount may lie between those. `inputs` gives, by name, a function of a tensor and the amount that
     replaces that tensor, and `outputs` one for each output. With a `source`, the step's first tensor is replaced by
-    the one that the step at `source` read.
+    the one that the step at `source` read. With `after`, it is done before that step, and the amount says by which
+    operand each of the two passes the value on.
     """
 
     cause: str
@@ -32,6 +33,7 @@ class Change:
     occurrence: int | None = None  # Where a site is reached several times, the one time that is changed.
     inputs: Mapping[str, Callable[[Array, Any], Any]] = field(default_factory=dict)
     source: Site | None = None
+    after: Site | None = None
     outputs: Callable[[Array, Any], Array] | None = None
 
     @property
@@ -51,6 +53,7 @@ class Changed(Run):
         super().__init__(trace)
         self.change, self.amount, self.products = change, amount, products
         self.remembered: Any = None
+        self.postponed: Step | None = None
 
     def results(self) -> list[Array]:
         after = self.change.outputs
@@ -67,7 +70,15 @@ class Changed(Run):
         change, found = self.change, None
         if step.site == change.source:
             self.remembered = arrays_of(step)[0]
+        if step.site == change.after:
+            self.postponed = replace(
+                step, operands=[x.copy() if isinstance(x, np.ndarray) else x for x in step.operands]
+            )
         if change.site in (None, step.site) and change.occurrence in (None, self.occurrences[step.site]):
+            if first_step := self.postponed:
+                own, other = self.amount
+                early = np.asarray(step.result(step.with_operand(own, first_step.operands[other])))
+                return np.array(first_step.result(first_step.with_operand(other, early)), order="C")
             if change.source:
                 first = next(at for at, each in enumerate(step.operands) if isinstance(each, np.ndarray))
                 step.operands = step.with_operand(first, self.remembered)

@@ -51,6 +51,7 @@ _SIBLINGS: dict[str, Table] = {
     "exp": {"exp2": np.exp2, "1 + x": lambda x: 1 + x},
     "exp2": {"exp": np.exp},
     "log": {"log2": np.log2},
+    "log1p": {"log2(1 + x)": lambda x: np.log2(1 + x)},
     "rsqrt": {"sqrt": np.sqrt, "1 / x": np.reciprocal},
     "sin": {"cos": np.cos},
     "cos": {"sin": np.sin},
@@ -71,6 +72,8 @@ def others(step: Step, result: Array, trace: Trace) -> Iterator[Change]:
         yield Change("rounding mode", "it rounds {}", step.site, _rounded_otherwise, (*_ROUNDINGS,))
     if name in ("add", "sub") and len(arrays) == 2 and not constant_of(step):
         yield change(f"the second operand of {name} has the other sign", _negated)
+    if name in ("mul", "sin", "neg") and not constant_of(step):
+        yield change(f"the result of {name} has the other sign", lambda step, _: -step.result())
     if step.role is Role.SCAN:
         yield change("the scan is exclusive", lambda step, _: step.result() - step.operands[0])
     if name in ("sum", "mean") and step.axes:
@@ -149,4 +152,5 @@ def _negated(step: Step, _: None) -> Any:
 
 
 def _other_reduction(step: Step, name: str) -> Any:
-    return getattr(step.operands[0], name)(step.axes).reshape(step.result().shape)
+    terms = step.operands[0]
+    return getattr(terms, name)(step.axes).reshape(step.result().shape) if terms.size else None

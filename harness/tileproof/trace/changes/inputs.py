@@ -33,6 +33,13 @@ def changes(given: Mapping[str, Array], outputs: list[Array], trace: Trace) -> I
             yield Change("stride", f"{a} and {b} are taken to alternate along axis {axis}", inputs=mixed)
         swapped = {a: partial(_instead, tensors[b]), b: partial(_instead, tensors[a])}
         yield Change("other function", f"{a} and {b} are swapped", inputs=swapped)
+        for one, other in ((a, b), (b, a)):
+            yield Change("wrong index", f"{other} is read in place of {one}", inputs={one: swapped[one]})
+    if layouts := tuple(itertools.combinations(range(max(each.ndim for each in outputs)), 2)):
+        text = "the output is stored with its axes {0[0]} and {0[1]} swapped"
+        yield Change(
+            "stride", text, amounts=layouts, outputs=lambda x, axes: _swapped_axes(x, axes) if x.ndim > axes[1] else x
+        )
     yield from _regrouped({name: tensors[name] for name in floats}, outputs)
     # A kernel often reads two tensors of one shape, such as keys and values, with the same code.
     for names in (*((name,) for name in tensors), *alike):
@@ -80,12 +87,29 @@ def _of_tensor(
     yield "missing step", f"{name} is ignored, as if it were {{}}", _filled, (0, 1)
     if not is_float_array(x):
         yield "mask" if "len" in name.lower() else "wrong index", f"{name} is off by {{}}", np.add, (-1, 1)
+        yield "wrong index", f"each place's own number is taken for {name}", _positions, (None,)
+        if x.min() < 0:
+            yield (
+                "mask",
+                f"the negative entries of {name} are not skipped, and count as {{}}",
+                _not_skipped,
+                ("0", "the last"),
+            )
         if x.ndim == 1 and x.min() > 0:  # They may be lengths.
             yield "lost terms", f"the last block of {{}} is lost from each of {name}", _without_last_block, _BLOCKS
             yield "mask", f"each of {name} is rounded up to a whole block of {{}}", lambda x, n: -(-x // n) * n, _BLOCKS
     else:
         yield "other function", f"{name} has the other sign", lambda x, _: -x, (None,)
         yield "other function", f"{name} is taken with {{:+}}", np.add, (1, -1)
+        yield "wrong constant", f"{name} is taken times {{:.6g}}", np.multiply, (2.0, 0.5, np.log(2), 1 / np.log(2))
+    if axes:
+        width = x.shape[-1]
+        tiles = tuple(block for block in (*_BLOCKS, 256, 512, 1024) if block < width)
+        yield "wrong index", f"the first {{}} of {name} are used for each tile of a row", _first_tile_for_all, tiles
+        pitches = tuple(dict.fromkeys(width + -width % block for block in _BLOCKS if width % block and x.size > width))
+        yield "stride", f"{name} is read with rows that are {{}} apart", _with_pitch, pitches
+        even = tuple(axis for axis in axes if x.shape[axis] % 2 == 0)
+        yield "wrong order", f"the halves of {name} along axis {{}} are swapped", _halves_swapped, even
     heads = [axis for axis in axes[:-1] if _is_of_heads(x, axis, every)]
     yield "head mapping", f"the first head of {name}, along axis {{}}, is used for all", _first_for_all, (*heads,)
     others = tuple(axis for axis in axes if axis not in heads)
@@ -152,6 +176,28 @@ def _filled(x: Array, value: int) -> Array:
 
 def _first_for_all(x: Array, axis: int) -> Array:
     return np.take(x, [0], axis)
+
+
+def _first_tile_for_all(x: Array, block: int) -> Array:
+    return x[..., np.arange(x.shape[-1]) % block]
+
+
+def _with_pitch(x: Array, pitch: int) -> Array:
+    """What lies past the end is unknown, and is taken as zero."""
+    rows = x.size // x.shape[-1]
+    return np.pad(x.reshape(-1), (0, rows * pitch - x.size)).reshape(rows, pitch)[:, : x.shape[-1]].reshape(x.shape)
+
+
+def _halves_swapped(x: Array, axis: int) -> Array:
+    return np.roll(x, x.shape[axis] // 2, axis)
+
+
+def _positions(x: Array, _: None) -> Array:
+    return np.arange(x.shape[-1] if x.ndim else 1).reshape(x.shape[-1:])
+
+
+def _not_skipped(x: Array, instead: str) -> Array:
+    return np.where(x < 0, 0 if instead == "0" else x.max(), x)
 
 
 def _shifted(x: Array, how: tuple[int, int]) -> Array:

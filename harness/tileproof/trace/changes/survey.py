@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tileproof.scalars.dtypes import Array
-from tileproof.trace.changes import constants, formulas, inputs, masks, precision, terms
+from tileproof.trace.changes import constants, formulas, inputs, masks, orders, precision, terms
 from tileproof.trace.changes.change import Change, Changed, arrays_of
 from tileproof.trace.runs import Run, Trace
 from tileproof.trace.steps import Role, Site, Step, is_float_array
@@ -25,7 +25,9 @@ _FAMILIES = (
     formulas.missing,
     terms.padded,
     terms.not_rescaled,
+    terms.not_merged,
     masks.layouts,
+    orders.parts,
     precision.of_step,
 )
 # A site that is reached more often than this is in a loop, and is changed only as a whole.
@@ -55,6 +57,7 @@ class Survey(Run):
         self._given: dict[str, Array] = {}
         self._products: dict[Hashable, Array] = {}
         self._recent: deque[tuple[Site, Array]] = deque(maxlen=_LONGEST_FORMULA)
+        self._previous: tuple[Step | None, Any] = None, None
 
     def changed(self, change: Change, amount: Any) -> list[Array] | None:
         """Returns the outputs of the changed reference, or None if it can't run so."""
@@ -87,8 +90,10 @@ class Survey(Run):
             self._found += [
                 (_FAMILIES.index(formulas.others), each) for each in formulas.written_out(step, first, self._recent)
             ]
-            self._found += [(len(_FAMILIES), each) for each in formulas.too_early(step, self._recent)]
-            self._found += [(len(_FAMILIES), each) for each in terms.padded_exponentials(step, self._recent)]
+            rare = (formulas.too_early, terms.padded_exponentials, terms.padded_deviations)
+            self._found += [(len(_FAMILIES), each) for family in rare for each in family(step, self._recent)]
+            self._found += [(len(_FAMILIES), each) for each in orders.exchanged(step, *self._previous)]
+        self._previous = step, first
         return result
 
 
@@ -100,7 +105,7 @@ def _everywhere(changes: list[Change]) -> Iterator[Change]:
 
     sites: dict[str, list[Change]] = {}
     for change in changes:
-        if change.site and not change.source:
+        if change.site and not (change.source or change.after):
             sites.setdefault(change.text, []).append(change)
     for first, *rest in sites.values():
         if rest:

@@ -69,6 +69,21 @@ def padded_exponentials(step: Step, recent: Sequence[tuple[Site, Array]]) -> Ite
         )
 
 
+def padded_deviations(step: Step, recent: Sequence[tuple[Site, Array]]) -> Iterator[Change]:
+    """The same for a variance that is written out. A pad lane then deviates from the mean by the mean itself."""
+    if step.name in ("mean", "sum") and step.after in ("pow", "square", "mul") and step.axes:
+        centred = [site for site, x in recent if site.name == "sub" and x.shape == step.operands[0].shape]
+        if centred and (lanes := _lanes(term_count(step))):
+            text = "the variance counts {} pad lanes that hold zero"
+            yield Change("mask", text, step.site, _with_zero_deviations, lanes, source=centred[-1])
+
+
+def _with_zero_deviations(step: Step, lanes: int) -> Any:
+    x = step.operands[0]
+    mean = x.mean(step.axes, keepdims=True)
+    return step.result(step.with_operand(0, np.square(x - mean) + np.square(mean) * lanes / term_count(step)))
+
+
 def _lanes(count: int) -> tuple[int, ...]:
     return tuple(dict.fromkeys(-count % block for block in (*_BLOCKS, 2048, 4096) if count % block))
 
@@ -88,6 +103,25 @@ def not_rescaled(step: Step, result: Array, trace: Trace) -> Iterator[Change]:
         for parts in ("sum",) if is_shifted else ("sum", "result", "sum and result"):
             text = f"an online softmax in blocks of {{}} does not rescale its running {parts}"
             yield Change("missing step", text, step.site, partial(_online_softmax, parts), blocks)
+
+
+def not_merged(step: Step, result: Array, trace: Trace) -> Iterator[Change]:
+    """Flash decoding takes a softmax of each split of the keys, and has to weigh the splits by their sums."""
+    if step.role is Role.SOFTMAX and (count := term_count(step)) > 8:
+        blocks = tuple(dict.fromkeys(n for n in (*_BLOCKS, *(-(-count // k) for k in (2, 4, 3, 8))) if n < count))
+        text = "the softmaxes of splits of {} are merged"
+        yield Change("missing step", f"{text} with equal weights", step.site, partial(_in_splits, 0.0), blocks)
+        for power in (np.log(2), 1 / np.log(2)):
+            other_base = f"{text} with their log-sums in another base, times {power:.4g}"
+            yield Change("other function", other_base, step.site, partial(_in_splits, power), blocks)
+
+
+def _in_splits(power: float, step: Step, block: int) -> Any:
+    shares = as_rows(step, step.result())
+    sums = np.add.reduceat(shares, np.arange(0, shares.shape[-1], block), -1)
+    weights = np.where(sums > 0, sums**power, 0)
+    factors = np.nan_to_num(weights / weights.sum(-1, keepdims=True) / sums)
+    return from_rows(step, shares * factors.repeat(block, -1)[..., : shares.shape[-1]])
 
 
 def _online_softmax(stale: str, step: Step, block: int) -> Any:
