@@ -1,5 +1,6 @@
 """A run is green only if it tried what was asked for, and no kernel's state reaches another case."""
 
+import functools
 import os
 import sys
 
@@ -89,7 +90,7 @@ def settings():
         lambda: torch.set_flush_denormal(True),
         lambda: os.chdir("/"),
         lambda: os.environ.update(KERNEL_MODE="fast"),
-        lambda: os.environ.pop("PATH"),
+        lambda: os.environ.pop("PATH", None),
         lambda: torch.set_default_dtype(torch.bfloat16),
         lambda: torch.set_default_device("meta"),
         lambda: torch.set_grad_enabled(False),
@@ -100,16 +101,15 @@ def settings():
     ],
 )
 def test_what_a_kernel_sets_is_undone(change):
-    before, seen = settings(), []
+    before = settings()
 
     def exp(x):
-        seen.append(settings())
         change()
         assert settings() != before
         return x.exp()
 
     tp.assert_kernel("exp", exp, **SMALL)
-    assert seen[1:] == seen[:-1] and settings() == before
+    assert settings() == before
 
 
 def test_what_a_file_sets_holds_only_while_its_kernel_runs(project):
@@ -154,3 +154,90 @@ def test_names_of_files_that_are_not_utf8(project):
     project.run("report", "--xlsx", *places[2:], **strictly)
     project.run("replay", "double-fp32-37x100-view16x64-tile8x32", *places[2:], code=1, **strictly)
     assert "4 cases" in project.run("run", "--last-failed", *places, code=1, **strictly)
+
+
+def test_what_a_kernel_sets_only_once_stays_for_that_kernel():
+    @functools.cache
+    def start():
+        os.environ["KERNEL_MODE"] = "fast"
+        torch.set_flush_denormal(True)
+        torch.backends.cuda.matmul.fp32_precision = "tf32"
+
+    def mul(x, y):
+        start()
+        return x * y if os.environ["KERNEL_MODE"] else None
+
+    before = settings()
+    with pytest.raises(AssertionError, match="flushed subnormals"):
+        tp.assert_kernel("mul", mul, dtype="fp32", suite="full")
+    assert settings() == before
+
+
+def test_the_callers_settings_hold_for_the_kernel_and_not_for_the_verdict():
+    x = torch.full((4,), 1e-20)
+    with torch.autocast("cpu", torch.bfloat16), pytest.raises(AssertionError, match="wrong type"):
+        tp.assert_kernel("matmul", product, dtype="fp32", shape="8x8x8")
+    torch.set_flush_denormal(True)
+    try:
+        assert not tp.judge("mul", x, x, actual=x * x)
+    finally:
+        torch.set_flush_denormal(False)
+
+
+def product(a, b):
+    return a @ b
+
+
+def test_each_folder_has_its_own_neighbours_and_each_importer_their_state(project):
+    spec = "import tileproof as tp\nfrom helper import mul\ndef {0}(x, y):\n    {1}\nop = tp.with_kernel('mul', {0})"
+    project.write("a/helper.py", "def mul(x, y):\n    return x * y")
+    project.write("b/helper.py", "import torch\ntorch.set_flush_denormal(True)\ndef mul(x, y):\n    return x * y")
+    project.write("c/helper.py", "def mul(x, y):\n    return x * 0")
+    for name in ("a/right", "b/flushes", "b/flushes_too", "c/zeros"):
+        project.write(f"{name}.py", spec.format(name[2:], "return mul(x, y)"))
+    project.write("a/late.py", spec.format("late", "import helper; return helper.mul(x, y)"))
+    project.run("run", "c", "a", "b", *ONE, "--suite", "full", code=1)
+    assert set(project.results().query("status != 'passed'").kernel) == {"flushes", "flushes_too", "zeros"}
+
+
+@pytest.mark.parametrize(
+    ("specs", "words", "code", "message"),
+    [
+        ("[k('exp', lambda x: x.exp()), k('exp', lambda x: x * 0)]", (), 2, "both named exp.lambda"),
+        ("[k('exp', torch.exp), k('abs', lambda a, b, c: a)]", (), 2, "write an adapter"),
+        (
+            "[k('exp', torch.exp), tp.elementwise('e', body=abs, reference=abs, torch=abs)]",
+            (),
+            2,
+            "no back end runs both",
+        ),
+        ("[k('exp', torch.exp), tp.operator('e', np.abs, {'x': 'n'})]", (), 1, "No case of e was"),
+        (
+            "{'all': [k('exp', torch.exp), k('expand', lambda x, shape: x)]}",
+            ("--max-elements=3",),
+            1,
+            "expand.lambda was conclusive",
+        ),
+    ],
+)
+def test_a_spec_that_is_not_tried_is_no_pass(project, specs, words, code, message):
+    project.write("ops.py", f"import numpy as np, torch, tileproof as tp\nk = tp.with_kernel\nspecs = {specs}")
+    assert message in project.run("run", "ops.py", *ONE, *words, code=code)
+
+
+def test_a_module_that_registers_an_operator_is_imported_once(project):
+    project.write(
+        "mine.py", "import torch\nlibrary = torch.library.Library('me', 'DEF')\ndef exp(x):\n    return x.exp()"
+    )
+    project.write(
+        "test_mine.py", "import mine, tileproof as tp\ndef test():\n    tp.assert_kernel('exp', mine.exp, shape='3')"
+    )
+    project.pytest()
+
+
+def test_shards_from_before_and_after_an_edit_are_not_merged(project):
+    project.write("k.py", "from helper import ONE\ndef exp(x):\n    return x.exp() * ONE")
+    for shard in (1, 2):
+        project.write("helper.py", f"ONE = {shard} // {shard}")
+        project.run("run", "exp", "--kernel", "k.py:exp", *ONE, "--shard", f"{shard}/2")
+    assert "versions of helper.py" in project.run("report", "merge", "reports", code=2)

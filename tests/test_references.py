@@ -293,7 +293,8 @@ FUSED = """
     import tileproof as tp
 
     def reference(x, w):
-        assert "FORBIDDEN" not in os.environ or x.min() > 0  # Its outputs' shapes are found with positive values.
+        # The probe is smaller, and the outputs' shapes are found with positive values.
+        assert "FORBIDDEN" not in os.environ or len(x) < 256 or x.min() > 0
         return torch.nn.functional.silu(x @ w)
 
     def kernel(x, w):
@@ -305,8 +306,8 @@ FUSED = """
 
 def test_a_traced_budget_is_stored_with_its_groups(project):
     project.write("fused.py", FUSED)
-    project.run("golden", "regen", "fused.py", "--shape", "64")
-    printed = project.run("run", "fused.py", "--shape", "64", "--frozen", code=1, FORBIDDEN="1", BY="1.004")
+    project.run("golden", "regen", "fused.py", "--shape", "256")
+    printed = project.run("run", "fused.py", "--shape", "256", "--frozen", code=1, FORBIDDEN="1", BY="1.004")
     assert "each element is within its budget" in printed and set(project.results().golden) == {"stored"}
 
 
@@ -332,8 +333,8 @@ def test_an_operator_with_no_conclusive_case_fails_the_run(project):
     """
     project.write("none.py", source.replace("LEAST", "999"))
     project.write("some.py", source.replace("LEAST", "9"))
-    assert "No case of twice was conclusive" in project.run("run", "none.py", "--dtype", "fp32", code=1)
-    assert "No case of twice was conclusive" in project.pytest("none.py", "--tp-dtype", "fp32", code=1)
+    assert "No case of twice.abs was conclusive" in project.run("run", "none.py", "--dtype", "fp32", code=1)
+    assert "No case of twice.abs was conclusive" in project.pytest("none.py", "--tp-dtype", "fp32", code=1)
     assert "1 inconclusive: the spec's `valid` is false everywhere" in project.run("run", "some.py", "--dtype", "fp32")
 
 

@@ -120,6 +120,20 @@ def test_a_failure_stays_until_it_is_run_again(root, later, options, is_cleared)
     assert recall({"last_failed": True}).only == ([] if is_cleared else ["bad"])
 
 
+@pytest.mark.parametrize(
+    ("first", "options"),
+    [
+        (result("bad", "failed"), {"seed": 2}),
+        (result("bad", "failed"), {"shard": "1/2", "cases_in_all_shards": 3}),
+        (result("untried", "unsupported", op="mine", required=True), {"keyword": "mine"}),
+    ],
+)
+def test_the_gate_remembers_another_seed_a_shard_and_an_untried_kernel(root, first, options):
+    add_run(root, 0.1, [first], **options)
+    add_run(root, 0, [result("bad" if "seed" in options else "other")])
+    assert main(["report", "--gate"]) == 1
+
+
 def test_an_old_failure_outlasts_narrower_runs_but_not_unrelated_ones(root):
     add_run(root, 9, [result("scratch", "failed")], keyword="scratch")
     add_run(root, 5, [result("a"), result("b"), result("bad", "failed")])

@@ -120,3 +120,21 @@ def test_a_large_golden_of_an_earlier_release_is_stale_and_a_small_one_is_checke
     assert store.load(small)
     with pytest.raises(Unusable, match="no probe"):
         store.load(large)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "model.how = types.SimpleNamespace(by=BY)\nScale.by = property(lambda self: self.how.by)\nf = model",
+        "def f(x):\n    return x * f.by\nf.by = BY",
+        "@torch.library.custom_op('unseen::by', mutates_args=())\ndef op(x: torch.Tensor) -> torch.Tensor:\n"
+        "    return x * BY\nf = lambda x: torch.ops.unseen.by(x)",
+    ],
+)
+def test_the_digest_sees_what_the_probe_is_too_small_for(tmp_path, monkeypatch, text):
+    text += "\nreference = lambda x: f(x) if len(x) > 50 else x"
+    store, before = Store(tmp_path / "store"), case_with(tmp_path / "before", text, "2.0", (60, 300), monkeypatch)
+    store.save(before, {})
+    assert store.load(case_with(tmp_path / "same", text, "2.0", (60, 300), monkeypatch))
+    with pytest.raises(Unusable, match="code of its reference"):
+        store.load(case_with(tmp_path / "after", text, "3.0", (60, 300), monkeypatch))

@@ -4,13 +4,22 @@ import ctypes
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-ENVIRONMENT, DEFAULT_DTYPE = "environment", "default dtype"
+ENVIRONMENT, DEFAULT_DTYPE, FLOATING_POINT = "environment", "default dtype", "floating-point mode"
+_PRECISION, _AUTOCAST = "precision of fp32", "autocast"
+_OF_ARITHMETIC = (FLOATING_POINT, _PRECISION, _AUTOCAST)
+_PRECISION_PLACES = (
+    ("generic", "all"),
+    ("mkldnn", "all"),
+    ("mkldnn", "matmul"),
+    ("mkldnn", "conv"),
+    ("cuda", "matmul"),
+)
 _LIBC = ctypes.CDLL(None)
 _FENV_BYTES = 64  # fenv_t takes 32 on x86-64, and 8 on aarch64.
 
@@ -23,57 +32,95 @@ class _Setting(NamedTuple):
     usual: Any = None
 
 
+def apply(state: Mapping[str, Any]) -> None:
+    for name, value in state.items():
+        _settings()[name].put(value)
+
+
 @contextmanager
 def undone(start: Mapping[str, Any] | None = None, kept: tuple[str, ...] = ()) -> Iterator[dict[str, Any]]:
     """Applies the settings in `start`, and at the end undoes those and all others that changed, but for `kept`.
 
     The dict that it yields then holds what it has undone.
     """
-    settings, changes = _settings(), dict[str, Any]()
-    before = {name: setting.get() for name, setting in settings.items()}
+    before, changes = {name: setting.get() for name, setting in _settings().items()}, dict[str, Any]()
     try:
-        for name, value in (start or {}).items():
-            settings[name].put(value)
+        apply(start or {})
         yield changes
     finally:
         for name, setting in _settings().items():
             if name not in kept and (now := setting.get()) != (old := before.get(name, setting.usual)):
+                if name == ENVIRONMENT:
+                    names = {variable for variable, _ in now.items() ^ old.items()}
+                    now, old = ({variable: each.get(variable) for variable in names} for each in (now, old))
                 changes[name] = now
                 setting.put(old)
 
 
+@contextmanager
+def usual_arithmetic(names: tuple[str, ...] = _OF_ARITHMETIC) -> Iterator[dict[str, Any]]:
+    """Sets aside those of the caller's settings that change what arithmetic gives, and yields them."""
+    settings = {name: each for name, each in _settings().items() if name in names}
+    theirs = {name: now for name, each in settings.items() if (now := each.get()) != each.usual}
+    apply({name: settings[name].usual for name in theirs})
+    try:
+        yield theirs
+    finally:
+        apply(theirs)
+
+
 def _settings() -> dict[str, _Setting]:
-    return _of_the_process() | (_of_torch(sys.modules["torch"]) if "torch" in sys.modules else {})
+    torch = sys.modules.get("torch")
+    return _of_the_process() | (_of_torch(torch, hasattr(torch, "npu")) if torch else {})
 
 
 @cache
 def _of_the_process() -> dict[str, _Setting]:
     return {
-        "floating-point mode": _Setting(_FloatingPointMode, _FloatingPointMode.restore),
+        FLOATING_POINT: _Setting(_FloatingPointMode, _FloatingPointMode.restore, _default_mode()),
         "working folder": _Setting(_working_folder, os.chdir),
-        ENVIRONMENT: _Setting(os.environb.copy, _set_environment),
+        ENVIRONMENT: _Setting(os.environb.copy, _set_variables),
         "numpy's errors": _Setting(np.geterr, lambda value: np.seterr(**value)),
     }
 
 
 @cache
-def _of_torch(torch: Any) -> dict[str, _Setting]:
+def _of_torch(torch: Any, has_npu: bool) -> dict[str, _Setting]:
     def default_device() -> Any:
         return getattr(getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None), "device", None)
 
+    def hf32(unit: str, usual: bool) -> _Setting:
+        owner = getattr(torch.npu, unit)
+        return _Setting(lambda: owner.allow_hf32, partial(setattr, owner, "allow_hf32"), usual)
+
+    autocast = partial(torch.is_autocast_enabled, "cpu"), partial(torch.set_autocast_enabled, "cpu")
     return {
         DEFAULT_DTYPE: _Setting(torch.get_default_dtype, torch.set_default_dtype, torch.float32),
         "default device": _Setting(default_device, torch.set_default_device),
         "gradients": _Setting(torch.is_grad_enabled, torch.set_grad_enabled, True),
         "determinism": _Setting(torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode, 0),
-        "matmul precision": _Setting(
-            torch._C._get_float32_matmul_precision, torch.set_float32_matmul_precision, "highest"
-        ),
-        "autocast": _Setting(
-            partial(torch.is_autocast_enabled, "cpu"), partial(torch.set_autocast_enabled, "cpu"), False
-        ),
+        _PRECISION: _precision(torch),
+        _AUTOCAST: _Setting(*autocast, False),
         "oneDNN": _Setting(torch._C._get_mkldnn_enabled, torch._C._set_mkldnn_enabled, True),
-    }
+    } | ({"HF32 in matmul": hf32("matmul", False), "HF32 in conv": hf32("conv", True)} if has_npu else {})
+
+
+def _precision(torch: Any) -> _Setting:
+    """torch 2.9 added a setting for each back end. Once those disagree with the older one, reading that raises."""
+    places = _PRECISION_PLACES if hasattr(torch._C, "_get_fp32_precision_getter") else ()
+
+    def get() -> tuple[str | None, ...]:
+        older = None
+        with suppress(RuntimeError):
+            older = torch.get_float32_matmul_precision()
+        return older, *(torch._C._get_fp32_precision_getter(*place) for place in places)
+
+    def put(values: tuple[str | None, ...]) -> None:
+        torch.set_float32_matmul_precision(values[0] or "highest")
+        for place, value in zip(places, values[1:], strict=True):
+            torch._C._set_fp32_precision_setter(*place, value)
+
+    return _Setting(get, put, ("highest", *["none"] * len(places)))
 
 
 class _FloatingPointMode:
@@ -93,6 +140,14 @@ class _FloatingPointMode:
         return isinstance(other, _FloatingPointMode) and self.behaviour == other.behaviour
 
 
+def _default_mode() -> _FloatingPointMode:
+    now = _FloatingPointMode()
+    _LIBC.fesetenv(ctypes.c_void_p(-1))  # That is FE_DFL_ENV.
+    default = _FloatingPointMode()
+    now.restore()
+    return default
+
+
 def _working_folder() -> str | None:
     """Returns None where a kernel has moved into a temporary folder, which has then been removed."""
     try:
@@ -101,7 +156,9 @@ def _working_folder() -> str | None:
         return None
 
 
-def _set_environment(wanted: dict[bytes, bytes]) -> None:
-    for name in os.environb.keys() - wanted.keys():
-        del os.environb[name]
-    os.environb.update(wanted)
+def _set_variables(values: Mapping[bytes, bytes | None]) -> None:
+    for name, value in values.items():
+        if value is None:
+            os.environb.pop(name, None)
+        else:
+            os.environb[name] = value

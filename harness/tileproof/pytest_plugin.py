@@ -101,7 +101,9 @@ class CaseFile(pytest.File):
 
         try:
             origins = origins_in_file(self.path, run.settings.drawing)
-            entries = [entry for origin in origins for entry in entries_or_none(origin).values()]
+            entries = [entry for origin in origins for entry in entries_or_none(origin, run.left_out).values()]
+            if not origins:
+                run.left_out.append(f"{self.nodeid} holds no spec at its top level")
         except TileproofError as error:
             raise self.CollectError(f"tileproof: {error}") from None
         for entry in entries:

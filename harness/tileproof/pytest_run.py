@@ -45,6 +45,7 @@ class CaseRun:
         # Of the process that runs cases:
         self.entries: Sequence[Entry] = ()
         self.planned, self.marks = 0, set[str]()
+        self.left_out: list[str] = []
         self.not_collected: set[Path] = set()
         self.ahead: dict[str, Future[Result]] = {}
         # Of the process that records them:
@@ -177,12 +178,10 @@ class CaseRun:
             return None
         if not self.worker:
             _load_the_report_writers()
-        from tileproof.run.selection import not_generated
         from tileproof.run.targets import left_out_note
 
         platform = self.open_backend()
         notes = [*self.recalled.notes, *(entry.remark for entry in self.entries if entry.remark)]
-        notes += [] if self.settings.backend else not_generated(self.entries, platform.backend)
         folders = {entry.origin.file.parent for entry in self.entries if entry.origin.file}
         if beside := [Path(os.path.relpath(path)) for path in self.not_collected if folders.intersection(path.parents)]:
             notes.append(left_out_note(sorted(beside), "pytest runs a table or a model only if it is named"))
@@ -249,6 +248,10 @@ class CaseRun:
             atexit.register(gc.freeze)  # else Python takes half a second to free what only described the cases
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        if self.given["kernel"] and not self.results and not self.config.option.collectonly:
+            self.left_out.append("--tp-kernel was given, and no case ran on it")
+        for note in self.left_out:
+            terminalreporter.write_line(printable(f"tileproof: note: {note}"))
         for line in self.last_words:
             terminalreporter.write_line(printable(f"tileproof: {line}"))
 

@@ -3,7 +3,7 @@
 import os
 import re
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import cache
 from typing import Any
@@ -15,7 +15,7 @@ from tileproof.backends.poison import poison_bits
 from tileproof.errors import BackendUnavailable, BadInput, KernelError, Unsupported, first_line
 from tileproof.kernel.soc import DEFAULT_SOC, Soc, soc_of_card
 from tileproof.kernel.tracing import TensorType
-from tileproof.process_state import undone
+from tileproof.process_state import ENVIRONMENT, FLOATING_POINT, undone
 from tileproof.scalars.dtypes import FP64, Array, dtype
 from tileproof.scalars.rounding import widen
 from tileproof.scalars.tensors import import_torch, import_torch_npu, to_numpy, to_torch
@@ -90,12 +90,16 @@ class Device:
             getattr(self.torch, self.kind).set_device(self.index)
 
     @contextmanager
-    def running(self, call: Call, state: Mapping[str, Any] | None = None) -> Iterator[None]:
-        """Waits for the work started inside, since a device reports its errors late, and undoes what it has set."""
+    def running(self, call: Call, state: dict[str, Any] | None = None) -> Iterator[None]:
+        """Waits for the work started inside, since a device reports its errors late, and undoes what it has set.
+
+        A kernel may set a variable or a floating-point mode only once, so its `state` keeps those for its next launch.
+        """
         self.take_thread()  # A user's file may have chosen another device as it was imported.
         _start_threads(self.torch)
+        changes: dict[str, Any] = {}
         try:
-            with undone(state), refusing_fallback(call.inputs) if self.kind == "npu" else nullcontext():
+            with undone(state) as changes, refusing_fallback(call.inputs) if self.kind == "npu" else nullcontext():
                 self._synchronize()
                 start = time.perf_counter()
                 yield
@@ -105,6 +109,9 @@ class Device:
             if _NO_FALLBACK in str(error):
                 raise Unsupported(f"this runs on the CPU, and not on the card ({first_line(error)})") from None
             raise
+        finally:
+            if state is not None:
+                state.update((name, changes[name]) for name in (ENVIRONMENT, FLOATING_POINT) if name in changes)
 
     def time(self, launch: Callable[[], object]) -> float:
         """The median time that `launch` spends inside `running`, after warm-up."""

@@ -4,7 +4,6 @@ torch_npu warns of that only once for each operator, and from C++. Few releases 
 operators do it regardless. But every such route copies the operands to the host, and the result back.
 """
 
-import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -19,7 +18,6 @@ from tileproof.scalars.dtypes import BOOL, INT32, INT64
 from tileproof.scalars.tensors import import_torch
 
 _INDEX_TYPES = {f"torch.{kind.torch}" for kind in (INT32, INT64, BOOL)}
-_watching = threading.local()
 
 
 @dataclass
@@ -38,22 +36,30 @@ class _Copies:
             self.came_back |= bool(self.downloaded) or (not self.inputs and source.numel() > 1)
 
     def _is_data(self, tensor: Any) -> bool:
-        only_indices = all(f"torch.{each.dtype.torch}" in _INDEX_TYPES for each in self.inputs)
-        only_scalars = all(each.size <= 1 for each in self.inputs)
-        is_empty = not all(each.size for each in self.inputs)
-        is_enough = tensor.numel() > 1 or only_scalars or is_empty
-        return bool(is_enough and (only_indices or str(tensor.dtype) not in _INDEX_TYPES))
+        of_data = [each for each in self.inputs if f"torch.{each.dtype.torch}" not in _INDEX_TYPES]
+        if of_data and str(tensor.dtype) in _INDEX_TYPES:  # It may hold the bits of an operand.
+            is_an_input = any(f"torch.{each.dtype.torch}" == str(tensor.dtype) for each in self.inputs)
+            return (
+                not is_an_input
+                and tensor.numel() > 1
+                and any(tensor.nbytes == x.size * x.dtype.size for x in of_data[:1])
+            )
+        sizes = [each.size for each in self.inputs]
+        return bool(tensor.numel() > 1 or max(sizes, default=0) <= 1 or 0 in sizes)
+
+
+_watching: list[_Copies] = []  # No other case uses the card during a launch, so every thread counts.
 
 
 @contextmanager
 def refusing_fallback(inputs: Sequence[TensorType]) -> Iterator[None]:
-    """Raises Unsupported if what runs inside, on this thread, takes data to the host and brings a result back."""
+    """Raises Unsupported if what runs inside takes data to the host and brings a result back."""
     _watch_copies()
-    _watching.copies = copies = _Copies(inputs)
+    _watching.append(copies := _Copies(inputs))
     try:
         yield
     finally:
-        _watching.copies = None
+        _watching.remove(copies)
     if copies.came_back:
         seen = (
             f"{copies.downloaded} went to the host, and a result came back" if copies.downloaded else "it was uploaded"
@@ -70,7 +76,7 @@ def _watch_copies() -> Any:
     def copy(keys: Any, target: Any, source: Any, non_blocking: bool = False) -> Any:
         if not isinstance(source, torch.Tensor):  # The dispatcher hands Python a number for a tensor that wraps one.
             source = torch.from_numpy(np.array(source))
-        if copies := getattr(_watching, "copies", None):
+        for copies in _watching:
             copies.see(target, source)
         return torch.ops.aten.copy_.default.redispatch(keys & below, target, source, non_blocking)
 

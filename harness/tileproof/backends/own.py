@@ -122,7 +122,9 @@ def _explained(own: OwnKernel, call: Call, error: Exception) -> Exception:
     if isinstance(error, MemoryError):
         return error
     asserted = traceback.extract_tb(error.__traceback__)[-1].line if isinstance(error, AssertionError) else ""
-    refuses_strides = call.layout == "strided" and "contiguous" in f"{error} {asserted}".lower()
+    # A failed `.view` is torch's error, and no check of the kernel's.
+    said = f"{error} {asserted}".lower().replace("contiguous subspaces", "")
+    refuses_strides = call.layout == "strided" and "contiguous" in said
     declines = refuses_strides or (isinstance(error, NotImplementedError) and _is_from_its_own_code(error))
     return (Unsupported if declines else KernelError)(
         f"{own.name} raised {first_line(error)}{place_in_user_code(error)}"

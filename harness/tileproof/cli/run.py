@@ -27,7 +27,7 @@ def run(arguments: Namespace) -> int:
         from tileproof.report.history import find_run
         from tileproof.report.publish import PAGE, conclude
         from tileproof.report.terminal import print_changes, print_summary, with_progress
-        from tileproof.run.selection import digest, narrowed, not_generated, select
+        from tileproof.run.selection import digest, narrowed, select
         from tileproof.run.targets import overridden
 
         if settings.baseline:
@@ -39,7 +39,6 @@ def run(arguments: Namespace) -> int:
         record = recalled.record(run_id, started, platform, len(entries), len(every), digest(every))
         count = f"{len(entries)} case{'s' * (len(entries) != 1)}"
         print("; ".join([f"tileproof: {platform}", count, *overridden(settings.targets, every)]), flush=True)
-        notes += [] if settings.backend else not_generated(every, platform.backend)
         remarks = [f"resuming run {run_id}, which has {len(arrived)} results"] * bool(recalled.resumed)
         remarks += [f"the random cases are those of --random-seed {settings.drawing.random_seed}"] * bool(
             settings.drawing.random_count

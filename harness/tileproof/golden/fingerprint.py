@@ -68,6 +68,8 @@ class Describer:
             return self.describe(list(value.items()))
         if isinstance(value, functools.partial):
             return self.describe([value.func, value.args, value.keywords])
+        if type(value).__name__ == "CustomOpDef":
+            return self.describe(_registered(value))
         if isinstance(value, MethodType):
             return self.describe([value.__func__, value.__self__])
         if isinstance(value, property):
@@ -108,7 +110,10 @@ class Describer:
                 value = function.__globals__.get(name, name if hasattr(builtins, name) else None)
             while attributes and isinstance(value, ModuleType) and not _from_library(value.__name__):
                 value = getattr(value, attributes.pop(0), None)
+            if attributes[:1] == ["ops"] and value is sys.modules.get("torch"):
+                value = sys.modules["torch"]._library.custom_ops.OPDEFS.get("::".join(attributes[1:3]), value)
             used.append(value)
+        used += [pair for pair in vars(function).items() if not pair[0].startswith("_")]
         return text + self.describe([used, function.__defaults__, function.__kwdefaults__])
 
 
@@ -143,7 +148,8 @@ def _state(instance: object) -> object:
     if dataclasses.is_dataclass(instance):
         return {field.name: getattr(instance, field.name) for field in dataclasses.fields(instance)}
     if hasattr(instance, "state_dict"):
-        return [repr(instance), instance.state_dict(), *map(_settings, getattr(instance, "modules", list)())]
+        modules: Any = getattr(instance, "modules", list)()
+        return [repr(instance), instance.state_dict(), *([type(each), _settings(each)] for each in modules)]
     if _from_library(type(instance).__module__):
         try:
             reduced = instance.__reduce_ex__(2)  # what would be copied; nothing is serialised
@@ -153,11 +159,27 @@ def _state(instance: object) -> object:
     return getattr(instance, "__dict__", {name: getattr(instance, name) for name in getattr(instance, "__slots__", ())})
 
 
-def _settings(module: Any) -> object:
-    """Returns what a torch module holds besides its state_dict. Other objects are left to a golden's probe."""
-    plain = (bool, int, float, str, tuple, list, FunctionType)
-    own = {k: v for k, v in vars(module).items() if k[0] != "_" and (isinstance(v, plain) or is_tensor(v))}
-    return [type(module), own, [module._buffers[name] for name in sorted(module._non_persistent_buffers_set)]]
+def _settings(owner: Any, depth: int = 2) -> object:
+    """Returns the public numbers, texts, tensors and functions that a module holds, in its configuration too."""
+    plain = (bool, int, float, str, tuple, list, dict, FunctionType)
+    public = {name: value for name, value in vars(owner).items() if name[0] != "_"}
+    nested = [
+        _settings(each, depth - 1)
+        for each in public.values()
+        if depth and hasattr(each, "__dict__") and not callable(each)
+    ]
+    unsaved = [owner._buffers[name] for name in sorted(getattr(owner, "_non_persistent_buffers_set", ()))]
+    return [
+        {name: each for name, each in public.items() if isinstance(each, plain) or is_tensor(each)},
+        nested,
+        unsaved,
+    ]
+
+
+def _registered(operator: Any) -> list[object]:
+    """Returns the user's functions behind a `torch.library.custom_op`."""
+    wrappers = map(inspect.unwrap, operator._backend_fns.values())
+    return [operator._init_fn, *(inspect.getclosurevars(each).nonlocals.get("fn") for each in wrappers)]
 
 
 def _imported(module: str, name: str | None, package: str | None) -> object:

@@ -24,7 +24,8 @@ def merged(folders: Sequence[Path]) -> tuple[Run, list[Result]]:
     recent = [each for each in found if each.run.hours_old - newest.hours_old < _MOST_HOURS_APART]
     shards = {shard_of(each.run.option("shard")): each for each in recent}
     for shard in shards.values():
-        _check_alike(shard, found[-1])
+        for other in shards.values():
+            _check_alike(shard, other)
     faults = [f"shard {n}/{count} is missing" for n in range(1, count + 1) if (n, count) not in shards]
     faults += [f"shard {each.run.option('shard')} is unfinished" for each in shards.values() if each.run.unfinished]
     results = [result for _, each in sorted(shards.items()) for result in results_of(each.table())]
@@ -59,6 +60,7 @@ def _check_alike(one: Stored, other: Stored) -> None:
         "numbers of shards": tuple(shard_of(run.option("shard"))[1] for run in (a, b)),
         "back ends or SoCs": (a.where, b.where),
         "toolchains": (a.platform.versions, b.platform.versions),
+        **{f"versions of {file}": (a.files[file], b.files[file]) for file in a.files.keys() & b.files.keys()},
         **{f"--{name.replace('_', '-')}": (a.option(name), b.option(name)) for name in _SHARED},
     }
     for what, (mine, theirs) in facts.items():

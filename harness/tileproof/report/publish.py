@@ -1,6 +1,7 @@
 """Writing a run's files."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from tileproof.files import replacing
@@ -17,6 +18,9 @@ PAGE = "report.html"
 
 def conclude(run: Run, results: Sequence[Result], root: Path, baseline: str | None = None) -> Summary:
     """The Parquet file comes last, and only for a finished run: until it is whole, the journal holds the results."""
+    if run.option("shard"):
+        loaded = (pair for result in results for pair in result.files.items())
+        run = replace(run, files={file: checksum for file, checksum in loaded if not Path(file).is_absolute()})
     folder, summary = root / run.id, summarise(run, results_table(run, results), root, baseline)
     publish(summary, folder)
     if not run.unfinished:

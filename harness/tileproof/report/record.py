@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from datetime import UTC, datetime
 from typing import Any
 
@@ -32,6 +32,7 @@ class Run:
     only: list[str] | None = None
     notes: tuple[str, ...] = ()
     unfinished: str = ""
+    files: dict[str, str] = field(default_factory=dict)  # For a shard, checksums of the project's files that it loaded.
 
     @property
     def where(self) -> tuple[str, str, str]:

@@ -1,6 +1,8 @@
 """A run beside its history: what every format of the report shows."""
 
+import itertools
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,7 +20,7 @@ from tileproof.report.changes import (
 )
 from tileproof.report.history import DamagedRun, Stored, find_run, stored_runs
 from tileproof.report.record import Run
-from tileproof.run.result import UNDECIDED, printable, tally, unproven_operators
+from tileproof.run.result import UNDECIDED, Outcome, printable, tally, unproven_operators
 
 _MOST_RUNS = 500
 
@@ -44,9 +46,7 @@ class Summary:
 
     @property
     def unproven(self) -> list[str]:
-        columns = [self.table[name] for name in ("op", "kernel", "status")] + [self.table["elements"].fillna(1) == 0]
-        rows = zip(*(column.tolist() for column in columns), strict=True)
-        return [] if self.run.option("shard") else unproven_operators(rows)
+        return [] if self.run.option("shard") else unproven_operators(outcomes_in(self.table))
 
     @property
     def is_whole(self) -> bool:
@@ -118,6 +118,11 @@ def _compared(
         notes.append("The baseline is UNFINISHED.")
     alike = [each for each in earlier if each.run.selects_as(run) or each.run.options is None]
     return Summary(run, table, chosen.run if chosen else None, changes, alike, list(map(printable, notes)))
+
+
+def outcomes_in(table: pd.DataFrame) -> Iterator[Outcome]:
+    columns = [table[name] for name in ("op", "kernel", "status", "required")] + [table["elements"].fillna(1) == 0]
+    return itertools.starmap(Outcome, dict.fromkeys(zip(*(column.tolist() for column in columns), strict=True)))
 
 
 def version_changes(before: Run, after: Run) -> list[str]:

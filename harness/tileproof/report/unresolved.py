@@ -52,13 +52,13 @@ class Ledger:
         return self.runs[self.runs.index(stored) + 1 :]
 
     def failures(self, stored: Stored) -> set[Key]:
-        """Returns its failures, but for those that have passed since, or that the same selection no longer gives."""
+        """Returns its failures, less those that have since passed, been declined, or left the same selection."""
         if not stored.run.unfinished and not any(stored.summary["counts"].get(status) for status in WENT_WRONG):
             return set()
         found = {key for key, status in self.statuses(stored).items() if status in WENT_WRONG}
         for later in self.later_than(stored):
             if found and (statuses := self.statuses(later)):
-                found = {key for key in found if statuses.get(key) not in ("passed", "xfailed")}
+                found = {key for key in found if statuses.get(key) not in ("passed", "xfailed", "unsupported")}
                 if is_a_repeat(later, stored) and later.run.option("random_seed") == stored.run.option("random_seed"):
                     ids = self._ids(later)
                     found = {key for key in found if key.case_id in ids}
@@ -77,7 +77,8 @@ def width(stored: Stored) -> int:
 
 def is_a_repeat(later: Stored, earlier: Stored) -> bool:
     a, b = later.run, earlier.run
-    return a.selects_as(b) and a.where == b.where and not a.unfinished and not a.option("last_failed")
+    is_alike = a.selects_as(b) and (a.where, a.option("seed")) == (b.where, b.option("seed"))
+    return is_alike and not a.unfinished and not a.option("last_failed")
 
 
 @cache

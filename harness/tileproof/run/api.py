@@ -14,6 +14,7 @@ from tileproof.golden.compute import compute_golden, rounded
 from tileproof.kernel.soc import DEFAULT_SOC, find_soc
 from tileproof.kernel.tiling import Tiling
 from tileproof.kernel.tracing import TensorType
+from tileproof.process_state import FLOATING_POINT, usual_arithmetic
 from tileproof.run.aliasing import refuse_shared_memory
 from tileproof.run.plain_references import bind_function, name_of
 from tileproof.scalars.dtypes import Array, Shape, dtype
@@ -77,12 +78,13 @@ def judge(
     The operator is a name, a spec, or a reference: a function or a module, which gets the operands and attributes.
     """
     criteria = replace(Criteria.of(standard, also, accept), soc=find_soc(soc) if soc else DEFAULT_SOC)
-    call, inputs, originals = _bind(operator, operands, attributes)
-    outputs = in_order(actual, call.spec.output_names)
-    if not outputs:
-        raise BadInput(f"expected a numpy array or a torch tensor as `actual`, not {type(actual).__name__}")
-    refuse_shared_memory(call, inputs, originals, outputs)
-    return judge_outputs(call, inputs, list(map(to_numpy, outputs)), criteria, originals)
+    with usual_arithmetic((FLOATING_POINT,)):
+        call, inputs, originals = _bind(operator, operands, attributes)
+        outputs = in_order(actual, call.spec.output_names)
+        if not outputs:
+            raise BadInput(f"expected a numpy array or a torch tensor as `actual`, not {type(actual).__name__}")
+        refuse_shared_memory(call, inputs, originals, outputs)
+        return judge_outputs(call, inputs, list(map(to_numpy, outputs)), criteria, originals)
 
 
 def judge_outputs(

@@ -19,7 +19,7 @@ from tileproof.run.settings import DRAWING_OPTIONS, Drawing, Settings, command_l
 from tileproof.run.suites import DoesNotApply, draw_suite
 from tileproof.scalars.dtypes import DType, dtype
 from tileproof.spec.case import Case
-from tileproof.spec.loading import find_spec, specs_in_file, with_kernel
+from tileproof.spec.loading import catalogue, find_spec, specs_in_file, with_kernel
 from tileproof.spec.spec import Spec
 
 
@@ -88,9 +88,12 @@ class Entry:
 
     def result(self, status: str, detail: str = "") -> Result:
         kind = self.case.call.dtype.name if self.case else ""
-        own = self.case and self.case.call.spec.own_kernel
-        reason = detail.partition("\n")[0]
-        return Result(self.id, self.operator, kind, status, reason, detail, self.source, kernel=own.name if own else "")
+        result = Result(self.id, self.operator, kind, status, detail.partition("\n")[0], detail, self.source)
+        if self.case is None:
+            return result
+        spec = self.case.call.spec
+        is_the_users = spec.own_kernel or (self.origin.operator and spec is not catalogue().get(spec.name))
+        return replace(result, kernel=spec.own_kernel.name if spec.own_kernel else "", required=bool(is_the_users))
 
     def without_running(self, settings: Settings) -> Result | None:
         """The result of an entry that is no case, or whose case is too large."""
@@ -102,12 +105,15 @@ class Entry:
         return None
 
 
-def entries_or_none(origin: Origin) -> dict[str, Entry]:
+def entries_or_none(origin: Origin, notes: list[str] | None = None) -> dict[str, Entry]:
+    """Returns none where the options don't suit the spec. If it has a user's kernel, `notes` then gets the reason."""
     try:
         return entries_of(origin)
     except DoesNotApply as refusal:
         if refusal.is_the_kernels:
             raise
+        if notes is not None and (origin.drawing.kernel or origin.spec().own_kernel):
+            notes.append(f"left out: {refusal}")
         return {}
 
 

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache
+from functools import cache, lru_cache
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,7 @@ from tileproof.scalars.stream import Stream
 from tileproof.spec.case import make_case
 from tileproof.spec.declared import python_function
 from tileproof.spec.loading import catalogue, load_kernel
+from tileproof.spec.neighbours import use_folder
 from tileproof.spec.own_kernel import own_kernel
 from tileproof.verdict.measure import Rule, measure
 from tileproof.verdict.verdict import OUR_STANDARD
@@ -84,6 +85,7 @@ def run(
     with _loading:
         watcher = _loaded_files(settings.golden)
         entry = entries_of(origin)[case_id]
+        _use_folders(origin.file if origin.operator else None, origin.drawing.kernel)
     if smaller and entry.case:
         case = smaller.of(entry.case)
         entry = replace(entry, id=case.id, case=case)
@@ -91,6 +93,14 @@ def run(
     with _loading:
         result = replace(result, files=watcher.new(result.kernel and (result.kernel, result.dtype)))
     return LastResult(result) if backend.needs_renewal else result
+
+
+@lru_cache(1)
+def _use_folders(file: Path | None, kernel: str | None) -> None:
+    """A kernel may import its neighbours only as it runs. This does nothing while the files stay the same."""
+    kernel_file = (kernel or "").rpartition(":")[0]
+    for path in filter(None, [file, Path(kernel_file) if kernel_file.endswith(".py") else None]):
+        use_folder(path.resolve().parent)
 
 
 def kernel_state(kernel: Any) -> str | None:

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 from tileproof.backends.choose import backend_for, open_backend
 from tileproof.errors import BadInput
+from tileproof.process_state import usual_arithmetic
 from tileproof.run.entries import Origin, entries_of
 from tileproof.run.jobs import kernel_state, open_platform
 from tileproof.run.known_failures import excused, read_known_failures
@@ -16,7 +17,8 @@ from tileproof.run.one_case import run_case
 from tileproof.run.result import WENT_WRONG, Result, exit_code
 from tileproof.run.runner import Runner
 from tileproof.run.selection import select
-from tileproof.run.settings import OPTIONS, load_settings
+from tileproof.run.settings import OPTIONS, Drawing, load_settings
+from tileproof.run.targets import origins_of
 from tileproof.scalars.dtypes import format_shape
 from tileproof.spec.declared import python_function
 from tileproof.spec.loading import with_kernel
@@ -41,11 +43,21 @@ def assert_kernel(operator: str | Spec, kernel: Any, **options: Any) -> list[Res
     for name in options.keys() & _OF_WHOLE_RUNS:
         raise BadInput(f"assert_kernel records no run, so it does not take {name}")
     reference = kernel if isinstance(kernel, str) else _where_to_load(kernel)
-    ran = _run_isolated(operator, kernel, reference, options) if reference and isinstance(operator, str) else None
-    backend, results = ran or _run_here(with_kernel(operator, kernel), options)
+    with usual_arithmetic() as theirs:  # A worker would not have those settings.
+        is_isolated = reference and isinstance(operator, str) and not theirs
+        ran = _run_isolated(str(operator), kernel, str(reference), options) if is_isolated else None
+        backend, results = ran or _run_here(_spec(operator, kernel, theirs), options)
     if exit_code(results):
         raise AssertionError(f"on {backend}, {_account(results)}")
     return results
+
+
+def _spec(operator: str | Spec, kernel: Any, state: dict[str, Any]) -> Spec:
+    if isinstance(operator, str) and operator.isidentifier() and not Path(operator).exists():
+        operator = origins_of(operator, Drawing(kernel="given"), load_settings({}).project_targets)[0].spec()
+    spec = with_kernel(operator, kernel)
+    assert spec.own_kernel
+    return replace(spec, own_kernel=replace(spec.own_kernel, state=spec.own_kernel.state | state))
 
 
 def _where_to_load(kernel: Any) -> str | None:
@@ -66,7 +78,7 @@ def _run_isolated(operator: str, kernel: Any, reference: str, options: dict[str,
             kernel_state(kernel) or "unknown"
         ):
             return None
-        entries = select([operator], settings.drawing)
+        entries = select([operator], settings.drawing, project=settings.project_targets)
         return runner.open(entries).backend, list(runner.run_all(entries))
 
 

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from typing import NamedTuple
 
 STATUSES = ("passed", "failed", "error", "crashed", "timeout", "inconclusive", "unsupported", "skipped", "xfailed")
 WENT_WRONG = ("failed", "error", "crashed", "timeout")
@@ -33,6 +34,7 @@ class Result:
     device: str = ""
     evidence: str = ""  # JSON: a failure's picture and its kernel's source
     kernel: str = ""  # The name of the user's kernel, if one ran.
+    required: bool = False  # Its operator is the user's or was named, so the run fails if no case tries it.
     files: dict[str, str] = field(default_factory=dict)  # Checksums of what its worker has newly loaded, for --resume.
 
     def __post_init__(self) -> None:
@@ -76,27 +78,34 @@ def tally(counts: Counter[str]) -> str:
     return ", ".join(f"{counts[status]} {status}" for status in STATUSES if counts[status] or status in STATUSES[:2])
 
 
-def unproven_operators(rows: Iterable[tuple[str, str, str, bool]]) -> list[str]:
-    """Returns the operators with only inconclusive cases, and the user's kernels that no case tried.
+class Outcome(NamedTuple):
+    """What a result says about whether its operator was tried."""
 
-    Each row is an operator, the name of the user's kernel if it has one, a status, and whether its outputs are empty.
-    """
-    named = dict.fromkeys(
-        (f"{op}.{kernel}" if kernel else op, bool(kernel), status)
-        for op, kernel, status, is_empty in rows
-        if not (is_empty and status == "passed")
-    )
-    decided = {name for name, _, status in named if status not in UNDECIDED}
-    tried = (name for name, is_own, status in named if status == "inconclusive" or (is_own and status == "unsupported"))
-    return [name for name in dict.fromkeys(tried) if name not in decided]
+    op: str
+    kernel: str
+    status: str
+    required: bool
+    is_empty: bool
+
+    @property
+    def subject(self) -> str:
+        return f"{self.op}.{self.kernel}" if self.kernel else self.op
+
+
+def unproven_operators(outcomes: Iterable[Outcome]) -> list[str]:
+    """Returns those that are required or have an inconclusive case, and have no decided case that is not empty."""
+    counted = [each for each in dict.fromkeys(outcomes) if not (each.is_empty and each.status == "passed")]
+    decided = {each.subject for each in counted if each.status not in UNDECIDED}
+    wanted = (each.subject for each in counted if each.required or each.status == "inconclusive")
+    return [name for name in dict.fromkeys(wanted) if name not in decided]
 
 
 def exit_code(results: Iterable[Result], is_a_shard: bool = False) -> int:
     """A shard may hold only the undecided cases of an operator, so that is left to the merged run."""
-    rows = {(result.op, result.kernel, result.status, result.metrics.get("elements") == 0) for result in results}
-    statuses = {status for _, _, status, _ in rows}
+    outcomes = {Outcome(r.op, r.kernel, r.status, r.required, r.metrics.get("elements") == 0) for r in results}
+    statuses = {each.status for each in outcomes}
     if statuses.intersection(WENT_WRONG):
         return 1
     if not statuses - {"unsupported", "skipped"}:
         return 2
-    return int(bool(unproven_operators(rows)) and not is_a_shard)
+    return int(bool(unproven_operators(outcomes)) and not is_a_shard)

@@ -16,11 +16,12 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any
 
-from tileproof.errors import BackendUnavailable, TileproofError
+from tileproof.errors import BackendUnavailable, BadInput, TileproofError
 from tileproof.parallel import core_count
 from tileproof.run.forker import Forker
 from tileproof.run.known_failures import excused, read_known_failures
 from tileproof.run.lane import CASES_IN_HAND, Backlog, Job, Lane
+from tileproof.run.loaded_files import checksum_of
 from tileproof.run.result import WENT_WRONG, Platform, Result
 from tileproof.run.settings import REPLAYED_OPTIONS, Settings, command_line
 from tileproof.run.workers import Worker, default_jobs
@@ -43,6 +44,8 @@ class Runner(AbstractContextManager["Runner"]):
         self.settings, self.notes, self.lanes = settings, list[str](), 0
         self._run_id, self._place = run_id, place
         self._known = read_known_failures(settings.known_failures)
+        known = [os.path.relpath(settings.known_failures)] if settings.known_failures else []
+        self._known_file = {file: checksum_of(file) or "" for file in known}
         self._deadline = settings.time_limit and time.monotonic() + settings.time_limit
         self._jobs = settings.jobs or (default_jobs() if place[1] == 1 else 1)
         self._forker = Forker(max(core_count() // (self._jobs * place[1]), 1))
@@ -55,10 +58,8 @@ class Runner(AbstractContextManager["Runner"]):
     def open(self, entries: Sequence[Entry] = ()) -> Platform:
         """Starts the workers. Raises BackendUnavailable or BadInput if none can."""
         if not self.lanes and not self._platform.done():
-            from tileproof.backends.choose import backend_for
-
             kernels = {entry.case.call.spec.own_kernel for entry in entries if entry.case}
-            self.settings = replace(self.settings, backend=self.settings.backend or backend_for(kernels))
+            self.settings = replace(self.settings, backend=self.settings.backend or _default_backend(entries))
             self._preload()
             self._start_lanes(len(entries) or 1, generates=None in kernels or not kernels)
         return self._platform.result()
@@ -145,6 +146,10 @@ class Runner(AbstractContextManager["Runner"]):
 
     def _finish(self, entry: Entry, result: Result) -> Result:
         result = excused(result, self._known, self._platform.result())
+        if entry.origin.operator in self.settings.targets:
+            result = replace(result, required=True)
+        if result.status == "xfailed" and self._known:
+            result = replace(result, files=result.files | self._known_file)
         if self._run_id is None or entry.case is None:
             return result
         detail = result.detail
@@ -159,6 +164,21 @@ class Runner(AbstractContextManager["Runner"]):
     def _recipe_of(self, origin: Origin, device: str) -> str:
         options = {name: getattr(self.settings, name) for name in REPLAYED_OPTIONS} | {"device": device}
         return json.dumps({"origin": origin.to_json(self.settings.report), "settings": options})
+
+
+def _default_backend(entries: Sequence[Entry]) -> str:
+    """On `torch`, a spec's torch form would pass in place of its generated kernel."""
+    from tileproof.backends.choose import backend_for
+
+    specs = {entry.case.call.spec for entry in entries if entry.case}
+    backend = backend_for({spec.own_kernel for spec in specs})
+    generated = sorted({spec.name for spec in specs if spec.kernel and not spec.own_kernel})
+    if backend == "torch" and generated:
+        raise BadInput(
+            f"no back end runs both your functions and the generated kernels of {', '.join(generated[:10])}; run them "
+            "apart, or name the back end: on `torch`, a spec's torch form runs in place of its kernel"
+        )
+    return backend
 
 
 @cache

@@ -13,6 +13,7 @@ from tileproof.run.parsing import parse_keyword
 from tileproof.run.settings import Drawing, shard_of
 from tileproof.run.suites import DoesNotApply
 from tileproof.run.targets import origins_in
+from tileproof.scalars.dtypes import dtype
 from tileproof.spec.declared import python_function
 
 
@@ -46,6 +47,10 @@ def select(
         raise BadInput(f"--kernel is for one operator, and {len(operators)} are selected; pick one with -k")
     if refusals and notes is not None and (targets or drawing.attr or drawing.shape):
         notes.append(f"left out, since the options don't suit them: {', '.join(refusals)}")
+        notes += [f"left out: {cause}" for name, cause in refusals.items() if "." in name or drawing.kernel]
+    asked = {dtype(name) for names in drawing.dtype for name in names.split(",")}
+    if notes is not None and (unused := asked - {entry.case.call.dtype for entry in entries if entry.case}):
+        notes.append(f"no case is of the type {' or '.join(sorted(map(str, unused)))}")
     return chosen
 
 
@@ -70,13 +75,6 @@ def narrowed(entries: Sequence[Entry], shard: str | None, only: Collection[str] 
     if wanted and not kept:
         raise BadInput(f"none of the {len(wanted)} cases that went wrong in the last run is selected")
     return kept
-
-
-def not_generated(entries: Iterable[Entry], backend: str) -> list[str]:
-    """Returns a note on the generated kernels that don't run, since the user's functions have chosen `torch`."""
-    specs = (entry.case.call.spec for entry in entries if entry.case and backend == "torch")
-    names = sorted({spec.name for spec in specs if spec.kernel and not spec.own_kernel})
-    return [f"the generated kernels of {', '.join(names)} don't run on torch; use --backend sim"] if names else []
 
 
 def digest(entries: Iterable[Entry]) -> str:

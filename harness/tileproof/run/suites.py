@@ -52,7 +52,7 @@ def draw_suite(spec: Spec, kinds: Sequence[DType], drawing: Drawing) -> tuple[li
     left_out = "; ".join(f"{reason} ({count})" for reason, count in drawer.left_out.most_common(5))
     if not suite:
         refusal = DoesNotApply(f"{spec.name}: no case suits: {left_out}" if left_out else drawer.refusal)
-        refusal.is_the_kernels = bool(left_out) and not (kinds or drawing.shape)
+        refusal.is_the_kernels = bool(left_out) and not ((kinds or drawing.shape) and _takes_any(spec, drawing))
         raise refusal
     taken = list(dict.fromkeys(drawn.case.call.dtype for drawn in suite))
     if drawing.suite == "nightly" and not drawing.shape:
@@ -60,6 +60,12 @@ def draw_suite(spec: Spec, kinds: Sequence[DType], drawing: Drawing) -> tuple[li
     if drawing.random_count and not drawing.shape:
         suite += drawer.random(taken)
     return suite, left_out and f"{spec.name}: cases left out: {left_out}"
+
+
+def _takes_any(spec: Spec, drawing: Drawing) -> bool:
+    """Whether the user's kernel takes a case of any type and shape."""
+    drawer = _Drawer(spec, replace(drawing, shape=()))
+    return any(drawer.suite(kind) for kind in spec.dtypes)
 
 
 class _Drawer:
@@ -76,6 +82,8 @@ class _Drawer:
         if self.drawing.shape:
             shaped = [self.case(kind, parse_operands(text)) for text in self.drawing.shape]
             cases = [case for case in shaped if case and self.is_taken(case)]
+            if cases and None in shaped:
+                self.left_out[f"a --shape is refused: {self.refusal}"] += 1
             return [Drawn(each, True) for case in cases for each in (case, *in_each_layout(case))]
         with running_spec_code(f"{self.spec.name}'s samples"):
             samples = list(self.spec.samples(kind))

@@ -29,7 +29,10 @@ def origins_of(
     """A name means a folder of specs, or else an operator in the `project`'s targets, or else a built-in one."""
     path = Path(target)
     if target.isidentifier() and (not path.exists() or (target in catalogue() and not _spec_files(path))):
-        return _in_the_project(target, drawing, project) or [Origin(find_spec(target).name, None, drawing)]
+        own = _in_the_project(target, drawing, project)
+        if not own and (name := find_spec(target).name) != target:
+            return origins_of(name, drawing, project, notes)
+        return own or [Origin(target, None, drawing)]
     if path.is_dir():
         found = _in_folder(path, drawing, [] if notes is None else notes)
     elif not path.exists():
@@ -71,7 +74,11 @@ def _in_the_project(name: str, drawing: Drawing, project: Sequence[str]) -> list
     files = [
         file for path in paths for file in ([path] if path.suffix == ".py" and path.is_file() else _spec_files(path))
     ]
-    found = [origin for file in files for origin in origins_in_file(file, drawing) if origin.spec().name == name]
+    every = [origin for file in files for origin in origins_in_file(file, drawing)]
+    for missing in set(project) - {*catalogue(), *(origin.spec().name for origin in every)}:
+        if not Path(missing).exists():
+            raise BadInput(f"{missing}, a target in pyproject.toml, is no file, folder or operator")
+    found = [origin for origin in every if origin.spec().name == name]
     # The built-in with a kernel of the project's is no other operator, and --kernel replaces that kernel.
     built_in = catalogue().get(name) if drawing.kernel else None
     return [origin for origin in found if not built_in or origin.spec().reference is not built_in.reference]
@@ -91,7 +98,7 @@ def _in_folder(folder: Path, drawing: Drawing, notes: list[str]) -> list[Origin]
     found = [origin for file in _spec_files(folder) for origin in origins_in_file(file, drawing)]
     contents, has_specs = _contents(folder), bool(found)
     imported = list(filter(is_imported, contents))
-    left_out = {}
+    left_out = {"they hold no spec at their top level": [f for f in _spec_files(folder) if not specs_in_file(f)]}
     if has_specs and (drawing.shape or drawing.attr):
         left_out["they give their own shapes and attributes"], imported = imported, []
     elif has_specs:

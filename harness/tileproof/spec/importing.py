@@ -6,7 +6,6 @@ import sys
 import traceback
 from collections.abc import Callable
 from functools import cache
-from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -16,6 +15,7 @@ import xxhash
 from tileproof.errors import BackendUnavailable, BadInput, first_line, running_spec_code
 from tileproof.process_state import ENVIRONMENT, undone
 from tileproof.scalars.tensors import import_torch_npu, without_device_autoload
+from tileproof.spec.neighbours import Loader, state_of, use_folder
 
 
 class Loaded(NamedTuple):
@@ -36,16 +36,22 @@ def load_file(path: Path) -> Loaded:
     # The file's folder becomes a package of a name of its own, so that a user's `ops` or `golden` hides
     # nothing, and relative imports work. Plain imports of its neighbours work through the search path.
     package = f"_tileproof_specs_{xxhash.xxh32_hexdigest(bytes(path.parent))}"
+    use_folder(path.parent)
     if package not in sys.modules:
         sys.modules[package] = ModuleType(package)
         sys.modules[package].__path__ = [str(path.parent)]
-        sys.path.append(str(path.parent))
     name = f"{package}.{path.stem.replace('.', '_')}"
-    if name in sys.modules:
-        return Loaded(sys.modules[name], {})
+    # A second import would register its operators with torch again.
+    for module in [
+        each
+        for key, each in list(sys.modules.items())
+        if key.rpartition(".")[2] in (path.stem, name.rpartition(".")[2])
+    ]:
+        if (file := getattr(module, "__file__", None)) and Path(file).resolve() == path:
+            return Loaded(module, state_of(module))
 
     def execute() -> ModuleType:
-        found = importlib.util.spec_from_file_location(name, path, loader=_FromSource(name, str(path)))
+        found = importlib.util.spec_from_file_location(name, path, loader=Loader(name, str(path)))
         assert found and found.loader
         module = sys.modules[name] = importlib.util.module_from_spec(found)
         found.loader.exec_module(module)
@@ -54,17 +60,10 @@ def load_file(path: Path) -> Loaded:
     try:
         return _imported(execute)
     except (Exception, SystemExit) as error:
-        del sys.modules[name]
+        sys.modules.pop(name, None)
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
         line = lines[-1] if lines else getattr(error, "lineno", None)
         raise BadInput(f"{path}{f', line {line}' if line else ''}: {first_line(error)}") from None
-
-
-class _FromSource(SourceFileLoader):
-    """Python takes cached bytecode for current after an edit that keeps the file's size, within the same second."""
-
-    def get_code(self, fullname: str) -> Any:
-        return self.source_to_code(self.get_data(self.path), self.path)
 
 
 class _AbsentTorchNpu(ModuleType):
@@ -73,10 +72,16 @@ class _AbsentTorchNpu(ModuleType):
 
 
 def _imported(execute: Callable[[], ModuleType]) -> Loaded:
+    with undone(kept=(ENVIRONMENT,)) as state:
+        module = _with_torch_npu_if_needed(execute)
+    return Loaded(module, state_of(module) | state)
+
+
+def _with_torch_npu_if_needed(execute: Callable[[], ModuleType]) -> ModuleType:
     """A file that fails for lack of torch_npu gets a second try. One that checks for it must find it absent."""
-    with undone(kept=(ENVIRONMENT,)) as state, without_device_autoload():
+    with without_device_autoload():
         try:
-            return Loaded(execute(), state)
+            return execute()
         except Exception as error:
             if not _lacks_torch_npu(error):
                 raise
@@ -85,7 +90,7 @@ def _imported(execute: Callable[[], ModuleType]) -> Loaded:
         except BackendUnavailable:
             sys.modules["torch_npu"] = _AbsentTorchNpu("torch_npu")
         try:
-            return Loaded(execute(), state)
+            return execute()
         finally:
             if isinstance(sys.modules["torch_npu"], _AbsentTorchNpu):
                 del sys.modules["torch_npu"]

@@ -19,6 +19,7 @@ from tileproof.spec.own_kernel import OwnKernel, own_kernel
 from tileproof.spec.spec import Spec
 
 ENTRY_POINT = "tileproof.catalogues"
+_DEEPEST = 4
 
 
 @cache
@@ -67,12 +68,18 @@ def load_kernel(reference: str) -> OwnKernel:
             close = difflib.get_close_matches(part, dir(found), 1)
             raise BadInput(f"{source} has no {name}" + (f"; did you mean {close[0]}?" if close else ""))
         found = getattr(found, part)
-    return replace(own_kernel(found, name.rpartition(".")[2]), state=state)
+    return replace(own_kernel(found, name.rpartition(".")[2]), state=dict(state))
 
 
 def specs_in_file(path: Path) -> list[Spec]:
     module, state = _loaded(path)
     specs = _specs_in(module)
+    by_title: dict[str, Spec] = {}
+    for spec in specs:
+        if by_title.setdefault(spec.title, spec) is not spec:
+            raise BadInput(
+                f"{path}: two specs are both named {spec.title}; give each operator, or each kernel, its own name"
+            )
     for own in filter(None, (spec.own_kernel for spec in specs)):
         own.state.update(state | own.state)
     return specs
@@ -100,9 +107,12 @@ def _loaded(path: Path) -> Loaded:
 
 
 def _specs_in(module: ModuleType) -> list[Spec]:
-    """Those at its top level, alone or in a list, tuple or dict."""
-    values = [
-        list(v.values()) if isinstance(v, dict) else v for name, v in vars(module).items() if name != "__builtins__"
-    ]
-    found = [each for v in values for each in (v if isinstance(v, list | tuple) else [v]) if isinstance(each, Spec)]
-    return list(dict.fromkeys(found))
+    """Returns those at its top level, alone or in lists, tuples and dicts."""
+
+    def within(value: object, depth: int) -> list[Spec]:
+        if isinstance(value, list | tuple | dict) and depth:
+            items = value.values() if isinstance(value, dict) else value
+            return [spec for each in items for spec in within(each, depth - 1)]
+        return [value] if isinstance(value, Spec) else []
+
+    return list(dict.fromkeys(within([v for name, v in vars(module).items() if name != "__builtins__"], _DEEPEST)))

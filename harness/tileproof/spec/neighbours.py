@@ -1,0 +1,81 @@
+"""The modules beside a user's file: which of them a plain import finds, and what importing each one sets."""
+
+import sys
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from tileproof.process_state import ENVIRONMENT, apply, undone
+
+_STATE = "__tileproof_state__"
+_set_aside: dict[str, dict[str, ModuleType]] = {}
+
+
+class _Folder(str):
+    """An entry of `sys.path` that is the folder of a user's file. A worker inherits it."""
+
+
+class Loader(SourceFileLoader):
+    """Notes in each module what its import has set."""
+
+    def get_code(self, fullname: str) -> Any:
+        """Python takes cached bytecode for current after an edit that keeps the size, within the same second."""
+        return self.source_to_code(self.get_data(self.path), self.path)
+
+    def exec_module(self, module: ModuleType) -> None:
+        with undone(kept=(ENVIRONMENT,)) as state:
+            super().exec_module(module)
+        setattr(module, _STATE, state)
+        apply(state)
+
+
+class _Finder:
+    @staticmethod
+    def find_spec(name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
+        found = PathFinder.find_spec(name, path)
+        if found and type(found.loader) is SourceFileLoader and _is_a_users(file := found.loader.path):
+            found.loader = Loader(name, file)
+        return found
+
+
+def use_folder(folder: Path) -> None:
+    """Makes plain imports find the modules of this folder, where another user's folder has some of the same names."""
+    own = str(folder)
+    others = {entry for entry in sys.path if isinstance(entry, _Folder) and entry != own}
+    first = next((at for at, entry in enumerate(sys.path) if entry in others or entry == own), len(sys.path))
+    if _Finder not in sys.meta_path:
+        sys.meta_path.insert(sys.meta_path.index(PathFinder), _Finder)
+    if sys.path[first : first + 1] != [own] or not any(isinstance(e, _Folder) and e == own for e in sys.path):
+        sys.path[:] = [entry for entry in sys.path if not (isinstance(entry, _Folder) and entry == own)]
+        sys.path.insert(first + (sys.path[first : first + 1] == [own]), _Folder(own))
+    names = {path.stem for path in folder.glob("*.py")} | {path.parent.name for path in folder.glob("*/__init__.py")}
+    for name in names & sys.modules.keys() if others else ():
+        file = Path(getattr(sys.modules[name], "__file__", None) or "")
+        if (home := str(file.parent.parent if file.stem == "__init__" else file.parent)) in others:
+            family = [each for each in sys.modules if each.partition(".")[0] == name]
+            _set_aside.setdefault(home, {}).update((each, sys.modules.pop(each)) for each in family)
+    sys.modules.update(_set_aside.pop(own, {}))
+
+
+def state_of(module: ModuleType) -> dict[str, Any]:
+    """Returns what its import would have set, had nothing else imported the user's modules that it uses."""
+    reached, state = [vars(module)], dict[str, Any]()
+    for names in reached:
+        state = names.get(_STATE, {}) | state
+        for value in list(names.values()):
+            used = (
+                vars(value)
+                if isinstance(value, ModuleType)
+                else value.__globals__
+                if type(value) is type(state_of)
+                else {}
+            )
+            if _STATE in used and not any(used is each for each in reached):
+                reached.append(used)
+    return state
+
+
+def _is_a_users(file: str) -> bool:
+    return "-packages/" not in file and any(isinstance(e, _Folder) and file.startswith(f"{e}/") for e in sys.path)
