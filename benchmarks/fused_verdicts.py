@@ -25,8 +25,15 @@ TRUE_CAUSES = {
     "other": {"wrong index", "wrong order"},
     "tail": {"tail tiles", "unaligned row ends", "never written"},
 }
-# Outputs that hold NaN where the reference's own is finite, each with its cause.
-NOT_RIGHT = {("pairwise_loss", "onnxruntime", "outliers"): "where the exporter's log(sigmoid(x)) gives NaN"}
+# Compilers whose output is sometimes far from eager torch's, each with the cause. We have to fail those outputs.
+NOT_RIGHT = {
+    ("pairwise_loss", "onnxruntime"): "where the exporter's log(sigmoid(x)) gives NaN",
+    ("selective_scan", "torch.compile"): "where inductor's vector code is wrong, and its scalar code right",
+}
+
+
+def is_far(output, eager):
+    return not (output - eager).abs().max() <= 0.02 * eager.abs().max()
 
 
 def operators_of(name):
@@ -83,9 +90,9 @@ def right_outputs(set_name, name, at, seeds, compiles):
         for data, seed in itertools.product(corpus.DATA, seeds):
             case = operator.draw(dtype, seed, shape, data)
             for source, verdict, answers in judged(case, kernels):
-                if (name, source, data) in NOT_RIGHT and kernels[source](case).isnan().any():
-                    mistakes += [(True, f"{source} passed with NaN on {name}")] * verdict.passed
-                    tally["left out", NOT_RIGHT[name, source, data]] += 1
+                if (name, source) in NOT_RIGHT and is_far(kernels[source](case), compilers.eager(case)):
+                    mistakes += [(True, f"{source} passed with a wrong output on {name}")] * verdict.passed
+                    tally["left out", NOT_RIGHT[name, source]] += 1
                     continue
                 tally["outputs", "kernels in production style" if source in operator.right else source] += 1
                 tally["inconclusive", data] += verdict.inconclusive

@@ -56,7 +56,9 @@ def test_a_folder_runs_its_specs_and_tables_and_names_the_rest(project):
         "made.py": "",
     }.items():
         project.write(f"ops/{name}", text)
+    project.write("ops/test_it.py", "import tileproof as tp\nmine = tp.with_kernel('exp', abs)")
     printed = project.run("run", "ops", *ONE, code=1)
+    assert "don't run: ops/test_it.py" in printed
     assert "cases.csv, line 2" in printed and "4 passed" in printed
     assert "no case tables: ops/loss.csv" in printed and "run it): ops/made.py\n" in printed
     assert "only if it is named: ops/cases.csv, ops/loss.csv" in project.pytest("ops", "--tp-jobs", "1")

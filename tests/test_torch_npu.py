@@ -28,6 +28,12 @@ KERNELS = """
     def by_hand(x):
         return x.cpu().exp().npu()
 
+    def through_a_list(x):
+        return torch.tensor(torch.tensor(x.tolist()).exp().numpy(), device=x.device)
+
+    def into_its_output(x, out):
+        out.copy_(x.cpu().exp())
+
     def reads_lengths(x):
         return x[: torch.tensor([len(x), 0]).npu().cpu().npu().tolist()[0]]
 
@@ -44,7 +50,7 @@ SPECS = """
     specs = [
         spec(no_kernel, no_kernel),
         spec(always_on_the_cpu, always_on_the_cpu),
-        spec(lambda x: x.exp(), by_hand),
+        *(spec(lambda x: x.exp(), each) for each in (by_hand, through_a_list, into_its_output)),
         spec(lambda x: x.clone(), reads_lengths),
         spec(lambda x: x.clone(), from_its_storage),
     ]
@@ -73,8 +79,8 @@ def test_a_fallback_is_never_passed(project, run, refuses):
     project.write("specs.py", SPECS)
     run("run", "specs.py", *ONE, "--shape", "1x1", "--shape", "5x3", code=1, TORCH_NPU_FALLBACK_CPU_DISABLE=refuses)
     results = project.results()
-    fell_back = results.op.isin(["no_kernel", "always_on_the_cpu", "by_hand"])
-    assert set(results.status[fell_back]) == {"unsupported"} and fell_back.sum() == 9
+    fell_back = ~results.op.isin(["reads_lengths", "from_its_storage"])
+    assert set(results.status[fell_back]) == {"unsupported"} and fell_back.sum() == 15
     assert results.reason[fell_back].str.contains("runs on the CPU").all()
     assert set(results.status[~fell_back]) == {"passed"} and set(results.device) == {"npu:1"}
 

@@ -44,8 +44,12 @@ def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> CaseFile |
         elif any(parent.session.isinitpath(folder) for folder in file_path.parents):
             parent.config.stash[_RUN].not_collected.add(file_path)
     elif file_path.suffix == ".py" and b"tileproof" in file_path.read_bytes():
-        from tileproof.spec.discovery import is_spec_file
+        from tileproof.spec.discovery import has_unused_spec, is_spec_file
 
+        if has_unused_spec(file_path):
+            parent.config.stash[_RUN].left_out.append(
+                f"the spec in {file_path.name} does not run, since that is a test file"
+            )
         wanted = is_spec_file(file_path, named=parent.session.isinitpath(file_path))
     else:
         wanted = False

@@ -250,7 +250,7 @@ class CaseRun:
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if self.given["kernel"] and not self.results and not self.config.option.collectonly:
             self.left_out.append("--tp-kernel was given, and no case ran on it")
-        for note in self.left_out:
+        for note in dict.fromkeys(self.left_out):
             terminalreporter.write_line(printable(f"tileproof: note: {note}"))
         for line in self.last_words:
             terminalreporter.write_line(printable(f"tileproof: {line}"))

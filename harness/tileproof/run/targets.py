@@ -8,7 +8,7 @@ from tileproof.errors import BadInput
 from tileproof.importers.targets import is_imported, is_model
 from tileproof.run.entries import Entry, Origin, entries_or_none
 from tileproof.run.settings import Drawing
-from tileproof.spec.discovery import is_spec_file, is_test_file
+from tileproof.spec.discovery import has_unused_spec, is_spec_file, is_test_file
 from tileproof.spec.loading import catalogue, find_spec, specs_in_file
 
 _DEFAULTS = Drawing()
@@ -109,6 +109,9 @@ def _in_folder(folder: Path, drawing: Drawing, notes: list[str]) -> list[Origin]
     scripts = [path for path in contents if path.suffix == ".py" and path.stem != "__init__" and not is_test_file(path)]
     left_out["they don't look like spec files (name one to run it)"] = [
         path for path in scripts if str(path.resolve()) not in loaded
+    ]
+    left_out["the specs in a test file don't run"] = [
+        path for path in contents if path.is_file() and has_unused_spec(path)
     ]
     left_out["they are links to folders"] = [path for path in contents if path.is_symlink() and path.is_dir()]
     notes += [left_out_note(files, reason) for reason, files in left_out.items() if files]

@@ -10,6 +10,13 @@ def is_test_file(path: Path) -> bool:
     return bool(re.fullmatch(r"test_.*|.*_test|conftest|__main__", path.stem))
 
 
+def has_unused_spec(path: Path) -> bool:
+    """Whether a test file makes a spec at its top level, and never names it again."""
+    text = path.read_bytes() if path.suffix == ".py" and is_test_file(path) else b""
+    names = re.findall(rb"^(\w+) = (?:tp|tileproof)\.(?:Spec|elementwise|operator|with_kernel)\(", text, re.MULTILINE)
+    return any(len(re.findall(rb"(?<![\"'])\b%s\b" % name, text)) == 1 for name in names)
+
+
 def is_spec_file(path: Path, named: bool = False) -> bool:
     """`named` means that the user named the file, and not just its folder."""
     if path.suffix != ".py" or is_test_file(path):

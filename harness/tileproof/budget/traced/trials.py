@@ -26,11 +26,11 @@ _ULPS = ULP_LIMITS | {"silu": ULP_LIMITS["sigmoid"] + 0.5, "gelu": 4, "_softmax"
 # These go through an exponential, which turns the rounding of its argument into an error that grows with it.
 _THROUGH_EXP = ("exp", "exp2", "expm1", "sinh", "cosh", "pow", "sigmoid", "silu", "erfc", "_softmax", "_safe_softmax")
 # Kernels compute these by subtracting terms of about this size: a multiple of pi, erf from 1, or half of tanh from a
-# half, as onnxruntime's sigmoid does.
+# half, as onnxruntime's sigmoid does. torch.compile and onnxruntime both take 1 from exp for expm1.
 _CANCELLING: dict[str, Callable[[Array], Any]] = {
     **dict.fromkeys(("sin", "cos", "tan"), lambda x: np.minimum(np.abs(x), 2.0**25)),
     "gelu": lambda x: 2 * np.minimum(np.abs(x), 10),
-    "sigmoid": lambda x: np.ones(x.shape),
+    **dict.fromkeys(("sigmoid", "expm1"), lambda x: np.ones(x.shape)),
     "silu": lambda x: np.minimum(np.abs(x), 100),
 }
 # The budget is about ten standard deviations, so noise of this share of a limit admits errors up to the limit.
