@@ -102,11 +102,12 @@ class CaseFile(pytest.File):
         run.start_loading()
         from tileproof.run.entries import entries_or_none
         from tileproof.run.targets import origins_in_file
+        from tileproof.spec.discovery import is_spec_file
 
         try:
             origins = origins_in_file(self.path, run.settings.drawing)
             entries = [entry for origin in origins for entry in entries_or_none(origin, run.left_out).values()]
-            if not origins:
+            if not origins and is_spec_file(self.path):
                 run.left_out.append(f"{self.nodeid} holds no spec at its top level")
         except TileproofError as error:
             raise self.CollectError(f"tileproof: {error}") from None

@@ -17,7 +17,7 @@ from tileproof.kernel.tracing import TensorType
 from tileproof.process_state import FLOATING_POINT, usual_arithmetic
 from tileproof.run.aliasing import refuse_shared_memory
 from tileproof.run.plain_references import bind_function, name_of
-from tileproof.scalars.dtypes import Array, Shape, dtype
+from tileproof.scalars.dtypes import FP32, FP64, Array, Shape, dtype
 from tileproof.scalars.element import Element
 from tileproof.scalars.tensors import is_tensor, to_numpy
 from tileproof.spec.call import Call, bind
@@ -127,6 +127,7 @@ def bind_values(
 ) -> tuple[Call, list[Array]]:
     spec = find_spec(operator)
     declared = spec.operands_for(len(operands))
+    tensor_sets_the_type = any(is_tensor(x) and not each.dtypes for each, x in zip(declared, operands, strict=False))
     takes_scalar = [each.scalar for each in declared]
 
     def read(at: int, operand: Any) -> Array | Element | None:
@@ -134,6 +135,8 @@ def bind_values(
         if operand is None or as_tensor:
             return None if operand is None else to_numpy(operand)
         number = Element.of(operand)
+        if type(operand) is float and not tensor_sets_the_type and FP64 not in spec.dtypes:
+            number = Element(FP32, operand)
         kind = declared[at].tensor_type_for(number) if at < len(declared) else None
         return number.as_operand(kind) if kind else number
 

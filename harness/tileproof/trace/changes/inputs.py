@@ -101,7 +101,8 @@ def _of_tensor(
     else:
         yield "other function", f"{name} has the other sign", lambda x, _: -x, (None,)
         yield "other function", f"{name} is taken with {{:+}}", np.add, (1, -1)
-        yield "wrong constant", f"{name} is taken times {{:.6g}}", np.multiply, (2.0, 0.5, np.log(2), 1 / np.log(2))
+        if x.ndim < every[0].ndim:  # For the first input, that is mostly a factor of the whole result.
+            yield "wrong constant", f"{name} is taken times {{:.6g}}", np.multiply, (2.0, 0.5, np.log(2), 1 / np.log(2))
     if axes:
         width = x.shape[-1]
         tiles = tuple(block for block in (*_BLOCKS, 256, 512, 1024) if block < width)

@@ -1,5 +1,7 @@
 """Casts, and quantising and its inverse."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from tileproof.errors import BadInput, Unsupported
@@ -50,7 +52,8 @@ def _quantize(node: Node, x: Value, scale: Value, zero: Value | None = None) -> 
         # Drawn values must span the quantised type, and pass its ends.
         reach = min(float(abs(scale.array()).max()) * (zero.dtype.max - zero.dtype.min) * 1.1, x.dtype.max)
         x = x.drawn_from(between(-(reach := float(f"{reach:.2g}")), reach))
-    return node.call("quantize", x, scale, zero, axis=axis)
+    # ONNX gives the scale as a tensor, which a kernel for this node takes; so it does not become an Element.
+    return node.call("quantize", x, replace(scale, static=False), zero, axis=axis)
 
 
 def _dequantize(node: Node, q: Value, scale: Value, zero: Value | None = None) -> Value:
