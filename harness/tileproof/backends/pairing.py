@@ -31,7 +31,7 @@ def mismatches(versions: Mapping[str, str | None], torch_is_for_cuda: bool) -> l
     if torch and torch_npu:
         install = f"pip install --force-reinstall torch=={_release(torch_npu, 3)} --index-url {CPU_INDEX}"
         if torch_is_for_cuda:
-            found.append(f"torch {torch} is a CUDA build, beside which torch_npu does not load; run: {install}")
+            found.append(f"torch {torch} is a CUDA build, and torch_npu needs the one for the CPU; run: {install}")
         if _release(torch, 3) != _release(torch_npu, 3):
             found.append(f"torch-npu {torch_npu} needs torch {_release(torch_npu, 3)}, not {torch}; run: {install}")
     if torch_npu and not os.environ.get("ASCEND_HOME_PATH"):

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from tileproof.backends.choose import devices_for, open_backend
-from tileproof.run.entries import Origin, entries_of
+from tileproof.run.entries import Entry, Origin, entries_of
 from tileproof.run.loaded_files import LoadedFiles
 from tileproof.run.one_case import at_once, criteria_of, run_case
 from tileproof.run.result import LastResult, Platform, Result
@@ -84,8 +84,7 @@ def run(
     backend.take_thread()
     with _loading:
         watcher = _loaded_files(settings.golden)
-        entry = entries_of(origin)[case_id]
-        _use_folders(origin.file if origin.operator else None, origin.drawing.kernel)
+        entry = _entry(origin, case_id)
     if smaller and entry.case:
         case = smaller.of(entry.case)
         entry = replace(entry, id=case.id, case=case)
@@ -95,9 +94,15 @@ def run(
     return LastResult(result) if backend.needs_renewal else result
 
 
+def _entry(origin: Origin, case_id: str) -> Entry:
+    entry = entries_of(origin)[case_id]
+    _use_folders(origin.file if origin.operator else None, origin.drawing.kernel)
+    return entry
+
+
 @lru_cache(1)
 def _use_folders(file: Path | None, kernel: str | None) -> None:
-    """A kernel may import its neighbours only as it runs. This does nothing while the files stay the same."""
+    """A kernel or a reference may import its neighbours as it runs. This does nothing while the files are the same."""
     kernel_file = (kernel or "").rpartition(":")[0]
     for path in filter(None, [file, Path(kernel_file) if kernel_file.endswith(".py") else None]):
         use_folder(path.resolve().parent)
@@ -135,10 +140,10 @@ def mutate(origin: Origin, case_ids: list[str], settings: Settings) -> list[Any]
 def write_golden(origin: Origin, case_id: str, settings: Settings) -> int:
     from tileproof.run import goldens
 
-    return goldens.write(entries_of(origin)[case_id], settings)
+    return goldens.write(_entry(origin, case_id), settings)
 
 
 def check_golden(origin: Origin, case_id: str, settings: Settings) -> str | None:
     from tileproof.run import goldens
 
-    return goldens.check(entries_of(origin)[case_id], settings)
+    return goldens.check(_entry(origin, case_id), settings)

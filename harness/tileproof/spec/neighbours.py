@@ -3,8 +3,9 @@
 import sys
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from importlib.util import cache_from_source
 from pathlib import Path
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 from tileproof.process_state import ENVIRONMENT, apply, undone
@@ -22,7 +23,10 @@ class Loader(SourceFileLoader):
 
     def get_code(self, fullname: str) -> Any:
         """Python takes cached bytecode for current after an edit that keeps the size, within the same second."""
-        return self.source_to_code(self.get_data(self.path), self.path)
+        cached, source = Path(cache_from_source(self.path)), Path(self.path)
+        if cached.exists() and cached.stat().st_mtime < source.stat().st_mtime + 1:
+            return self.source_to_code(source.read_bytes(), self.path)
+        return super().get_code(fullname)
 
     def exec_module(self, module: ModuleType) -> None:
         with undone(kept=(ENVIRONMENT,)) as state:
@@ -44,12 +48,11 @@ def use_folder(folder: Path) -> None:
     """Makes plain imports find the modules of this folder, where another user's folder has some of the same names."""
     own = str(folder)
     others = {entry for entry in sys.path if isinstance(entry, _Folder) and entry != own}
-    first = next((at for at, entry in enumerate(sys.path) if entry in others or entry == own), len(sys.path))
     if _Finder not in sys.meta_path:
         sys.meta_path.insert(sys.meta_path.index(PathFinder), _Finder)
-    if sys.path[first : first + 1] != [own] or not any(isinstance(e, _Folder) and e == own for e in sys.path):
-        sys.path[:] = [entry for entry in sys.path if not (isinstance(entry, _Folder) and entry == own)]
-        sys.path.insert(first + (sys.path[first : first + 1] == [own]), _Folder(own))
+    # It goes after the libraries, so that it hides none, unless pytest has put another such folder before them.
+    sys.path[:] = [entry for entry in sys.path if not (isinstance(entry, _Folder) and entry == own)]
+    sys.path.insert(next((at for at, entry in enumerate(sys.path) if entry in others), len(sys.path)), _Folder(own))
     names = {path.stem for path in folder.glob("*.py")} | {path.parent.name for path in folder.glob("*/__init__.py")}
     for name in names & sys.modules.keys() if others else ():
         file = Path(getattr(sys.modules[name], "__file__", None) or "")
@@ -65,13 +68,8 @@ def state_of(module: ModuleType) -> dict[str, Any]:
     for names in reached:
         state = names.get(_STATE, {}) | state
         for value in list(names.values()):
-            used = (
-                vars(value)
-                if isinstance(value, ModuleType)
-                else value.__globals__
-                if type(value) is type(state_of)
-                else {}
-            )
+            used = vars(value) if isinstance(value, ModuleType) else {}
+            used = value.__globals__ if isinstance(value, FunctionType) else used
             if _STATE in used and not any(used is each for each in reached):
                 reached.append(used)
     return state
