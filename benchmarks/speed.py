@@ -35,9 +35,6 @@ def compare(folder: Path) -> Iterator[Row]:
         with suppress(AssertionError):
             check(*tensors, rtol=rtol, atol=0)
 
-    def worded(*arrays):
-        return str(tp.compare(*arrays, rtol=rtol))
-
     for size, target, rounds in ((ELEMENTS, 0.1, 5), (1000, 1, 301)):
         for name, kind in KINDS.items():
             expected, rtol = (torch.rand(size) + 0.5).to(kind), 4 * torch.finfo(kind).eps
@@ -50,11 +47,9 @@ def compare(folder: Path) -> Iterator[Row]:
                 peers = [partial(peer, torch.testing.assert_close, actual, expected)]
                 peers += [partial(peer, np.testing.assert_allclose, *arrays)] * (name != "bf16")
                 ours, *theirs = medians(partial(tp.compare, *arrays, rtol=rtol), *peers, rounds=rounds)
-                yield Row(f"`compare`, {size:,} {name}, {outcome}", ours, min(theirs), target)
-            if size < ELEMENTS:  # a small failure's words are written when they are first read
-                ours, *theirs = medians(partial(worded, *arrays), *peers, rounds=rounds)
-                yield Row("the same, and printing its diagnosis", ours, min(theirs), math.inf)
-            else:
+                most = target if size == ELEMENTS or outcome == "passing" else math.inf
+                yield Row(f"`compare`, {size:,} {name}, {outcome}", ours, min(theirs), most)
+            if size == ELEMENTS:
                 tracemalloc.start()
                 tp.compare(*arrays, rtol=rtol)
                 yield Row(

@@ -11,8 +11,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from onnx import numpy_helper, parser
 from onnx.reference import ReferenceEvaluator
 
@@ -22,8 +21,9 @@ from tileproof.golden.store import Store
 from tileproof.importers.onnx.model import read_model
 from tileproof.importers.onnx.registry import HANDLERS
 from tileproof.run import goldens
+from tileproof.run.entries import entries_of
 from tileproof.run.one_case import run_case
-from tileproof.run.selection import entries_of, select
+from tileproof.run.selection import select
 from tileproof.run.settings import Drawing, Settings
 
 ROOT = Path(__file__).parent.parent

@@ -1,185 +1,98 @@
 """A test harness for operators on Huawei Ascend NPUs. docs/python.md describes these names.
 
-Each is imported at first use, so that `tileproof --help` and pytest start quickly.
+Each name is imported at its first use, so that `tileproof --help` and pytest start quickly.
 """
 
-import importlib
-from types import ModuleType
+import ast
+from functools import cache
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tileproof.backends.own import workspace
-    from tileproof.budget import public as budgets
-    from tileproof.compiling import jit
-    from tileproof.errors import BackendUnavailable, BadInput, KernelError, TileproofError, TilingError, Unsupported
-    from tileproof.kernel import language as tl
-    from tileproof.kernel.tracing import TensorType
-    from tileproof.report.history import load_results
-    from tileproof.run.api import assert_matches, compare, execute, judge, reference
-    from tileproof.run.kernel_check import assert_kernel
+    from tileproof.backends.own import workspace as workspace
+    from tileproof.budget import budgets as budgets
+    from tileproof.compiling import jit as jit
+    from tileproof.errors import (
+        BackendUnavailable as BackendUnavailable,
+        BadInput as BadInput,
+        KernelError as KernelError,
+        TileproofError as TileproofError,
+        TilingError as TilingError,
+        Unsupported as Unsupported,
+    )
+    from tileproof.kernel import tl as tl
+    from tileproof.kernel.tracing import TensorType as TensorType
+    from tileproof.report.history import load_results as load_results
+    from tileproof.run.api import (
+        assert_matches as assert_matches,
+        compare as compare,
+        execute as execute,
+        judge as judge,
+        reference as reference,
+    )
+    from tileproof.run.kernel_check import assert_kernel as assert_kernel
     from tileproof.scalars.dtypes import (
-        BF16,
-        BOOL,
-        FLOATS,
-        FP16,
-        FP32,
-        FP64,
-        INT8,
-        INT16,
-        INT32,
-        INT64,
-        INTEGERS,
-        NUMBERS,
-        UINT8,
-        UINT16,
-        UINT32,
-        UINT64,
-        Array,
-        DType,
-        Shape,
-        dtype,
+        BF16 as BF16,
+        BOOL as BOOL,
+        FLOATS as FLOATS,
+        FP16 as FP16,
+        FP32 as FP32,
+        FP64 as FP64,
+        INT8 as INT8,
+        INT16 as INT16,
+        INT32 as INT32,
+        INT64 as INT64,
+        INTEGERS as INTEGERS,
+        NUMBERS as NUMBERS,
+        UINT8 as UINT8,
+        UINT16 as UINT16,
+        UINT32 as UINT32,
+        UINT64 as UINT64,
+        Array as Array,
+        DType as DType,
+        Shape as Shape,
+        dtype as dtype,
     )
-    from tileproof.scalars.element import Element
-    from tileproof.scalars.exponential import exp
+    from tileproof.scalars.element import Element as Element
+    from tileproof.scalars.exponential import exp as exp
     from tileproof.scalars.fixed_point import (
-        FixedMul,
-        bit_mask,
-        carry_shift,
-        clamp_bits,
-        count_leading_zeros,
-        mul_and_carry_shift,
+        FixedMul as FixedMul,
+        bit_mask as bit_mask,
+        carry_shift as carry_shift,
+        clamp_bits as clamp_bits,
+        count_leading_zeros as count_leading_zeros,
+        mul_and_carry_shift as mul_and_carry_shift,
     )
-    from tileproof.scalars.quantisation import Padding, QuantParam, ValueRange
-    from tileproof.scalars.rounding import convert, ulp
-    from tileproof.scalars.tensors import import_torch, torch_dtype
-    from tileproof.spec import attributes, data, suites
-    from tileproof.spec.elementwise import broadcast, elementwise
-    from tileproof.spec.loading import with_kernel
-    from tileproof.spec.named_sizes import indices, operator, tensor
-    from tileproof.spec.own_kernel import adapter
-    from tileproof.spec.sample import Sample, sample
-    from tileproof.spec.spec import ExpectedFailure, Operand, Spec
-    from tileproof.trace.references import on_torch
-    from tileproof.verdict.verdict import Verdict
+    from tileproof.scalars.quantisation import Padding as Padding, QuantParam as QuantParam, ValueRange as ValueRange
+    from tileproof.scalars.rounding import convert as convert, ulp as ulp
+    from tileproof.scalars.tensors import import_torch as import_torch, torch_dtype as torch_dtype
+    from tileproof.spec import attributes as attributes, data as data, suites as suites
+    from tileproof.spec.elementwise import broadcast as broadcast, elementwise as elementwise
+    from tileproof.spec.loading import with_kernel as with_kernel
+    from tileproof.spec.named_sizes import indices as indices, operator as operator, tensor as tensor
+    from tileproof.spec.own_kernel import adapter as adapter
+    from tileproof.spec.sample import Sample as Sample, sample as sample
+    from tileproof.spec.spec import ExpectedFailure as ExpectedFailure, Operand as Operand, Spec as Spec
+    from tileproof.trace.references import on_torch as on_torch
+    from tileproof.verdict.verdict import Verdict as Verdict
 
-_MODULES = {
-    "attributes": "spec.attributes",
-    "budgets": "budget.public",
-    "data": "spec.data",
-    "suites": "spec.suites",
-    "tl": "kernel.language",
-}
-# Searched in this order, which is from light to heavy.
-_HOMES = (
-    "errors",
-    "compiling",
-    "scalars.dtypes",
-    "scalars.fixed_point",
-    "scalars.quantisation",
-    "scalars.element",
-    "scalars.rounding",
-    "scalars.tensors",
-    "scalars.exponential",
-    "trace.references",
-    "kernel.tracing",
-    "spec.sample",
-    "spec.spec",
-    "spec.elementwise",
-    "spec.own_kernel",
-    "spec.named_sizes",
-    "spec.loading",
-    "backends.own",
-    "verdict.verdict",
-    "run.api",
-    "run.kernel_check",
-    "report.history",
-)
 
-__all__ = [
-    "BF16",
-    "BOOL",
-    "FLOATS",
-    "FP16",
-    "FP32",
-    "FP64",
-    "INT8",
-    "INT16",
-    "INT32",
-    "INT64",
-    "INTEGERS",
-    "NUMBERS",
-    "UINT8",
-    "UINT16",
-    "UINT32",
-    "UINT64",
-    "Array",
-    "BackendUnavailable",
-    "BadInput",
-    "DType",
-    "Element",
-    "ExpectedFailure",
-    "FixedMul",
-    "KernelError",
-    "Operand",
-    "Padding",
-    "QuantParam",
-    "Sample",
-    "Shape",
-    "Spec",
-    "TensorType",
-    "TileproofError",
-    "TilingError",
-    "Unsupported",
-    "ValueRange",
-    "Verdict",
-    "adapter",
-    "assert_kernel",
-    "assert_matches",
-    "attributes",
-    "bit_mask",
-    "broadcast",
-    "budgets",
-    "carry_shift",
-    "clamp_bits",
-    "compare",
-    "convert",
-    "count_leading_zeros",
-    "data",
-    "dtype",
-    "elementwise",
-    "execute",
-    "exp",
-    "import_torch",
-    "indices",
-    "jit",
-    "judge",
-    "load_results",
-    "mul_and_carry_shift",
-    "on_torch",
-    "operator",
-    "reference",
-    "sample",
-    "suites",
-    "tensor",
-    "tl",
-    "torch_dtype",
-    "ulp",
-    "with_kernel",
-    "workspace",
-]
+@cache
+def _homes() -> dict[str, str]:
+    """Returns the module of each public name, which it reads from the imports above."""
+    (block,) = (node for node in ast.parse(Path(__file__).read_bytes()).body if isinstance(node, ast.If))
+    imports = (node for node in block.body if isinstance(node, ast.ImportFrom))
+    return {alias.name: str(node.module) for node in imports for alias in node.names}
 
 
 def __getattr__(name: str) -> Any:
-    if name in _MODULES:
-        globals()[name] = importlib.import_module(f"tileproof.{_MODULES[name]}")
-    elif name in __all__:
-        homes = (importlib.import_module(f"tileproof.{home}") for home in _HOMES)
-        found = (vars(home)[name] for home in homes if name in vars(home))
-        globals()[name] = next(each for each in found if not isinstance(each, ModuleType))
-    else:
+    if name == "__all__":
+        return __dir__()
+    if name not in _homes():
         raise AttributeError(f"module 'tileproof' has no attribute {name!r}")
+    globals()[name] = getattr(__import__(_homes()[name], fromlist=[name]), name)
     return globals()[name]
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return sorted(_homes())

@@ -3,15 +3,16 @@
 import os
 import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from typing import Any, TypeVar
+from typing import TypeVar
 
 Item = TypeVar("Item")
 Answer = TypeVar("Answer")
 # Elements for one thread at a time: enough that two threads seldom fault in the same huge page.
 LONG_RUN = 1 << 20
 _MOST_THREADS = 8
-_inside = threading.local()
+_THREAD_NAME = "tileproof-block"
 
 
 def core_count() -> int:
@@ -19,37 +20,16 @@ def core_count() -> int:
 
 
 def in_parallel(function: Callable[[Item], Answer], items: Sequence[Item]) -> list[Answer]:
-    """Answers in the order of `items`, or the error of the first that raises. OMP_NUM_THREADS limits the threads."""
-    if len(items) < 2 or getattr(_inside, "is_working", False):
-        return list(map(function, items))
-    _keep_freed_memory()
-    allowed = os.environ.get("OMP_NUM_THREADS", "")
+    """Returns the answers in the order of `items`. OMP_NUM_THREADS limits the number of threads."""
+    allowed = os.environ.get("OMP_NUM_THREADS", "") if len(items) > 1 else "1"
     count = min(int(allowed) if allowed.isdecimal() else core_count(), _MOST_THREADS, len(items))
-    answers: list[Any] = [None] * len(items)
-    errors: dict[int, BaseException] = {}
-    places = iter(range(len(items)))
-
-    def work() -> None:
-        _inside.is_working = True
-        for at in places:
-            try:
-                answers[at] = function(items[at])
-            except BaseException as error:
-                errors[at] = error
-            if errors:
-                break
-        _inside.is_working = False
-
-    # No pool is kept: its threads would be missing in a fork.
-    threads = [threading.Thread(target=work) for _ in range(count - 1)]
-    for thread in threads:
-        thread.start()
-    work()
-    for thread in threads:
-        thread.join()
-    if errors:
-        raise errors[min(errors)]
-    return answers
+    if len(items) > 1:
+        _keep_freed_memory()
+    if count < 2 or threading.current_thread().name.startswith(_THREAD_NAME):
+        return list(map(function, items))
+    # No pool is kept between calls, because a forked process would lack its threads.
+    with ThreadPoolExecutor(count, _THREAD_NAME) as threads:
+        return list(threads.map(function, items))
 
 
 @cache

@@ -82,6 +82,8 @@ class Budget:
     """No error at all: the result is the golden, rounded once. `signed_zero` tells -0 from +0."""
 
     signed_zero: bool = False
+    # A golden is stale once this differs. Raise it in a budget with any change to what that budget gives.
+    version = 1
     on_the_cube: ClassVar[bool] = False  # HF32 can apply
     may_vary: ClassVar[bool] = False  # a right kernel's bits may differ between launches
     in_blocks: ClassVar[bool] = True  # it may be worked out for each block of an output apart

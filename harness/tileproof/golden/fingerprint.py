@@ -1,7 +1,7 @@
 """A digest of what code does: of its syntax tree and, in turn, of all that it refers to.
 
 Comments, docstrings, annotations, layout, file names and the Python version don't count. Functions of the
-standard library and of maths libraries count by name alone.
+standard library, of maths libraries and of tileproof itself count by name alone.
 """
 
 import ast
@@ -34,15 +34,13 @@ _Definition = ast.FunctionDef | ast.Lambda
 
 
 def fingerprint(*objects: object) -> str:
-    return Describer().digest(*objects)
+    """Returns a digest that changes when the code or the data behind any of the objects does."""
+    return xxhash.xxh3_128_hexdigest(_Describer().describe(objects).encode())
 
 
-class Describer:
+class _Describer:
     def __init__(self) -> None:
         self.seen: dict[int, tuple[int, object]] = {}
-
-    def digest(self, *objects: object) -> str:
-        return xxhash.xxh3_128_hexdigest(self.describe(objects).encode())
 
     def describe(self, value: Any) -> str:
         if value is None or isinstance(value, bool | int | float | complex | bytes | DType | range | slice):
@@ -64,6 +62,9 @@ class Describer:
         return self.describe_composite(value)
 
     def describe_composite(self, value: Any) -> str:
+        # A lambda has no name, and a closure holds its caller's values, so those are described in full.
+        if _is_ours(value) and "<" not in value.__qualname__:
+            return str(value.__qualname__)
         if isinstance(value, Mapping):
             return self.describe(list(value.items()))
         if isinstance(value, functools.partial):
@@ -117,20 +118,10 @@ class Describer:
         return text + self.describe([used, function.__defaults__, function.__kwdefaults__])
 
 
-class OursByName(Describer):
-    """tileproof's own functions and classes count by name too, so that making one faster leaves goldens fresh."""
-
-    def describe_composite(self, value: Any) -> str:
-        is_ours = isinstance(value, FunctionType | type) and package_of(value) == "tileproof"
-        # A lambda has no name, and a closure holds its caller's values.
-        return value.__qualname__ if is_ours and "<" not in value.__qualname__ else super().describe_composite(value)
-
-
-def package_of(value: object) -> str:
-    """Where a function or class was written, or else the value's class. `functools.wraps` can't change that."""
-    kind = value if isinstance(value, type) else type(value)
-    module = value.__globals__.get("__name__") if isinstance(value, FunctionType) else kind.__module__
-    return str(module).partition(".")[0]
+def _is_ours(value: object) -> bool:
+    """Returns whether it is a function or class of tileproof. `functools.wraps` can't make a function look like one."""
+    module = value.__globals__.get("__name__") if isinstance(value, FunctionType) else getattr(value, "__module__", "")
+    return isinstance(value, FunctionType | type) and str(module).partition(".")[0] == "tileproof"
 
 
 def _from_library(module: str | None) -> bool:

@@ -6,7 +6,7 @@ The manifest is renamed into place last, so a reader sees the old golden or the 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cache
 from importlib import metadata
@@ -21,16 +21,13 @@ from pydantic import BaseModel, ValidationError
 from tileproof.errors import BadInput, GoldenError, first_line
 from tileproof.files import replacing
 from tileproof.golden.compute import Block, compute_golden, joined
-from tileproof.golden.fingerprint import Describer, OursByName, fingerprint
+from tileproof.golden.fingerprint import fingerprint
 from tileproof.golden.manifest import Manifest, map_tensors, read_manifest, write_tensors
-from tileproof.golden.migrations import REWRITTEN, AsFirstReleased
 from tileproof.golden.probe import SMALL_CASE, Probe, choose_probe, count_changed
 from tileproof.parallel import LONG_RUN, in_parallel
 from tileproof.scalars.dtypes import Array
-from tileproof.scalars.stream import Stream
 from tileproof.scalars.tensors import checksum
 from tileproof.spec.case import Case
-from tileproof.spec.data import Data, Request
 from tileproof.spec.spec import Spec
 
 FORMAT_VERSION = 1
@@ -51,12 +48,12 @@ class Provenance(BaseModel):
     seed: int
     call: str
     code: str
-    input_code: str
     input_checksum: str
     checksums: dict[str, str]
     origin: dict[str, Any]
     created: str
     versions: dict[str, str]
+    budget_version: int | None = None
     probe: Probe | None = None
     other_origins: list[dict[str, Any]] = []  # Further specs and tables that give the same case.
 
@@ -87,18 +84,17 @@ class Store:
         try:
             manifest = read_manifest(path)
             provenance = _provenance(manifest.tileproof, path)
-            _check_fresh(case, provenance, inputs)
             tensors = map_tensors(manifest, provenance.data_path(path))
         except (BadInput, OSError) as error:
             raise Unusable("damaged", str(error)) from None
         if _checksums(tensors) != provenance.checksums:
             raise Unusable("damaged", f"a checksum differs in {provenance.data_path(path)}")
-        _check_values(case, provenance.probe, inputs, tensors)
+        _check_fresh(case, provenance, case.draw_inputs() if inputs is None else inputs, tensors)
         return _blocks(case, tensors)
 
     def save(self, case: Case, origin: Mapping[str, Any]) -> int:
         """Computes and writes the golden. Returns its size in bytes."""
-        code, inputs = _golden_code(case.call.spec, OursByName), case.draw_inputs()
+        code, inputs = _golden_code(case.call.spec), case.draw_inputs()
         case.call.validate(inputs)
         # The probe comes first: if the reference changes meanwhile, the probe is then the one that is out of date.
         small = (probe := choose_probe(case)).of(case)
@@ -110,7 +106,7 @@ class Store:
             seed=case.seed,
             call=_signature(case),
             code=code,
-            input_code=_input_code(case.call.spec, case.data),
+            budget_version=case.call.spec.budget.version,
             input_checksum=checksum(*inputs),
             checksums=_checksums(tensors),
             origin=dict(origin),
@@ -128,13 +124,13 @@ class Store:
         _write_manifest(path, manifest, provenance)
         return provenance.data_path(path).stat().st_size
 
-    def add_origins(self, case: Case, origins: Sequence[Mapping[str, Any]]) -> None:
-        """Notes that these sources use the golden too, so that it outlives the one that it was written for."""
+    def add_origin(self, case: Case, origin: dict[str, Any]) -> None:
+        """Notes that this source uses the golden too, so that it outlives the one that it was written for."""
         path = self.manifest_path(case)
         manifest = read_manifest(path)
         provenance = _provenance(manifest.tileproof, path)
-        if unknown := [dict(each) for each in origins if each not in provenance.origins]:
-            provenance.other_origins += unknown
+        if origin not in provenance.origins:
+            provenance.other_origins.append(origin)
             _write_manifest(path, manifest, provenance)
 
     def provenances(self) -> dict[Path, Provenance | None]:
@@ -216,14 +212,10 @@ def _write_manifest(path: Path, manifest: Manifest, provenance: Provenance) -> N
         file.write(manifest.to_bytes())
 
 
-def _check_values(
-    case: Case, probe: Probe | None, inputs: Sequence[Array] | None, tensors: Mapping[str, Array]
-) -> None:
-    if probe is None and case.largest_tensor > SMALL_CASE:
-        raise Unusable("stale", "an earlier release wrote it, with no probe to check it by")
+def _check_values(case: Case, probe: Probe, inputs: Sequence[Array], tensors: Mapping[str, Array]) -> None:
     try:
-        small = probe.of(case) if probe else case
-        given = inputs if small is case and inputs is not None else small.draw_inputs()
+        small = probe.of(case)
+        given = inputs if small is case else small.draw_inputs()
         count = count_changed(small, given, _blocks(small, tensors, "" if small is case else _PROBE))
     except (ValueError, LookupError) as error:
         cause = error if isinstance(error, BadInput) else first_line(error)
@@ -242,28 +234,45 @@ def _provenance(stored: dict[str, Any] | None, path: Path) -> Provenance:
         raise BadInput(f"{path}: its provenance is incomplete") from None
 
 
-def _check_fresh(case: Case, provenance: Provenance, inputs: Sequence[Array] | None) -> None:
-    stored = (provenance.code, REWRITTEN.get(provenance.code))
-    if not any(_golden_code(case.call.spec, way) in stored for way in (OursByName, AsFirstReleased)):
-        raise Unusable("stale", "the code of its reference or budget changed")
-    if (provenance.case, provenance.seed, provenance.call) != (
-        case.description,
-        case.seed,
-        _signature(case, provenance.call),
+def _check_fresh(case: Case, provenance: Provenance, inputs: Sequence[Array], tensors: Mapping[str, Array]) -> None:
+    """Raises Unusable if the golden is stale."""
+    spec = case.call.spec
+    if provenance.probe is None and case.largest_tensor > SMALL_CASE:
+        raise Unusable("stale", "an earlier release wrote it, with no probe to check it by")
+    if (provenance.case, provenance.seed) != (case.description, case.seed) or provenance.input_checksum != checksum(
+        *inputs
     ):
-        raise Unusable("stale", "its case changed")
-    if inputs is None and provenance.input_code == _input_code(case.call.spec, case.data):
-        return
-    if provenance.input_checksum != checksum(*(case.draw_inputs() if inputs is None else inputs)):
         raise Unusable("stale", "its inputs changed")
+    if (provenance.code, provenance.call, provenance.budget_version or 1) != (
+        _golden_code(spec),
+        _signature(case),
+        spec.budget.version,
+    ):
+        # Earlier releases took their digests in other ways. A small golden of theirs is cheap to compute again.
+        may_be_the_same = provenance.budget_version is None and case.largest_tensor <= SMALL_CASE
+        if not (may_be_the_same and _same_tensors(tensors, _tensors(case, inputs))):
+            raise Unusable("stale", "the code of its reference or budget changed, or its case did")
+    else:
+        _check_values(case, provenance.probe or Probe(), inputs, tensors)
 
 
-def _signature(case: Case, stored: str | None = None) -> str:
-    """An attribute that the operator gained after `stored` was written does not count while it has its default."""
-    call = case.call
-    gained = [name for name in call.attributes if stored and f" {name}=" not in stored and case.has_default(name)]
-    known = replace(call, attributes={name: value for name, value in call.attributes.items() if name not in gained})
-    return f"{known} in {call.compute}"
+def _same_tensors(stored: Mapping[str, Array], today: Mapping[str, Array]) -> bool:
+    """Returns whether the values and budgets agree, but for the last bits of fp64."""
+
+    def agree(old: Array, new: Array) -> bool:
+        if (old.shape, old.dtype) != (new.shape, new.dtype):
+            return False
+        return (
+            np.allclose(old, new, 1e-12, 0, equal_nan=True)
+            if old.dtype == np.float64
+            else checksum(old) == checksum(new)
+        )
+
+    return stored.keys() == today.keys() and all(agree(stored[name], today[name]) for name in stored)
+
+
+def _signature(case: Case) -> str:
+    return f"{case.call} in {case.call.compute}"
 
 
 def _checksums(tensors: Mapping[str, Array]) -> dict[str, str]:
@@ -273,22 +282,8 @@ def _checksums(tensors: Mapping[str, Array]) -> dict[str, str]:
 
 
 @cache
-def _golden_code(spec: Spec, way: type[Describer]) -> str:
-    """A release that changes what a budget or another of our functions gives must add a mark of that here."""
-    return way().digest(spec.reference, spec.budget, *filter(None, [spec.valid]))
-
-
-@cache
-def _input_code(spec: Spec, data: tuple[Data, ...]) -> str:
-    """While this is unchanged, the inputs are too, and need not be drawn to tell."""
-    return fingerprint(
-        _drawing_code(), [(operand.domain, operand.tame) for operand in spec.operands], [each.draw for each in data]
-    )
-
-
-@cache
-def _drawing_code() -> str:
-    return fingerprint(Case.draw_inputs, Request, Stream)
+def _golden_code(spec: Spec) -> str:
+    return fingerprint(spec.reference, spec.budget, *filter(None, [spec.valid]))
 
 
 @cache

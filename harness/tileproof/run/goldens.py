@@ -40,7 +40,7 @@ def note_origins(entries: Iterable[Entry], store: Store) -> None:
     claims = cache(lambda origin: claim_of(origin, store.root))
     for entry in entries:
         with suppress(FileNotFoundError, BadInput):  # Writing it has failed, and has been reported.
-            store.add_origins(entry.its_case, [claims(entry.origin)])
+            store.add_origin(entry.its_case, claims(entry.origin))
 
 
 def most_bytes(entry: Entry) -> int:

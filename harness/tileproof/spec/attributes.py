@@ -12,20 +12,6 @@ from tileproof.kernel.tracing import TensorType
 from tileproof.scalars.dtypes import FP32, DType, Shape, dtype
 from tileproof.scalars.element import Element
 
-__all__ = [
-    "Attribute",
-    "axes",
-    "axis",
-    "choice",
-    "data_type",
-    "element",
-    "flag",
-    "integer",
-    "number",
-    "shape",
-    "whole_number",
-]
-
 
 @dataclass(frozen=True)
 class Attribute:

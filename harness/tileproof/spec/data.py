@@ -15,27 +15,6 @@ from tileproof.scalars.element import Element
 from tileproof.scalars.rounding import convert, to_fp64
 from tileproof.scalars.stream import Stream
 
-__all__ = [
-    "ALTERNATING",
-    "CONSTANT",
-    "EDGES",
-    "NARROW",
-    "NEGATIVE",
-    "POSITIVE",
-    "RARE",
-    "SORTED",
-    "SPECIAL",
-    "SUBNORMAL",
-    "UNIFORM",
-    "WHOLE",
-    "WIDE",
-    "Data",
-    "Request",
-    "between",
-    "planted",
-    "special_values",
-]
-
 
 @dataclass(frozen=True)
 class Request:

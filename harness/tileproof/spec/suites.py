@@ -9,8 +9,6 @@ from tileproof.scalars.element import Element
 from tileproof.spec import data
 from tileproof.spec.sample import Sample, sample
 
-__all__ = ["RAGGED", "TILED", "binary", "rows", "scalars", "shapes", "unary"]
-
 # Several views and several tiles along both axes, and a tail on each.
 RAGGED = (37, 100)
 TILED: dict[str, Any] = {"view": (16, 64), "tile": (8, 32)}

@@ -11,9 +11,8 @@ from tileproof.compiling import jit
 from tileproof.golden.compute import BLOCK_ELEMENTS
 from tileproof.scalars.dtypes import FP64, Array, DType
 from tileproof.scalars.rounding import convert, scalar_ulp, to_fp64, ulp, widen
-from tileproof.verdict.loops import CHUNK
 from tileproof.verdict.measure import Measured, Rule, Totals, measure
-from tileproof.verdict.sums import SUMS
+from tileproof.verdict.rule import CHUNK
 
 SecondLook: TypeAlias = Callable[[Suspects], tuple[Array, Array] | None]
 
@@ -88,7 +87,7 @@ class Comparison:
         self._sampled.append((start + some, self._widened(expected[some]), self._room(expected, slack, some)))
         floor = self.worst[-1].ulps if len(self.worst) == WORST_KEPT else -1
         if worst is None:
-            if totals.unbounded or totals.figures[SUMS + 2] > floor:
+            if totals.unbounded or totals.errors.max_ulps > floor:
                 self._keep_worst(start, actual, expected, slack, np.flatnonzero(wrong))
         elif worst.max() > floor + 1:
             chunks = sorted(at for at in (-worst).argsort(kind="stable")[:WORST_KEPT].tolist() if worst[at] > floor + 1)

@@ -1,16 +1,14 @@
 """Comparing a run of elements: their errors, and which are not accepted."""
 
 import math
-from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from tileproof.scalars.dtypes import Array, DType
 from tileproof.scalars.rounding import widen
-from tileproof.verdict.loops import CHUNK, measure_floats
-from tileproof.verdict.sums import CODES, MAXIMA, SUMS, Numbers
+from tileproof.verdict.errors import CODES, Errors, combined
+from tileproof.verdict.rule import CHUNK, measure_floats
 
 METRICS = (
     "max_abs_error",
@@ -26,11 +24,10 @@ METRICS = (
 )
 
 
-@dataclass(frozen=True)
-class Rule:
-    """How elements of one type are accepted. `rounded` rounds the interval's ends to that type.
+class Rule(NamedTuple):
+    """How the elements of one output are accepted. If `rounded`, each interval's ends are rounded to `dtype`.
 
-    `rtol` and `atol` are for comparisons that have no slack.
+    `rtol` and `atol` are for comparisons that have no budget.
     """
 
     dtype: DType
@@ -39,90 +36,79 @@ class Rule:
     rtol: float = 0.0
     atol: float = 0.0
 
-    @cached_property
-    def numbers(self) -> Numbers:
-        return *self.dtype.spacing, self.rtol, self.atol
-
 
 class Totals(NamedTuple):
-    """Of the `finite` pairs: sums of abs, rel, ULP and squared error and of a·g, a² and g²; then five maxima."""
+    """The errors of the finite pairs, their count, and the count of wrong elements."""
 
-    figures: list[float] = [0.0] * (SUMS + MAXIMA)
+    errors: Errors = Errors()
     finite: int = 0
     wrong: int = 0
-    unbounded: bool = False  # a wrong element is NaN or infinite, or should be
+    unbounded: bool = False  # A wrong element is NaN or infinite, or should be.
 
     def plus(self, other: "Totals") -> "Totals":
-        if not (self.finite or self.wrong):
-            return other
-        figures = [
-            *map(float.__add__, self.figures[:SUMS], other.figures),
-            *map(max, self.figures[SUMS:], other.figures[SUMS:]),
-        ]
-        return Totals(figures, self.finite + other.finite, self.wrong + other.wrong, self.unbounded or other.unbounded)
+        errors = combined(self.errors, other.errors)
+        return Totals(errors, self.finite + other.finite, self.wrong + other.wrong, self.unbounded or other.unbounded)
 
     def metrics(self) -> dict[str, float]:
-        absolute, relative, ulps, squared, product, actual_norm, expected_norm, *most = self.figures
+        e, count = self.errors, self.finite or 1
         if self.unbounded:
-            return dict.fromkeys(METRICS, math.inf) | {"cosine": math.nan, "max_allowed_error": most[4]}
-        a, g, count = math.sqrt(actual_norm), math.sqrt(expected_norm), self.finite or 1
+            return dict.fromkeys(METRICS, math.inf) | {"cosine": math.nan, "max_allowed_error": e.max_allowed}
+        a, g = math.sqrt(e.actual_squares), math.sqrt(e.expected_squares)
         if not a * g:
             cosine = float(a == g)
-        elif squared < expected_norm / 100:  # near 1, the error gives more of its digits than the product does
-            cosine = 1 - max(squared - (a - g) * (a - g), 0) / (2 * a * g)
+        elif e.sum_squares < e.expected_squares / 100:  # Near 1, the error gives more digits than the dot product.
+            cosine = 1 - max(e.sum_squares - (a - g) * (a - g), 0) / (2 * a * g)
         else:
-            cosine = min(product / (a * g), 1.0)
-        values = (most[0], absolute / count, most[1], relative / count, most[2], ulps / count)
-        return dict(zip(METRICS, (*values, math.sqrt(squared / count), cosine, *most[3:]), strict=True))
+            cosine = min(e.dot_product / (a * g), 1.0)
+        values = (e.max_abs, e.sum_abs / count, e.max_rel, e.sum_rel / count, e.max_ulps, e.sum_ulps / count)
+        others = (math.sqrt(e.sum_squares / count), cosine, e.max_used, e.max_allowed)
+        return dict(zip(METRICS, values + others, strict=True))
 
 
 class Measured(NamedTuple):
-    """`wrong` is a mask, if any element is. `worst` ranks the chunks, as `measure_floats` says."""
+    """The totals of a run of elements, the mask of the wrong ones if there are any, and each chunk's worst error."""
 
     totals: Totals
     wrong: Array | None
     worst: Array | None = None
-    truncated: bool = False  # each element is within its budget, and those in `wrong` show a habit of truncating
+    truncated: bool = False  # Each element is within its budget, but those in `wrong` show that the kernel truncates.
 
 
 def measure(actual: Array, expected: Array, slack: Array | None, rule: Rule, marks: Array | None = None) -> Measured:
-    """Of flat arrays. `marks` is memory for the mask, where the caller has some."""
+    """Returns the comparison of two flat arrays. The mask is written to `marks`, if that is given."""
     if not rule.dtype.is_float:
         return _measure_integers(widen(actual), widen(expected), slack, rule)
     actual, expected = (x if x.dtype in CODES else widen(x) for x in (actual, expected))
-    wrong = np.empty(actual.size, bool) if marks is None else marks
-    figures, worst = np.zeros(SUMS + MAXIMA), np.zeros(-(-actual.size // CHUNK))
-    finite, count, unbounded = measure_floats(
-        _plain(actual, np.uint8),
-        _plain(expected, np.uint8),
-        _NO_SLACK if slack is None else _plain(slack, np.float64),
+    wrong, worst = np.empty(actual.size, bool) if marks is None else marks, np.zeros(-(-actual.size // CHUNK))
+    errors, finite, count, unbounded = measure_floats(
+        (_plain(actual, np.uint8), _plain(expected, np.uint8), _NO_SLACK if slack is None else _plain(slack, float)),
         (CODES[actual.dtype], CODES[expected.dtype]),
-        rule.numbers,
+        (*rule.dtype.spacing, rule.rtol, rule.atol),
         (rule.rounded, rule.signed_zero),
-        figures,
         wrong,
         worst,
     )
-    return Measured(Totals(figures.tolist(), finite, count, unbounded), wrong if count else None, worst)
+    return Measured(Totals(Errors(*errors), finite, count, unbounded), wrong if count else None, worst)
 
 
-def _plain(array: Array, kind: type) -> Array:
-    """One flavour of array, read-only, so that numba compiles its loops once."""
-    view: Array = np.ascontiguousarray(array).view(kind)
+def _plain(array: Array, element: type) -> Array:
+    """Returns a contiguous, read-only view, because numba compiles a loop again for each other sort of array."""
+    view: Array = np.ascontiguousarray(array).view(element)
     view.setflags(write=False)
     return view
 
 
-_NO_SLACK = _plain(np.zeros(0), np.float64)
+_NO_SLACK = _plain(np.zeros(0), float)
 
 
 def _measure_integers(actual: Array, expected: Array, slack: Array | None, rule: Rule) -> Measured:
-    """The difference is taken in integers, since fp64 can't tell 2^53 from 2^53 + 1."""
+    """Returns the comparison of integers. It subtracts them as integers, because fp64 can't tell 2^53 from 2^53 + 1."""
     g = expected.astype(np.float64)
     room = slack if slack is not None else rule.atol + rule.rtol * np.abs(g) if rule.rtol else np.array(rule.atol)
     norm, widest = float(np.einsum("i,i", g, g)), float(room.max(initial=0))
     if np.array_equal(actual, expected):
-        return Measured(Totals([0.0] * 4 + [norm] * 3 + [0.0] * 4 + [widest], g.size), None)
+        errors = Errors(dot_product=norm, actual_squares=norm, expected_squares=norm, max_allowed=widest)
+        return Measured(Totals(errors, g.size), None)
     unsigned = f"u{actual.itemsize}"
     gap = np.maximum(actual, expected).view(unsigned) - np.minimum(actual, expected).view(unsigned)
     wrong = gap > room
@@ -130,12 +116,8 @@ def _measure_integers(actual: Array, expected: Array, slack: Array | None, rule:
     relative = error / np.maximum(np.abs(g), 1)
     with np.errstate(divide="ignore"):
         used = np.divide(error, room, where=gap > 0, out=np.zeros(gap.size))
-    sums = [
-        error.sum(),
-        relative.sum(),
-        error.sum(),
-        *(np.einsum("i,i", *pair) for pair in ((error, error), (a, g), (a, a))),
-    ]
-    figures = [*sums, norm, *(values.max() for values in (error, relative, error, used)), widest]
+    sums = [float(values.sum()) for values in (error, relative, error)]  # One ULP of an integer is 1.
+    sums += [float(np.einsum("i,i", *pair)) for pair in ((error, error), (a, g), (a, a), (g, g))]
+    errors = Errors._make([*sums, *(float(values.max()) for values in (error, relative, error, used)), widest])
     count = int(np.count_nonzero(wrong))
-    return Measured(Totals(list(map(float, figures)), gap.size, count), wrong if count else None)
+    return Measured(Totals(errors, gap.size, count), wrong if count else None)

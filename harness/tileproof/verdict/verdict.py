@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache, cached_property, lru_cache, partial, reduce
-from typing import Any, TypeAlias
+from functools import cache, reduce
+from typing import Any
 
 import numpy as np
 
@@ -21,23 +21,21 @@ from tileproof.kernel.soc import DEFAULT_SOC, Soc
 from tileproof.kernel.tiling import Tiling
 from tileproof.kernel.tracing import TensorType
 from tileproof.parallel import LONG_RUN, in_parallel
-from tileproof.scalars.dtypes import Array, DType, dtype
+from tileproof.scalars.dtypes import Array, dtype
 from tileproof.spec.call import Call
 from tileproof.verdict.causes import CAUSES, Evidence, is_open_to_testing, what_cause, where_cause
 from tileproof.verdict.comparison import Comparison
 from tileproof.verdict.diagnosis import describe_causes, describe_misses, describe_unwritten
+from tileproof.verdict.errors import CODES
 from tileproof.verdict.judging import judge_closely
-from tileproof.verdict.measure import Measured, Rule, Totals, measure
+from tileproof.verdict.measure import Rule, Totals, measure
 from tileproof.verdict.picture import picture
 from tileproof.verdict.proof import masks_everything
 from tileproof.verdict.region import Region
 from tileproof.verdict.reproducing import reproducing_change
 from tileproof.verdict.standards import Outputs, apply_standard, standard_names
-from tileproof.verdict.sums import CODES
 
-Account: TypeAlias = tuple[str, tuple[str, ...]]
 OUR_STANDARD = "tileproof"
-_CHEAP_TO_COPY = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -65,11 +63,12 @@ class Criteria:
 
 @dataclass(frozen=True, repr=False)
 class Verdict:
-    """True where it passed. `account` is the diagnosis and its causes, or a function that writes them."""
+    """The judgement of a kernel's outputs. It is true if they passed."""
 
     passed: bool
     metrics: dict[str, float]
-    account: Account | Callable[[], Account] = field(default=("", ()), compare=False)
+    diagnosis: str = ""  # Empty if it passed. Otherwise its first line sums the failure up.
+    causes: tuple[str, ...] = ()
     standards: dict[str, bool | None] = field(default_factory=dict)
     accepted: str = ""
     picture: dict[str, Any] = field(default_factory=dict)
@@ -78,19 +77,6 @@ class Verdict:
     @property
     def status(self) -> str:
         return "passed" if self.passed else "inconclusive" if self.inconclusive else "failed"
-
-    @cached_property
-    def _account(self) -> Account:
-        return self.account() if callable(self.account) else self.account
-
-    @property
-    def diagnosis(self) -> str:
-        """Empty where it passed; else its first line sums the failure up."""
-        return self._account[0]
-
-    @property
-    def causes(self) -> tuple[str, ...]:
-        return self._account[1]
 
     def __bool__(self) -> bool:
         return self.passed
@@ -124,9 +110,9 @@ def judge_launch(
     """
     criteria = criteria or Criteria()
     if launch.out_of_bounds:
-        return Verdict(False, {}, _account([launch.out_of_bounds], ["out of bounds"]))
+        return Verdict(False, {}, *_account([launch.out_of_bounds], ["out of bounds"]))
     if mismatch := _type_mismatch(launch.outputs, call.outputs):
-        return Verdict(False, {}, (mismatch, ()))
+        return Verdict(False, {}, mismatch)
     accepted = Acceptance.parse([*call.spec.accept, *criteria.accept])
     names = [name for name in (criteria.standard, *criteria.also) if name != OUR_STANDARD]
     golden = golden or compute_golden(call, inputs, look=Look(quick=True))
@@ -181,8 +167,8 @@ def judge_launch(
     metrics = _metrics([each.comparison.totals for each in judged], sum(each.size for each in launch.outputs))
     metrics["budget_used"] = max([metrics["budget_used"], *(each.groups.used for each in judged if each.is_wrong)])
     if not faults and (reason := masks_everything(call, inputs) or "\n".join(unproven)):
-        return Verdict(False, metrics, (reason, ()), standards, str(accepted), inconclusive=True)
-    return Verdict(not faults, metrics, _account(faults, causes, described), standards, str(accepted), drawn)
+        return Verdict(False, metrics, reason, (), standards, str(accepted), inconclusive=True)
+    return Verdict(not faults, metrics, *_account(faults, causes, described), standards, str(accepted), drawn)
 
 
 def _percent(share: float) -> str:
@@ -199,8 +185,8 @@ def judge_plainly(actual: Array, expected: Array, rtol: float, atol: float) -> V
     """Accepts |actual - expected| <= atol + rtol * |expected|."""
     kind = dtype(expected.dtype)
     if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
-        return Verdict(False, {}, (_type_mismatch([actual], [TensorType(expected.shape, kind)]) or "", ()))
-    rule, a, g = _plain_rule(kind, float(rtol), float(atol)), actual.reshape(-1), expected.reshape(-1)
+        return Verdict(False, {}, _type_mismatch([actual], [TensorType(expected.shape, kind)]) or "")
+    rule, a, g = Rule(kind, rounded=False, rtol=float(rtol), atol=float(atol)), actual.reshape(-1), expected.reshape(-1)
     # The fused loops need no memory of their own, so they take longer runs than numpy does.
     step, marks = LONG_RUN if kind.numpy in CODES else BLOCK_ELEMENTS, np.empty(g.size, bool)
     runs = [slice(at, at + step) for at in range(0, g.size, step)]
@@ -208,27 +194,14 @@ def judge_plainly(actual: Array, expected: Array, rtol: float, atol: float) -> V
     metrics = _metrics([each.totals for each in looks], g.size)
     if not metrics["wrong_elements"]:
         return Verdict(True, metrics)
-    for run, look in zip(runs, looks, strict=True):
-        if look.wrong is None:
-            marks[run] = False
-    if g.size > _CHEAP_TO_COPY:
-        return Verdict(False, metrics, _plain_account(actual, g, rule, runs, looks))
-    # Here the words cost several times the comparison, and copies next to nothing, so they wait until they are read.
-    return Verdict(False, metrics, partial(_plain_account, actual.copy(), g.copy(), rule, runs, looks))
-
-
-def _plain_account(actual: Array, expected: Array, rule: Rule, runs: list[slice], looks: list[Measured]) -> Account:
     comparison = Comparison(actual, rule)
     with np.errstate(all="ignore"):
         for run, measured in zip(runs, looks, strict=True):
-            comparison.add(run.start, expected[run], None, measured)
+            if measured.wrong is None:
+                marks[run] = False
+            comparison.add(run.start, g[run], None, measured)
         text, causes = _diagnose(Evidence(comparison), None)
-    return _account([text], causes)
-
-
-@lru_cache(16)
-def _plain_rule(kind: DType, rtol: float, atol: float) -> Rule:
-    return Rule(kind, rounded=False, rtol=rtol, atol=atol)
+    return Verdict(False, metrics, *_account([text], causes))
 
 
 def _diagnose(evidence: Evidence, unwritten: Array | None) -> tuple[str, list[str]]:
@@ -294,6 +267,9 @@ def _metrics(parts: Sequence[Totals], elements: int) -> dict[str, float]:
     return {"elements": elements, "wrong_elements": totals.wrong, **totals.metrics()}
 
 
-def _account(faults: Sequence[str], causes: Sequence[str], tested: Mapping[str, str] | None = None) -> Account:
+def _account(
+    faults: Sequence[str], causes: Sequence[str], tested: Mapping[str, str] | None = None
+) -> tuple[str, tuple[str, ...]]:
+    """Returns the diagnosis and its causes, each of them once."""
     distinct = tuple(dict.fromkeys(causes))
     return "\n".join([*faults, describe_causes(distinct, tested or {})]) if faults else "", distinct

@@ -26,10 +26,7 @@ _RANDOM_JUMP_RUNS = 4
 
 @dataclass(frozen=True)
 class Traced(Budget):
-    """Each step of the reference may err as much as the type of its result allows.
-
-    `version` counts in a golden's digest. Raise it with any change to what this budget gives.
-    """
+    """Each step of the reference may err as much as the type of its result allows."""
 
     version: int = field(default=1, kw_only=True)
     in_blocks: ClassVar[bool] = False
