@@ -44,7 +44,7 @@ def under_peers(case, outputs, eager):
     """The first two compare with the reference's own output. The third allows twice that output's greatest error."""
     import torch
 
-    from tileproof.run.plain_references import bind_function
+    from tileproof.api.plain_references import bind_function
     from tileproof.trace.references import named_results
 
     call, *_ = bind_function(case.reference, case.args, case.kwargs)

@@ -4,6 +4,7 @@ import numpy as np
 
 import tileproof as tp
 from tileproof.backends.choose import open_backend
+from tileproof.implementations.registry import prepare
 from tileproof.kernel.tiling import Tiling
 
 
@@ -103,6 +104,6 @@ def right_kernels(case, random):
         tuple(random.choices([3, 16, 50, 256], k=2)), (random.choice([1, 4, 16]), random.choice([8, 16, 64, 256]))
     )
     for tiling in dict.fromkeys([case.tiling, Tiling(), other]):
-        yield "sim", lambda tiling=tiling: sim.prepare(call, tiling)
-    yield "torch", lambda: open_backend("torch", "cpu").prepare(call, Tiling())
+        yield "sim", lambda tiling=tiling: prepare(call, tiling, sim)
+    yield "torch", lambda: prepare(call, Tiling(), open_backend("torch", "cpu"))
     yield "numpy", lambda: plain_numpy(call)

@@ -20,9 +20,9 @@ import tileproof as tp
 from tileproof.report.table import results_table
 from tileproof.run.runner import Runner
 from tileproof.run.selection import select
-from tileproof.run.settings import Drawing, Settings
 from tileproof.scalars.rounding import widen
 from tileproof.scalars.tensors import to_numpy
+from tileproof.settings import CaseOptions, Settings
 from timing import TILEPROOF, Row, command, medians
 
 ROOT = Path(__file__).parent.parent
@@ -132,7 +132,9 @@ def whole_case(folder: Path) -> Iterator[Row]:
     with Runner(settings) as computing, Runner(replace(settings, golden=folder / "golden")) as storing:
         for name, (function, shapes) in operators.items():
             for kind in ("fp32", "fp16"):
-                drawing = Drawing(dtype=(kind,), shape=(f"{SIDE}x{SIDE}",), attr=("axis=-1",) * (name == "reduce_sum"))
+                drawing = CaseOptions(
+                    dtype=(kind,), shape=(f"{SIDE}x{SIDE}",), attr=("axis=-1",) * (name == "reduce_sum")
+                )
                 (entry,) = select([name], drawing)
                 command("bash", "-c", f"{TILEPROOF} golden regen {entry.origin.arguments}", cwd=folder)
                 computed, stored, theirs = medians(
@@ -154,7 +156,7 @@ def tables(folder: Path) -> Iterator[Row]:
     command(*ours, cwd=folder)
     results = tp.load_results(folder / "reports")
     ran = set(results.case_id[results.status.isin(["passed", "xfailed"])])
-    rows = [_plain_row(entry, folder) for entry in select([str(source)], Drawing()) if entry.id in ran]
+    rows = [_plain_row(entry, folder) for entry in select([str(source)], CaseOptions()) if entry.id in ran]
     (folder / "rows.json").write_text(
         json.dumps(rows, default=lambda x: x.to_json() if isinstance(x, tp.Element) else {"dtype": x.name})
     )
@@ -229,7 +231,9 @@ def scaling(folder: Path) -> Iterator[Row]:
     many, few = (run("exp", "--cases", count, "--random-seed", 1) for count in (20_000, 2000))
     yield Row("20,000 cases, beside 2,000", *medians(many, few, rounds=3, warm=False), 12)
     with Runner(Settings(jobs=1, golden=folder)) as runner:
-        entries = [select(["softmax"], Drawing(dtype=("fp32",), shape=(f"{rows}x4096",)))[0] for rows in (40_960, 4096)]
+        entries = [
+            select(["softmax"], CaseOptions(dtype=("fp32",), shape=(f"{rows}x4096",)))[0] for rows in (40_960, 4096)
+        ]
         yield Row(
             "168M elements, beside 16.8M", *medians(*(partial(runner.run, each) for each in entries), rounds=3), 12
         )
@@ -261,7 +265,7 @@ def page(folder: Path) -> Iterator[Row]:
     from history import add_run, made_up_run, result
     from tileproof.report.table import write_parquet
 
-    ids = [entry.id for entry in select([], Drawing(suite="full"))]
+    ids = [entry.id for entry in select([], CaseOptions(suite="full"))]
     rng = np.random.default_rng(0)
     results = [
         result(

@@ -9,8 +9,9 @@ import tileproof as tp
 from tileproof.backends.choose import open_backend
 from tileproof.backends.poison import FIRST_POISON
 from tileproof.golden.compute import compute_golden
+from tileproof.implementations.registry import prepare
 from tileproof.run.selection import select
-from tileproof.run.settings import Drawing
+from tileproof.settings import CaseOptions
 from tileproof.spec.loading import catalogue
 from tileproof.spec.resizing import reshaped
 from timing import medians
@@ -26,7 +27,7 @@ def scaled(shape):
 def cases(spec):
     """Its first smoke case, and the same with its sizes of 37 and 100, or else all that are not tiny, scaled up."""
     kind = "fp32" if tp.FP32 in spec.dtypes else spec.dtypes[0].name
-    suite = [entry.case for entry in select([spec.name], Drawing(dtype=(kind,)))]
+    suite = [entry.case for entry in select([spec.name], CaseOptions(dtype=(kind,)))]
     small = min(suite, key=lambda case: (case.largest_tensor < 100, any(data.name for data in case.data)))
     yield "small", small
     with suppress(tp.BadInput):
@@ -51,7 +52,7 @@ def times(case):
 
     with np.errstate(all="ignore"):
         return medians(
-            lambda: sim.prepare(call, tiling)(inputs, FIRST_POISON),
+            lambda: prepare(call, tiling, sim)(inputs, FIRST_POISON),
             lambda: list(compute_golden(call, inputs).map(lambda block: None)),
             plain,
             rounds=3,

@@ -17,9 +17,10 @@ from dataclasses import replace
 import fused_verdicts
 import tileproof as tp
 from right_kernels import right_kernels
-from tileproof.backends.base import launch
 from tileproof.golden.compute import compute_golden, joined
+from tileproof.implementations.torch_form import torch_on_the_cpu
 from tileproof.kernel.soc import DEFAULT_SOC
+from tileproof.run.launching import launch
 from tileproof.run.mutation.campaign import mutate
 from tileproof.spec.case import make_case
 from tileproof.spec.loading import catalogue
@@ -42,7 +43,10 @@ def right_outputs(operator, kind, count, seed):
     traced = with_traced_budget(spec) if operator in WITH_TRACED else None
     choices = random.Random(f"{operator}/{kind}/{seed}")
     for number, case in enumerate(itertools.islice(random_cases(spec, kind, seed), count)):
-        inputs, criteria = case.draw_inputs(), Criteria(also=() if number % STANDARDS_EVERY else tuple(STANDARDS))
+        inputs, criteria = (
+            case.draw_inputs(),
+            Criteria(also=() if number % STANDARDS_EVERY else tuple(STANDARDS), benchmark=torch_on_the_cpu),
+        )
         calls = {OUR_STANDARD: case.call} | ({TRACED: replace(case.call, spec=traced)} if traced else {})
         goldens = {name: joined(compute_golden(call, inputs), call.outputs) for name, call in calls.items()}
         tally["cases"] += 1
@@ -76,7 +80,11 @@ def mutants(operator, kind):
     specs = [(spec, tuple(STANDARDS))] + [(with_traced_budget(spec), ())] * (operator in WITH_TRACED)
     for each, also in specs:
         suite = [make_case(each, kind, sample) for sample in each.samples(kind)]
-        for mutant in (m for m in mutate(suite, [], DEFAULT_SOC, Criteria(also=also)) if not m.equivalent):
+        for mutant in (
+            m
+            for m in mutate(suite, [], DEFAULT_SOC, Criteria(also=also, benchmark=torch_on_the_cpu))
+            if not m.equivalent
+        ):
             for standard, killed in mutant.killed.items():
                 tally["wrong", standard if also else TRACED] += 1
                 tally["wrong passed", standard if also else TRACED] += not killed

@@ -4,7 +4,7 @@ from datetime import UTC, datetime, timedelta
 
 from tileproof.report.publish import conclude
 from tileproof.report.record import Run
-from tileproof.run.result import Platform, Result
+from tileproof.result import Platform, Result
 
 
 def result(case_id, status="passed", used=0.1, **fields):

@@ -1,12 +1,19 @@
 """Helpers for tests that run cases in this process."""
 
-from tileproof.backends.base import launch
 from tileproof.backends.sim.backend import simulated
 from tileproof.golden.compute import compute_golden
 from tileproof.kernel.soc import DEFAULT_SOC
+from tileproof.readers.entry import Origin
+from tileproof.readers.onnx import reader as onnx
+from tileproof.readers.tables import reader as tables
+from tileproof.run.context import open_context
+from tileproof.run.launching import launch
+from tileproof.run.one_case import run_case
+from tileproof.settings import CaseOptions, Settings
 from tileproof.spec.case import make_case
 from tileproof.spec.loading import find_spec
 from tileproof.spec.sample import sample
+from tileproof.targets.pypto.target import PYPTO
 from tileproof.verdict.verdict import judge_launch
 
 DOUBLE_SPEC = """
@@ -31,7 +38,7 @@ def case_of(operator, kind, *operands, seed=0, **options):
 
 
 def program_of(case, soc=DEFAULT_SOC):
-    return case.call.program(soc, case.tiling)
+    return PYPTO.program(case.call, soc, case.tiling)
 
 
 def verdict_on(case, kernel):
@@ -42,3 +49,15 @@ def verdict_on(case, kernel):
 
 def simulated_verdict(case, program=None):
     return verdict_on(case, simulated(program or program_of(case)))
+
+
+def result_of(entry, backend, **options):
+    return run_case(entry, open_context(Settings(backend=backend.name, device="cpu", **options)))
+
+
+def read_table(path, **options):
+    return tables.read(Origin(None, path, CaseOptions(**options)))
+
+
+def read_model(path, dims):
+    return onnx.read(Origin(None, path, CaseOptions(dim=tuple(f"{name}={size}" for name, size in dims.items()))))

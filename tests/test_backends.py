@@ -1,6 +1,7 @@
 """The back ends that run without a card."""
 
 import json
+import shutil
 import sys
 
 import numpy as np
@@ -11,15 +12,31 @@ from support import case_of, verdict_on
 from tileproof import tl
 from tileproof.backends.poison import FIRST_POISON, poisoned
 from tileproof.backends.pypto.dumps import Dumps
-from tileproof.backends.pypto.source import generate
-from tileproof.backends.pypto.syntax import index_list
+from tileproof.backends.pypto.interpreter import use_interpreter
+from tileproof.implementations.registry import prepare
 from tileproof.kernel.soc import DEFAULT_SOC
+from tileproof.targets.pypto.syntax import index_list
+from tileproof.targets.pypto.target import PYPTO
+from tileproof.workers.fork import flush_output
 
 TILED = tp.suites.TILED
 
 
+def interpreted(backend, case, inputs, into):
+    """Returns a copy of the folder in which PyPTO's interpreter dumped the case."""
+
+    def work(folder):
+        source = generated(case)
+        use_interpreter(sys.modules["pypto"], backend.load(source)[source.kernel])
+        backend.launching(case.call, source)(inputs, FIRST_POISON)
+        flush_output()
+        return shutil.copytree(folder / "output", into / "output")
+
+    return backend.fork(work)
+
+
 def generated(case):
-    return generate(case.call, DEFAULT_SOC, case.tiling)
+    return PYPTO.generate(case.call, DEFAULT_SOC, case.tiling)
 
 
 def test_a_changed_input_fails():
@@ -44,7 +61,7 @@ def test_a_changed_input_fails():
 )
 def test_what_pypto_excludes_is_unsupported(pypto_cpu, case, reason):
     with pytest.raises(tp.Unsupported, match=reason):
-        verdict_on(case, pypto_cpu.prepare(case.call, case.tiling))
+        verdict_on(case, prepare(case.call, case.tiling, pypto_cpu))
 
 
 def elements_in(node):
@@ -56,37 +73,35 @@ def elements_in(node):
 
 
 @pytest.mark.parametrize("element", [tp.Element("fp32", 0.1), tp.Element("int32", 2**24 + 1), tp.Element("int16", -7)])
-def test_pypto_dumps_the_element_that_went_in(pypto_cpu, element):
+def test_pypto_dumps_the_element_that_went_in(pypto_cpu, element, tmp_path):
     case = case_of("add", element.dtype, (4, 32), element)
     (x,) = case.draw_inputs()
-    with pypto_cpu.interpreted(generated(case), [x, x]) as folder:
-        (dump,) = folder.glob("*/program.json")
-        dumped = list(elements_in(json.loads(dump.read_text())))
+    (dump,) = interpreted(pypto_cpu, case, [x], tmp_path).glob("*/program.json")
+    dumped = list(elements_in(json.loads(dump.read_text())))
     assert dumped and all(each.identical(element) and each == element for each in dumped)
 
 
-def test_a_tiled_fault_in_an_early_view_reaches_the_output(pypto_cpu):
+def test_a_tiled_fault_in_an_early_view_reaches_the_output(pypto_cpu, tmp_path):
     """PyPTO's last dump holds the untiled result for every view but the last."""
     case = case_of("exp", tp.FP32, (37, 100), **TILED)
     out = poisoned((37, 100), tp.FP32, FIRST_POISON)
-    with pypto_cpu.interpreted(generated(case), [*case.draw_inputs(), out]) as folder:
-        dumps = Dumps(folder)
-        first = dumps.folder / dumps.rows[2]["passName"] / dumps.rows[2]["outputTensor"]
-        first.write_bytes(np.float32(-5).tobytes() + first.read_bytes()[4:])
-        dumps.read_output(1, out)
-        assert out[0, 0] == -5 and (out.reshape(-1)[1:] > 0).all()
-        for path in dumps.folder.glob("Pass_*/*"):
-            path.unlink()
-        with pytest.raises(tp.KernelError, match="no result after tiling"):
-            dumps.read_output(1, poisoned((37, 100), tp.FP32, FIRST_POISON))
+    dumps = Dumps(interpreted(pypto_cpu, case, case.draw_inputs(), tmp_path))
+    first = dumps.folder / dumps.rows[2]["passName"] / dumps.rows[2]["outputTensor"]
+    first.write_bytes(np.float32(-5).tobytes() + first.read_bytes()[4:])
+    dumps.read_output(1, out)
+    assert out[0, 0] == -5 and (out.reshape(-1)[1:] > 0).all()
+    for path in dumps.folder.glob("Pass_*/*"):
+        path.unlink()
+    with pytest.raises(tp.KernelError, match="no result after tiling"):
+        dumps.read_output(1, poisoned((37, 100), tp.FP32, FIRST_POISON))
 
 
 def test_a_failed_pass_gives_its_cause_and_the_next_case_runs(pypto_cpu):
     case = case_of("exp", tp.FP32, (512, 512), tile=(8, 32), view=(512, 512))
     kernel = generated(case)
     too_big = type(kernel)(kernel.program, kernel.source.replace("(8, 32)", "(512, 512)"), kernel.kernel, "exp")
-    with pytest.raises(tp.KernelError, match="exceeds MEM_UB"), pypto_cpu.interpreted(too_big, case.draw_inputs() * 2):
-        pass
+    with pytest.raises(tp.KernelError, match="exceeds MEM_UB"):
+        pypto_cpu.kernel_of(case.call, too_big)(case.draw_inputs(), FIRST_POISON)
     assert tp.execute("exp", np.zeros(3, np.float32), backend="pypto-cpu").tolist() == [1, 1, 1]
 
 
@@ -134,7 +149,7 @@ def test_index_constants_are_short():
 
 def test_a_store_steps_along_an_axis_that_its_value_lacks(pypto_cpu):
     case = case_of("expand", tp.FP32, (37, 100), shape=(2, 37, 100), **TILED)
-    assert verdict_on(case, pypto_cpu.prepare(case.call, case.tiling))
+    assert verdict_on(case, prepare(case.call, case.tiling, pypto_cpu))
 
 
 @pytest.mark.parametrize(

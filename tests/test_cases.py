@@ -3,11 +3,11 @@ import pytest
 
 import tileproof as tp
 from support import case_of
-from tileproof.run.parsing import parse_keyword
 from tileproof.run.selection import select
-from tileproof.run.settings import Drawing
 from tileproof.scalars.stream import Stream
 from tileproof.scalars.tensors import checksum
+from tileproof.settings import CaseOptions
+from tileproof.spec.parsing import parse_keyword
 
 
 def test_the_stream_is_splitmix64():
@@ -45,7 +45,7 @@ def test_ids_are_readable():
 
 
 def test_smoke_is_part_of_full_and_full_has_the_awkward_cases():
-    smoke, full = ({entry.id: entry for entry in select([], Drawing(suite))} for suite in ("smoke", "full"))
+    smoke, full = ({entry.id: entry for entry in select([], CaseOptions(suite))} for suite in ("smoke", "full"))
     assert smoke.keys() < full.keys()
     for operator in ("add", "exp", "cast", "softmax", "reduce_sum", "pad"):
         cases = [entry.case for entry in full.values() if entry.operator == operator]
@@ -55,7 +55,7 @@ def test_smoke_is_part_of_full_and_full_has_the_awkward_cases():
 
 def test_options_shape_the_cases():
     def ids(operator, **options):
-        return [entry.id for entry in select([operator], Drawing(dtype=("fp16",), **options))]
+        return [entry.id for entry in select([operator], CaseOptions(dtype=("fp16",), **options))]
 
     assert ids("matmul", shape=("3x4x5",)) == ids("matmul", shape=("3x4,4x5",)) == ["matmul-fp16-3x4,4x5"]
     assert ids("add", shape=("3x4,int8:5",), tile="2x16") == ["add-fp16-3x4,int8:5-tile2x16"]
@@ -77,7 +77,7 @@ def test_options_shape_the_cases():
 )
 def test_a_bad_selection_names_its_cause(targets, options, message):
     with pytest.raises(tp.BadInput, match=message):
-        select(targets, Drawing(**options))
+        select(targets, CaseOptions(**options))
 
 
 def test_keywords():
@@ -87,4 +87,4 @@ def test_keywords():
         with pytest.raises(tp.BadInput, match="not an expression"):
             parse_keyword(malformed)
     with pytest.raises(tp.BadInput, match="matches none"):
-        select(["exp"], Drawing(), "nothing")
+        select(["exp"], CaseOptions(), "nothing")

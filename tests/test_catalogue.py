@@ -6,15 +6,14 @@ import numpy as np
 import pytest
 
 import tileproof as tp
-from support import simulated_verdict
+from support import result_of, simulated_verdict
 from tileproof.backends.choose import open_backend
-from tileproof.backends.pypto.source import generate
 from tileproof.kernel.soc import DEFAULT_SOC
-from tileproof.run.one_case import run_case
 from tileproof.run.selection import select
-from tileproof.run.settings import Drawing, Settings
 from tileproof.run.support import supported_types
+from tileproof.settings import CaseOptions
 from tileproof.spec.loading import catalogue
+from tileproof.targets.pypto.target import PYPTO
 
 every_operator = pytest.mark.parametrize("operator", catalogue())
 
@@ -25,24 +24,24 @@ def on_pypto(operator):
 
 def tiled_result(backend, operator, kind):
     """Of the first case that is cut into several views and tiles, and that the back end takes."""
-    entries = select([operator], Drawing(suite="full", dtype=(kind.name,)))
-    results = (run_case(entry, backend, Settings()) for entry in entries if entry.case.tiling.view)
+    entries = select([operator], CaseOptions(suite="full", dtype=(kind.name,)))
+    results = (result_of(entry, backend) for entry in entries if entry.case.tiling.view)
     return next(result for result in results if result.status not in ("unsupported", "xfailed"))
 
 
 @every_operator
 def test_the_smoke_suite_on_torch(operator):
     torch = open_backend("torch", "cpu")
-    results = [run_case(entry, torch, Settings()) for entry in select([operator], Drawing())]
+    results = [result_of(entry, torch) for entry in select([operator], CaseOptions())]
     assert not [result for result in results if result.status not in ("passed", "unsupported", "xfailed")]
     assert any(result.status == "passed" for result in results)
 
 
 @every_operator
 def test_what_is_generated_for_pypto_is_right_on_the_simulator(operator):
-    for entry in select([operator], Drawing()):
+    for entry in select([operator], CaseOptions()):
         try:
-            kernel = generate(entry.case.call, DEFAULT_SOC, entry.case.tiling)
+            kernel = PYPTO.generate(entry.case.call, DEFAULT_SOC, entry.case.tiling)
         except tp.Unsupported:
             continue
         compile(kernel.source, entry.id, "exec")

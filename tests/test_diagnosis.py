@@ -13,10 +13,10 @@ import tileproof as tp
 from support import DOUBLE_SPEC, case_of, program_of
 from tileproof.backends.sim.backend import Simulator
 from tileproof.kernel.soc import DEFAULT_SOC
-from tileproof.run.bug_report import bug_report
 from tileproof.run.mutation.campaign import FAULTS, mutate
 from tileproof.run.one_case import judge_kernel
-from tileproof.run.shrinking import shrink
+from tileproof.run.replay.bug_report import bug_report
+from tileproof.run.replay.shrinking import shrink
 from tileproof.spec.case import make_case
 from tileproof.spec.loading import find_spec
 from tileproof.verdict.verdict import Criteria
@@ -103,8 +103,7 @@ def test_shrinking(fault, case, smallest):
 def test_replay_dump_and_shrink(project):
     project.write("double.py", DOUBLE_SPEC.replace("torch=lambda x: x * 2", "torch=lambda x: (x * 2).clamp(max=7.9)"))
     project.run("run", "double.py", "--backend", "torch", "--seed", "4", "-k", "37x100-view", code=1)
-    detail = project.results().detail[0]
-    account, _, command = detail.rpartition("\nreplay: tileproof ")
+    account, command = project.results().detail[0], project.results().replay[0].removeprefix("tileproof ")
     printed = project.run(*shlex.split(command), "--dump", "dump", "--shrink", code=1)
     assert account in printed and "FAILED double-fp32-1x1-shrunk" in printed
     x, expected, actual = (np.load(project.root / "dump" / f"{name}.npy") for name in ("x", "expected", "actual"))

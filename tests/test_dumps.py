@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 import tileproof as tp
 from tileproof.cli import main
 from tileproof.golden.manifest import HEADER, write_tensors
-from tileproof.importers.tensor_files import read_tensor
+from tileproof.golden.tensor_files import read_tensor
 from tileproof.scalars.tensors import to_numpy
 
 X = torch.linspace(-3, 3, 24).reshape(4, 6).bfloat16()

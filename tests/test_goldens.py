@@ -17,11 +17,11 @@ from tileproof.golden.compute import Block, compute_golden
 from tileproof.golden.fingerprint import fingerprint
 from tileproof.golden.manifest import HEADER, map_tensors, read_manifest, write_tensors
 from tileproof.golden.store import Store, Unusable
-from tileproof.run import goldens
-from tileproof.run.entries import entries_of
+from tileproof.readers.reading import entries_of
+from tileproof.run.goldens import upkeep
 from tileproof.run.selection import select
-from tileproof.run.settings import Drawing
 from tileproof.scalars.stream import Stream
+from tileproof.settings import CaseOptions
 from tileproof.spec.loading import specs_in_file
 
 RELEASED = Path(__file__).parent / "released/v1"
@@ -126,10 +126,10 @@ def test_damage_is_found(tmp_path, suffix, damage):
 
 def test_a_last_bit_is_not_drift():
     g, e = np.array([1.5, 1 + 2**-11]), np.full(2, 1e-7)
-    assert not goldens._drifted(Block(0, 0, np.nextafter(g, 9), e), Block(0, 0, g, e), g, tp.FP32).any()
-    assert goldens._drifted(Block(0, 0, g + 1e-8, e), Block(0, 0, g, e), g, tp.FP32).all()
+    assert not upkeep._drifted(Block(0, 0, np.nextafter(g, 9), e), Block(0, 0, g, e), g, tp.FP32).any()
+    assert upkeep._drifted(Block(0, 0, g + 1e-8, e), Block(0, 0, g, e), g, tp.FP32).all()
     today, other = np.float16([1.5, 1]), np.float16([1.501, 1.001])
-    assert goldens._drifted(Block(0, 0, other, None), Block(0, 0, today, None), g, tp.FP16).tolist() == [True, False]
+    assert upkeep._drifted(Block(0, 0, other, None), Block(0, 0, today, None), g, tp.FP16).tolist() == [True, False]
 
 
 def test_the_life_of_a_store(project):
@@ -138,7 +138,7 @@ def test_the_life_of_a_store(project):
     assert not (project.root / "golden").exists() and set(project.results().golden) == {"computed"}
 
     project.run("run", "double.py", "--frozen", "--golden", "my store", "--seed", "3", code=1)
-    mend = project.results().reason[0].partition("mend it with: tileproof ")[2]
+    mend = project.results().reason[0].partition("fix it with: tileproof ")[2]
     assert "they need up to" in project.run(*shlex.split(mend))
     assert "0 written" in project.run(*shlex.split(mend))
 
@@ -199,7 +199,7 @@ def faults_in(store, entries):
 
 def test_regen_survives_kills_and_a_twin(project):
     words = ("golden", "regen", "exp", "softmax", "--suite", "full")
-    store, entries = Store(project.root / "golden"), select(["exp", "softmax"], Drawing("full"))
+    store, entries = Store(project.root / "golden"), select(["exp", "softmax"], CaseOptions("full"))
     moments, interrupted = random.Random(0), 0
     for _ in range(4):
         before, process = len(store.provenances()), project.start(*words)
@@ -306,7 +306,7 @@ def test_the_stream_gives_the_values_that_were_released(kind):
 @pytest.mark.parametrize("spec", specs_in_file(RELEASED / "budgets.py"), ids=lambda spec: spec.name)
 def test_a_users_released_golden_has_todays_budget_or_is_stale(spec):
     """Our budgets count by name in a digest, so nothing else notices a change in what one gives."""
-    (entry,) = select([str(RELEASED / "budgets.py")], Drawing(dtype=("fp16",), shape=("2x3",)), spec.name)
+    (entry,) = select([str(RELEASED / "budgets.py")], CaseOptions(dtype=("fp16",), shape=("2x3",)), spec.name)
     if isinstance(spec.budget, tp.budgets.Traced):  # That release gave these a budget which is gone.
         with pytest.raises(Unusable, match="stale"):
             Store(RELEASED / "golden").load(entry.case)

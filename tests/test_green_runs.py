@@ -211,7 +211,7 @@ def test_each_folder_has_its_own_neighbours_and_each_importer_their_state(projec
             "[k('exp', torch.exp), tp.elementwise('e', body=abs, reference=abs, torch=abs)]",
             (),
             2,
-            "no back end runs both",
+            "no back end here runs all",
         ),
         ("[k('exp', torch.exp), tp.operator('e', np.abs, {'x': 'n'})]", (), 1, "No case of e was"),
         (

@@ -10,9 +10,10 @@ from hypothesis import given, strategies as st
 import tileproof as tp
 from support import case_of, program_of, simulated_verdict, verdict_on
 from tileproof import tl
-from tileproof.kernel.memory import plan_memory
+from tileproof.implementations.registry import prepare
 from tileproof.kernel.program import Reduce
 from tileproof.kernel.soc import SOCS, find_soc
+from tileproof.targets.pypto.memory import plan_memory
 
 TILED = tp.suites.TILED
 
@@ -94,13 +95,13 @@ def test_a_tile_that_does_not_fit_is_refused_with_the_figures():
 def test_the_memory_check_agrees_with_pyptos_compiler(pypto_cpu, monkeypatch, operator, most_rows):
     """gelu's live buffers overflow UB, and PyPTO spills them. softmax's broadcast maximum takes a whole tile."""
     fits, overflows = (case_of(operator, tp.FP32, (rows, 256), tile=(rows, 256)) for rows in (most_rows, most_rows + 1))
-    assert verdict_on(fits, pypto_cpu.prepare(fits.call, fits.tiling))
+    assert verdict_on(fits, prepare(fits.call, fits.tiling, pypto_cpu))
     with pytest.raises(tp.TilingError, match="does not fit UB"):
         program_of(overflows)
-    for module in ("kernel.tiling", "backends.pypto.limits"):
+    for module in ("targets.pypto.tiling", "targets.pypto.limits"):
         monkeypatch.setattr(f"tileproof.{module}.check_fits", lambda stage, soc: None)
     with pytest.raises(tp.KernelError, match="exceeds MEM_UB"):
-        verdict_on(overflows, pypto_cpu.prepare(overflows.call, overflows.tiling))
+        verdict_on(overflows, prepare(overflows.call, overflows.tiling, pypto_cpu))
 
 
 def test_the_plan_clips_tiles_and_reuses_dead_buffers():

@@ -16,15 +16,14 @@ from onnx import numpy_helper, parser
 from onnx.reference import ReferenceEvaluator
 
 import tileproof as tp
+from support import read_model, result_of
 from tileproof.backends.choose import open_backend
 from tileproof.golden.store import Store
-from tileproof.importers.onnx.model import read_model
-from tileproof.importers.onnx.registry import HANDLERS
-from tileproof.run import goldens
-from tileproof.run.entries import entries_of
-from tileproof.run.one_case import run_case
+from tileproof.readers.onnx.registry import HANDLERS
+from tileproof.readers.reading import entries_of
+from tileproof.run.goldens import upkeep
 from tileproof.run.selection import select
-from tileproof.run.settings import Drawing, Settings
+from tileproof.settings import CaseOptions, Settings
 
 ROOT = Path(__file__).parent.parent
 EXAMPLE = ROOT / "examples" / "model" / "make_model.py"
@@ -65,7 +64,7 @@ def saved_folder(folder, model, *data_sets):
 
 def results_of(target, *dims, **options):
     sim = open_backend("sim", "cpu")
-    return [run_case(entry, sim, Settings(**options)) for entry in select([str(target)], Drawing(dim=dims))]
+    return [result_of(entry, sim, **options) for entry in select([str(target)], CaseOptions(dim=dims))]
 
 
 def assert_all_pass(results):
@@ -131,10 +130,10 @@ def test_drawn_inputs_suit_their_nodes(rows_of):
 
 def test_goldens_follow_the_weights(tmp_path):
     path, store = saved(model_of(PRODUCT, w=floats(5, 7)), tmp_path / "net.onnx"), tmp_path / "golden"
-    (entry,) = select([str(path)], Drawing(dim=("n=3",)))
-    goldens.write(entry, Settings(golden=store))
+    (entry,) = select([str(path)], CaseOptions(dim=("n=3",)))
+    upkeep.write(entry, Settings(golden=store))
     entries_of.cache_clear()
-    assert goldens.is_usable(select([str(path)], Drawing(dim=("n=3",)))[0], Store(store))
+    assert upkeep.is_usable(select([str(path)], CaseOptions(dim=("n=3",)))[0], Store(store))
     (result,) = results_of(path, "n=3", golden=store, frozen=True)
     assert (result.status, result.golden) == ("passed", "stored")
     saved(model_of(PRODUCT, w=floats(5, 7, seed=1)), path)
@@ -190,7 +189,7 @@ def test_a_node_that_cannot_run_is_named_and_the_rest_run(rows_of, nodes, status
 
 def test_a_shape_that_nothing_gives_is_traced_to_its_cause(rows_of):
     rows = rows_of("(float[4] x) => (float[4] y) { a = NonZero(x) b = Abs(a) c = Neg(b) y = Exp(x) }")
-    assert [row.status for row in rows] == ["unsupported"] * 3 + [None]
+    assert [row.status for row in rows] == ["unsupported"] * 3 + [""]
     assert "after a node of 'NonZero'" in rows[2].reason
     assert "4 nodes: 1 covered, 0 merged, 0 folded, 3 unsupported" in rows[3].remark
 
@@ -262,7 +261,7 @@ def test_a_folder_runs_on_its_own_inputs_and_its_outputs_check_the_handlers(tmp_
     model = model_of("(float[n, 3, 4] x) => (float[n, 3, 4] y) { a = Atan(x) b = Neg(a) y = Exp(b) }")
     folder = saved_folder(tmp_path, model, *(([x], [np.exp(-np.arctan(x))]) for x in (X, X[:1])))
     assert [result.status for result in results_of(folder)] == ["unsupported", "passed", "passed"] * 2
-    assert np.array_equal(select([str(folder)], Drawing())[2].case.draw_inputs()[0], -np.arctan(X))
+    assert np.array_equal(select([str(folder)], CaseOptions())[2].case.draw_inputs()[0], -np.arctan(X))
     monkeypatch.setitem(HANDLERS, "Neg", HANDLERS["Abs"])
     entries_of.cache_clear()
     misread = results_of(folder)[1]
@@ -301,7 +300,7 @@ def test_ids_differ_across_a_folder_and_not_between_clones(tmp_path):
         for name in ("a", "b"):
             saved(model_of(PRODUCT, w=floats(5, 7)), clone / name / "onnx" / "model.onnx")
         (clone / "pyproject.toml").touch()
-        ids.append({entry.id for entry in select([str(clone)], Drawing(dim=("n=2",)))})
+        ids.append({entry.id for entry in select([str(clone)], CaseOptions(dim=("n=2",)))})
     assert ids[0] == ids[1] and len(ids[0]) == 2
 
 
@@ -309,10 +308,10 @@ def test_ids_differ_across_a_folder_and_not_between_clones(tmp_path):
 def test_a_nodes_name_stays_text(tmp_path, name):
     model = model_of("(float[4] x) => (float[4] y) { a = Atan(x) y = Abs(a) }")
     model.graph.node[0].name = model.graph.node[1].name = name
-    refused, entry = select([str(saved(model, tmp_path / "net.onnx"))], Drawing())
+    refused, entry = select([str(saved(model, tmp_path / "net.onnx"))], CaseOptions())
     assert refused.reason.startswith(f"net.onnx, node 0 {name!r}: Atan") and entry.source.endswith(repr(name))
     assert all(re.fullmatch(r"\w+-net\.\w+\.\w+(-fp32-4)?", each.id) for each in (refused, entry))
-    assert goldens.export(entry, Settings(), tmp_path / "out", "npy").parent == tmp_path / "out"
+    assert upkeep.export(entry, Settings(), tmp_path / "out", "npy").parent == tmp_path / "out"
 
 
 @pytest.fixture

@@ -12,9 +12,9 @@ import pytest
 import torch
 
 import tileproof as tp
+from tileproof.implementations.declared import declared_tensors
 from tileproof.run.selection import select
-from tileproof.run.settings import Drawing
-from tileproof.spec.declared import declared_tensors
+from tileproof.settings import CaseOptions
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 JIT = EXAMPLES / "kernel/jit_softmax.py"
@@ -242,7 +242,7 @@ def test_every_pair_of_listed_sizes_is_tried():
     ],
 )
 def test_one_shape_is_spread_as_the_attributes_need(operator, shape, attribute, operands):
-    (entry,) = select([operator], Drawing(dtype=("fp32",), shape=(shape,), attr=(attribute,)))
+    (entry,) = select([operator], CaseOptions(dtype=("fp32",), shape=(shape,), attr=(attribute,)))
     assert f"fp32-{operands}" in entry.id
 
 

@@ -10,11 +10,11 @@ from pathlib import Path
 import pytest
 
 import tileproof as tp
-from tileproof.backends.pypto.source import generate
 from tileproof.kernel import program
 from tileproof.kernel.soc import SOCS
 from tileproof.run.selection import select
-from tileproof.run.settings import Drawing
+from tileproof.settings import CaseOptions
+from tileproof.targets.pypto.target import PYPTO
 
 CHECKOUTS = [Path(each) for each in os.environ.get("PYPTO_SOURCE", "").split(":") if each]
 pytestmark = [pytest.mark.conformance, pytest.mark.parametrize("checkout", CHECKOUTS, ids=lambda path: path.name)]
@@ -32,10 +32,10 @@ CHECKED_AS = dict.fromkeys(("eq", "ne", "lt", "le", "gt", "ge"), "COMPARE") | {"
 def used():
     """Returns the dotted names, the forms of the calls, and each SoC, operation and type, over the full suite."""
     names, calls, types, sources = set(), set(), set(), set()
-    for entry in select([], Drawing("full")):
+    for entry in select([], CaseOptions("full")):
         for soc in SOCS.values():
             with suppress(tp.Unsupported, tp.BadInput):
-                generated = generate(entry.case.call, soc, entry.case.tiling)
+                generated = PYPTO.generate(entry.case.call, soc, entry.case.tiling)
                 sources.add(generated.definitions)
                 types |= {(soc.name, *each) for stage in generated.program.stages for each in operations(stage)}
     for node in (node for source in sources for node in ast.walk(ast.parse(source))):

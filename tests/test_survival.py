@@ -7,7 +7,6 @@ import subprocess
 import sys
 import time
 from contextlib import ExitStack
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -15,11 +14,11 @@ import pandas as pd
 import pytest
 
 import tileproof as tp
-from history import add_run, made_up_run, result
+from history import add_run, result
 from tileproof.report.merge import merged
 from tileproof.report.recall import Recalled
-from tileproof.run.selection import digest, select
-from tileproof.run.settings import Drawing, Settings
+from tileproof.session import Session
+from tileproof.settings import CaseOptions, Settings
 
 # The length of a case's input decides its fate.
 TROUBLED = """
@@ -214,13 +213,18 @@ def test_a_full_disk_loses_nothing_and_then_only_failures_rerun(project):
 def test_no_resuming_once_the_kernels_module_has_changed(project, monkeypatch):
     module = project.write("resumed_kernel.py", "def exp(x):\n    return x.exp()\n")
     monkeypatch.syspath_prepend(project.root)
-    entries = select(["exp"], Drawing(shape=("3",), kernel="resumed_kernel:exp"))
-    run = replace(made_up_run(0, len(entries)), digest=digest(entries))
-    record = partial(Recalled(Settings(), resumed=run).record, run.id, run.started, run.platform, 3, 3)
-    assert record(digest(entries)) is run
+
+    def opened(resumed):
+        settings = Settings(CaseOptions(shape=("3",), kernel="resumed_kernel:exp"), ("exp",), jobs=1)
+        with Session(Recalled(settings, resumed), None) as session:
+            session.select()
+            return session.open()
+
+    run = opened(None)
+    assert opened(run) is run
     module.write_text("def exp(x):\n    return x.expm1() + 1\n")
     with pytest.raises(tp.BadInput, match="files have changed"):
-        record(digest(entries))
+        opened(run)
 
 
 @pytest.mark.parametrize("changed", ["helper.py", "factor.txt"])

@@ -12,9 +12,9 @@ import pytest
 from hypothesis import given, settings, strategies as st
 
 import tileproof as tp
-from support import simulated_verdict, verdict_on
+from support import read_table, simulated_verdict, verdict_on
 from tileproof.backends.choose import open_backend
-from tileproof.importers.case_table import read_table
+from tileproof.implementations.registry import prepare
 
 EXAMPLE = Path(__file__).parent.parent / "examples" / "table" / "cases.csv"
 HEADER = "case_name,input_shape,input_dtype,input_datarange,output_shape,view_shape,tile_shape,scalar,scalar_type"
@@ -106,7 +106,7 @@ def test_a_bad_row_is_named_and_the_others_run(tmp_path, old, new, status, reaso
 def test_a_column_is_never_ignored(tmp_path):
     text = f"{HEADER},enable,alpha,skip,\n{ROW},1,2\n{ROW},1,,TRUE\n{ROW},0\n{ROW}\n{ROW},1,,,7\n{ROW},true\n"
     rows = rows_of(tmp_path, text)
-    assert [row.status for row in rows] == ["unsupported", "skipped", "skipped", "skipped", "unsupported", None]
+    assert [row.status for row in rows] == ["unsupported", "skipped", "skipped", "skipped", "unsupported", ""]
     assert "column alpha" in rows[0].reason and "column number 13" in rows[4].reason
 
 
@@ -204,7 +204,7 @@ def test_what_the_columns_mean(tmp_path, operation, shapes, kinds, columns, mean
     row = row_with(tmp_path, operation, shapes, kinds, **columns)
     assert row.case, row.reason
     assert row.case.description == meaning and simulated_verdict(row.case)
-    assert verdict_on(row.case, open_backend("torch", "cpu").prepare(row.case.call, row.case.tiling))
+    assert verdict_on(row.case, prepare(row.case.call, row.case.tiling, open_backend("torch", "cpu")))
 
 
 def test_a_scale_keeps_the_19_bits_that_the_hardware_reads(tmp_path):

@@ -9,7 +9,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tileproof.backends.own import workspace as workspace
+    from tileproof.api.calls import (
+        assert_matches as assert_matches,
+        compare as compare,
+        execute as execute,
+        judge as judge,
+        reference as reference,
+    )
+    from tileproof.api.kernel_check import assert_kernel as assert_kernel
+    from tileproof.backends.on_device import workspace as workspace
     from tileproof.budget import budgets as budgets
     from tileproof.compiling import jit as jit
     from tileproof.errors import (
@@ -23,14 +31,6 @@ if TYPE_CHECKING:
     from tileproof.kernel import tl as tl
     from tileproof.kernel.tracing import TensorType as TensorType
     from tileproof.report.history import load_results as load_results
-    from tileproof.run.api import (
-        assert_matches as assert_matches,
-        compare as compare,
-        execute as execute,
-        judge as judge,
-        reference as reference,
-    )
-    from tileproof.run.kernel_check import assert_kernel as assert_kernel
     from tileproof.scalars.dtypes import (
         BF16 as BF16,
         BOOL as BOOL,
@@ -70,9 +70,9 @@ if TYPE_CHECKING:
     from tileproof.spec.elementwise import broadcast as broadcast, elementwise as elementwise
     from tileproof.spec.loading import with_kernel as with_kernel
     from tileproof.spec.named_sizes import indices as indices, operator as operator, tensor as tensor
-    from tileproof.spec.own_kernel import adapter as adapter
     from tileproof.spec.sample import Sample as Sample, sample as sample
     from tileproof.spec.spec import ExpectedFailure as ExpectedFailure, Operand as Operand, Spec as Spec
+    from tileproof.spec.user_kernel import adapter as adapter
     from tileproof.trace.references import on_torch as on_torch
     from tileproof.verdict.verdict import Verdict as Verdict
 

@@ -41,10 +41,20 @@ class GoldenError(TileproofError):
     """A stored golden is missing, stale or damaged."""
 
 
+def counted(count: int, noun: str) -> str:
+    """Returns "1 case" or "2 cases"."""
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
 def first_line(error: BaseException) -> str:
     """A foreign exception as one line, for a message of our own."""
     lines = str(error).strip().splitlines()
     return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__
+
+
+def describe_error(error: BaseException) -> str:
+    """Returns the whole message of an error of ours or of the system, and one line of any other."""
+    return str(error) if isinstance(error, TileproofError | OSError) and str(error) else first_line(error)
 
 
 @contextmanager

@@ -1,10 +1,13 @@
-"""Writing a file so that a reader, a kill or a full disk never meets half of it."""
+"""Writing a file whole or not at all, and taking a file's checksum."""
 
+import hashlib
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
+
+import xxhash
 
 
 @contextmanager
@@ -22,3 +25,12 @@ def replacing(path: Path, durable: bool = False) -> Iterator[BinaryIO]:
         raise OSError(f"{path} can't be written: {error.strerror or error}") from None
     finally:
         partial.unlink(missing_ok=True)
+
+
+def checksum_of(file: str | Path) -> str | None:
+    """Returns the checksum of a regular file, or None if it can't be read."""
+    with suppress(OSError):
+        if Path(file).is_file():
+            with Path(file).open("rb") as opened:
+                return hashlib.file_digest(opened, xxhash.xxh3_64).hexdigest()
+    return None

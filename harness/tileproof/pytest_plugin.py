@@ -13,13 +13,13 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from tileproof.errors import TileproofError
-from tileproof.importers.targets import is_imported
-from tileproof.pytest_run import CaseRun
-from tileproof.run.result import UNDECIDED, WENT_WRONG, Result
-from tileproof.run.settings import OPTIONS, add_options
+from tileproof.pytest_run import CaseRun, as_usage_error, ending_pytest
+from tileproof.readers.registry import is_data_file
+from tileproof.result import FAILING, UNDECIDED, Result
+from tileproof.settings import OPTIONS, add_options
 
 if TYPE_CHECKING:
-    from tileproof.run.entries import Entry
+    from tileproof.readers.entry import Entry
 
 _RUN = pytest.StashKey[CaseRun]()
 
@@ -36,7 +36,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> CaseFile | None:
-    if is_imported(file_path):
+    if is_data_file(file_path):
         if wanted := parent.session.isinitpath(file_path):
             # pytest first lists a folder again for each file that is named. Collecting the file reports any fault.
             with suppress(pytest.UsageError, pytest.exit.Exception):
@@ -61,7 +61,9 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     cases = sorted((item for item in items if isinstance(item, CaseItem)), key=lambda item: item.entry.round)
     if not cases:
         return
-    chosen = config.stash[_RUN].choose([item.entry for item in cases])
+    with as_usage_error():
+        config.stash[_RUN].session.select([item.entry for item in cases])
+    chosen = {entry.id for entry in config.stash[_RUN].session.entries}
     config.hook.pytest_deselected(items=[item for item in cases if item.entry.id not in chosen])
     in_order = iter(cases)
     items[:] = [next(in_order) if isinstance(item, CaseItem) else item for item in items]
@@ -89,8 +91,11 @@ def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, Any]:
     report = yield
     if isinstance(item, CaseItem) and (report.when == "call" or (report.when == "setup" and not report.passed)):
         # A mark or a fixture may have kept the case from running.
-        result = item.result or item.entry.result("skipped" if report.skipped else "error", "pytest did not run it")
-        report.tileproof = item.config.stash[_RUN].to_carry(result)
+        run, status = item.config.stash[_RUN], "skipped" if report.skipped else "error"
+        _ = run.run
+        report.tileproof = run.to_carry(
+            item.result or run.session.runner.open().result(item.entry, status, "pytest did not run it")
+        )
         if report.skipped and isinstance(report.longrepr, tuple):
             report.longrepr = (str(item.path), 1, report.longrepr[2])
     return report
@@ -100,12 +105,12 @@ class CaseFile(pytest.File):
     def collect(self) -> Iterator[CaseItem]:
         run = self.config.stash[_RUN]
         run.start_loading()
-        from tileproof.run.entries import entries_or_none
-        from tileproof.run.targets import origins_in_file
+        from tileproof.readers.locating import origins_in_file
+        from tileproof.readers.reading import entries_or_none
         from tileproof.spec.discovery import is_spec_file
 
         try:
-            origins = origins_in_file(self.path, run.settings.drawing)
+            origins = origins_in_file(self.path, run.session.settings.case_options)
             entries = [entry for origin in origins for entry in entries_or_none(origin, run.left_out).values()]
             if not origins and is_spec_file(self.path):
                 run.left_out.append(f"{self.nodeid} holds no spec at its top level")
@@ -130,10 +135,11 @@ class CaseItem(pytest.Item):
 
     def runtest(self) -> None:
         run = self.config.stash[_RUN]
-        result = self.result = run.result(self._and_the_next_cases())
-        backend = run.open_backend().backend
-        if result.status in WENT_WRONG:
-            pytest.fail(f"{result.status} on {backend}: {result.detail}", pytrace=False)
+        backend = run.run.platform.backend
+        with ending_pytest():
+            result = self.result = run.session.run_first(self._and_the_next_cases())
+        if result.status in FAILING:
+            pytest.fail(f"{result.status} on {backend}: {result.account}", pytrace=False)
         if result.status in UNDECIDED:
             pytest.skip(f"{result.status} on {backend}: {result.reason}")
         if result.status == "xfailed":

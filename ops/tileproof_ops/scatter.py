@@ -78,7 +78,7 @@ class _Scattered(tp.budgets.AnyWriter):
             if reduction == "add":
                 measured = _measured_error(terms, suspects, kind) + _last_rounding(expected, kind)
                 slack = np.where(slack > 0, np.fmax(slack, measured), 0)
-        return np.where(legal, actual, expected), slack
+        return tp.budgets.Revised(slack, legal)
 
     def _terms(self, problem: Problem) -> "_Terms":
         places, values = self.writes(*problem.operands, **problem.attributes)
@@ -459,7 +459,7 @@ class _Scaled(_Scattered):
 
     def second_look(self, problem: Problem, suspects: tp.budgets.Suspects) -> Any:
         """A product may overflow where the sum does not, and gives NaN if it then meets the other infinity."""
-        expected, slack = super().second_look(problem, suspects)
+        (slack, legal), expected = super().second_look(problem, suspects), suspects.expected
         places, values = self.writes(*problem.operands, **problem.attributes)
         wanted, actual = np.ravel_multi_index(suspects.index, problem.operands[0].shape), suspects.actual
         up, down = (np.isin(wanted, places[sign * values > problem.output.max]) for sign in (1, -1))
@@ -468,7 +468,7 @@ class _Scaled(_Scattered):
             (up & down) | (up & (expected == -np.inf)) | (down & (expected == np.inf)),
             np.isfinite(expected) & ((up & (actual == np.inf)) | (down & (actual == -np.inf))),
         )
-        return np.where(reached, actual, expected), slack
+        return tp.budgets.Revised(slack, legal | reached)
 
 
 def _scaled_type(data: tp.TensorType, indices: Any, updates: Any, alpha: Any, axis: Axes) -> tp.TensorType:

@@ -1,18 +1,24 @@
 """Opening a back end by name."""
 
 import re
-from collections.abc import Collection
 from functools import cache
 from pathlib import Path
 
 from tileproof.backends.base import Backend
-from tileproof.backends.devices import device_count
+from tileproof.backends.devices import Device, device_count
 from tileproof.backends.sim.backend import Simulator
 from tileproof.errors import BadInput
-from tileproof.kernel.soc import find_soc
-from tileproof.spec.own_kernel import OwnKernel
+from tileproof.kernel.soc import Soc, find_soc
 
 BACKENDS = ("sim", "pypto-cpu", "pypto", "torch")
+
+
+class Torch(Backend):
+    name = "torch"
+
+    def __init__(self, device: str, soc: Soc | None) -> None:
+        self.torch_device = Device(device, soc)
+        self.soc, self.description = self.torch_device.soc, f"torch on {self.torch_device.model}"
 
 
 def card_present() -> bool:
@@ -22,14 +28,6 @@ def card_present() -> bool:
 
 def default_backend() -> str:
     return "pypto" if card_present() else "sim"
-
-
-def backend_for(kernels: Collection[OwnKernel | None]) -> str:
-    """The default for cases with these kernels, where None is a generated one."""
-    own = [kernel.on_pypto for kernel in kernels if kernel]
-    if not own:
-        return default_backend()
-    return "torch" if not any(own) else "pypto" if card_present() else "pypto-cpu"
 
 
 def devices_for(backend: str | None, device: str | None) -> list[str | None]:
@@ -58,9 +56,7 @@ def open_backend(name: str | None = None, device: str | None = None, soc: str | 
 
         return PyptoCard(device or "npu", chip)
     if name == "torch":
-        from tileproof.backends.torch_operator import TorchOperator
-
-        return TorchOperator(device or ("npu" if card_present() else "cpu"), chip)
+        return Torch(device or ("npu" if card_present() else "cpu"), chip)
     if device not in (None, "cpu"):
         advice = "for a card use the pypto back end" if card_present() else "the Ascend driver shows no card here"
         raise BadInput(f"the back end {name} runs on the CPU alone, not on {device!r}; {advice}")

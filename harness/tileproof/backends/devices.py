@@ -18,7 +18,7 @@ from tileproof.kernel.tracing import TensorType
 from tileproof.process_state import ENVIRONMENT, FLOATING_POINT, undone
 from tileproof.scalars.dtypes import FP64, Array, dtype
 from tileproof.scalars.rounding import widen
-from tileproof.scalars.tensors import import_torch, import_torch_npu, to_numpy, to_torch
+from tileproof.scalars.tensors import import_torch, import_torch_npu, to_torch
 from tileproof.spec.call import Call
 
 _NO_FALLBACK = "TORCH_NPU_FALLBACK_CPU_DISABLE"
@@ -77,12 +77,6 @@ class Device:
                 signed = (poison_bits(output.dtype, poison) + (1 << bits - 1)) % (1 << bits) - (1 << bits - 1)
                 kind = getattr(self.torch, f"int{bits}")
                 blocks.append(self.torch.full(output.shape, signed, dtype=kind, device=self.name))
-
-    def read_back(self, tensors: Sequence[Any], arrays: Sequence[Array]) -> None:
-        """Copies the device's inputs over the host's, so that a change to them shows."""
-        if self.kind != "cpu":
-            for tensor, array in zip(tensors, arrays, strict=True):
-                array[...] = to_numpy(tensor)
 
     def take_thread(self) -> None:
         """Makes it the current device, which each thread has its own of. Else `.npu()` would go to card 0."""

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from tileproof.compiling import jit
+from tileproof.errors import BadInput
 from tileproof.scalars.dtypes import Array, DType, Shape, dtype
 from tileproof.scalars.rounding import convert, scalar_ulp, to_fp64
 from tileproof.trace.runs import Trace
@@ -40,6 +41,13 @@ class Suspects:
         a = self.actual
         reached = np.where(np.isnan(a), up & down, np.isinf(a) & np.where(a > 0, up, down))
         return np.asarray(reached & (a != -self.expected) & ~np.isnan(self.expected))
+
+
+class Revised(NamedTuple):
+    """The answer of a second look: each suspect's slack, and the mask of those that are right whatever their error."""
+
+    slack: Array
+    accepted: Any = False
 
 
 @dataclass(frozen=True)
@@ -86,12 +94,17 @@ class Budget:
     version = 1
     on_the_cube: ClassVar[bool] = False  # HF32 can apply
     may_vary: ClassVar[bool] = False  # a right kernel's bits may differ between launches
+    is_traced: ClassVar[bool] = False
     in_blocks: ClassVar[bool] = True  # it may be worked out for each block of an output apart
 
     @property
     def exact(self) -> bool:
         """Whether tensor operands give no slack, so that a stored golden is just its rounded values."""
         return type(self).slack in (Budget.slack, Exact.slack)
+
+    def of_output(self, at: int) -> "Budget":
+        """Returns the budget that judges this output."""
+        return self
 
     def expect(self, task: Task) -> list[Expected]:
         """Returns what is expected of each output."""
@@ -101,8 +114,8 @@ class Budget:
         """The error allowed before the last rounding, for each element; None where there is none."""
         return None
 
-    def second_look(self, problem: Problem, suspects: Suspects) -> tuple[Array, Array] | None:
-        """Another expected value and slack for each suspect, where a costlier analysis allows one."""
+    def second_look(self, problem: Problem, suspects: Suspects) -> Revised | None:
+        """Returns what a costlier analysis allows for the suspects, or None if this budget has no such analysis."""
         return None
 
     def terms(self, problem: Problem, index: tuple[Array, ...]) -> Array | None:
@@ -112,6 +125,31 @@ class Budget:
     def second_look_cost(self, problem: Problem) -> int:
         """About how many values `second_look` reads for each suspect."""
         return 1
+
+
+@dataclass(frozen=True)
+class EachOutput(Budget):
+    """One budget for each output. A spec makes this from a list of budgets."""
+
+    budgets: tuple[Budget, ...]
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "version", sum(each.version for each in self.budgets))
+        object.__setattr__(self, "in_blocks", all(each.in_blocks for each in self.budgets))
+        for name in ("is_traced", "may_vary", "on_the_cube"):
+            object.__setattr__(self, name, any(getattr(each, name) for each in self.budgets))
+
+    @property
+    def exact(self) -> bool:
+        return all(each.exact for each in self.budgets)
+
+    def of_output(self, at: int) -> Budget:
+        return self.budgets[at]
+
+    def expect(self, task: Task) -> list[Expected]:
+        if len(self.budgets) != len(task.outputs):
+            raise BadInput(f"`budget` lists {len(self.budgets)} budgets, but there are {len(task.outputs)} outputs")
+        return [each.expect(task)[at] for at, each in enumerate(self.budgets)]
 
 
 @dataclass(frozen=True)

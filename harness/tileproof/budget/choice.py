@@ -6,7 +6,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from tileproof.budget.base import Budget, Problem, Suspects
+from tileproof.budget.base import Budget, Problem, Revised, Suspects
 from tileproof.scalars.dtypes import Array, bits_of
 from tileproof.scalars.rounding import convert
 
@@ -21,7 +21,7 @@ class AnyWriter(Budget):
     writes: Callable[..., tuple[Array, Array]]
     may_vary: ClassVar[bool] = True
 
-    def second_look(self, problem: Problem, suspects: Suspects) -> tuple[Array, Array] | None:
+    def second_look(self, problem: Problem, suspects: Suspects) -> Revised | None:
         positions, values = self.writes(*problem.operands, **problem.attributes)
         wanted = np.ravel_multi_index(suspects.index, problem.operands[0].shape)
         order = np.argsort(wanted)
@@ -30,14 +30,14 @@ class AnyWriter(Budget):
         same = (bits_of(values) == bits_of(actual)[nearest]) | ((values != values) & (actual != actual)[nearest])
         won = np.zeros(len(wanted), bool)
         won[nearest[same & (wanted[nearest] == positions)]] = True
-        return np.where(won, suspects.actual, suspects.expected), suspects.slack
+        return Revised(suspects.slack, won)
 
 
 @dataclass(frozen=True)
 class AnyOfEqual(Budget):
     """Exact, but the last output, indices into the first operand, may name any equal values, none of them twice."""
 
-    def second_look(self, problem: Problem, suspects: Suspects) -> tuple[Array, Array] | None:
+    def second_look(self, problem: Problem, suspects: Suspects) -> Revised | None:
         if not problem.is_last_output or problem.output.is_float:
             return None
         if "axes" not in problem.memo:
@@ -61,7 +61,7 @@ class AnyOfEqual(Budget):
         mine, right = value_at(suspects.actual), value_at(suspects.expected)
         equal = (mine == right) | ((mine != mine) & (right != right))
         fine = equal & ~repeats & (suspects.actual >= 0) & (suspects.actual < x.shape[axis])
-        return np.where(fine, suspects.actual, suspects.expected), suspects.slack
+        return Revised(suspects.slack, fine)
 
 
 def _index_axes(problem: Problem) -> tuple[int, ...]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tileproof.budget.base import Budget, Problem, Suspects, with_last_roundings
+from tileproof.budget.base import Budget, Problem, Revised, Suspects, with_last_roundings
 from tileproof.budget.summation import SAFETY, moments, summation_error
 from tileproof.scalars.dtypes import Array, DType, dtype
 from tileproof.scalars.rounding import to_fp64
@@ -68,7 +68,7 @@ class Propagated(Budget):
         bound = self._bound(problem, problem.operands, expected, measured=False)
         return None if bound is None else np.asarray(bound.error, np.float64)
 
-    def second_look(self, problem: Problem, suspects: Suspects) -> tuple[Array, Array] | None:
+    def second_look(self, problem: Problem, suspects: Suspects) -> Revised | None:
         if not problem.output.is_float:
             return None
         if "bound" not in problem.memo:
@@ -80,7 +80,7 @@ class Propagated(Budget):
         parts = vars(problem.memo["bound"]).values()
         slack, overflows, undefined = (np.broadcast_to(part, shape)[suspects.index].reshape(-1) for part in parts)
         legal = (undefined | (overflows & ~np.isfinite(a) & (a != -g))) & ~np.isnan(g)
-        return np.where(legal, a, g), slack
+        return Revised(slack, legal)
 
     def second_look_cost(self, problem: Problem) -> int:
         if self.terms_of:

@@ -7,7 +7,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from tileproof.budget.base import Budget, Problem, Suspects, flat, last_ulps, with_last_roundings
+from tileproof.budget.base import Budget, Problem, Revised, Suspects, flat, last_ulps, with_last_roundings
 from tileproof.compiling import jit, jit_sums
 from tileproof.scalars.dtypes import Array, DType
 from tileproof.scalars.rounding import scalar_ulp, to_fp64
@@ -21,14 +21,13 @@ class _Summation(Budget):
     def terms(self, problem: Problem, index: tuple[Array, ...]) -> Array:
         raise NotImplementedError
 
-    def second_look(self, problem: Problem, suspects: Suspects) -> tuple[Array, Array] | None:
+    def second_look(self, problem: Problem, suspects: Suspects) -> Revised | None:
         if not problem.output.is_float:
             return None
         terms = self.terms(problem, suspects.index)
         widened = with_last_roundings(problem, suspects.expected, SAFETY * summation_error(terms, problem.compute))
         slack = np.where(suspects.slack > 0, np.fmax(suspects.slack, widened), 0)
-        overflowed = _may_overflow_to(suspects.actual, terms, problem.compute)
-        return np.where(overflowed, suspects.actual, suspects.expected), slack
+        return Revised(slack, _may_overflow_to(suspects.actual, terms, problem.compute))
 
     def first_look(self, problem: Problem, expected: Array, count: int, squares: Array) -> Array:
         spread = np.sqrt(squares) + np.abs(expected) / 2
@@ -77,7 +76,7 @@ class Matmul(_Summation):
         underflow = count * problem.compute.smallest_subnormal / 2
         return np.asarray(self.first_look(problem, expected, count, squares) + underflow)
 
-    def second_look(self, problem: Problem, suspects: Suspects) -> tuple[Array, Array] | None:
+    def second_look(self, problem: Problem, suspects: Suspects) -> Revised | None:
         return super().second_look(problem, suspects) if problem.compute.is_float else None
 
     def second_look_cost(self, problem: Problem) -> int:
@@ -110,7 +109,7 @@ class Softmax(Budget):
     def second_look_cost(self, problem: Problem) -> int:
         return math.prod(problem.operands[0].shape[axis] for axis in problem.attributes["axis"])
 
-    def second_look(self, problem: Problem, suspects: Suspects) -> tuple[Array, Array] | None:
+    def second_look(self, problem: Problem, suspects: Suspects) -> Revised | None:
         x, axes = problem.operands[0], problem.attributes["axis"]
         if not x.ndim:
             return None
@@ -119,7 +118,7 @@ class Softmax(Budget):
         rows = rows_at(x, axes, np.unravel_index(distinct, x.shape))
         terms = np.exp(rows - rows.max(1, keepdims=True))
         relative = SAFETY * summation_error(terms, problem.compute) / terms.sum(1)
-        return suspects.expected, suspects.slack + suspects.expected * relative[row_of]
+        return Revised(suspects.slack + suspects.expected * relative[row_of])
 
 
 @jit

@@ -12,8 +12,8 @@ from tileproof.errors import TileproofError
 from tileproof.report.terminal import print_table
 from tileproof.run.runner import Runner
 from tileproof.run.selection import select
-from tileproof.run.settings import Drawing, Settings
 from tileproof.scalars.tensors import import_torch
+from tileproof.settings import CaseOptions, Settings
 
 _PLATFORMS = (
     ("sim", None),
@@ -58,13 +58,13 @@ def _version(package: str) -> str | None:
 
 
 def _try(backend: str, device: str | None) -> tuple[str, str]:
-    settings = Settings(Drawing(dtype=("fp32",), shape=("37x100",)), backend=backend, device=device, jobs=1)
+    settings = Settings(CaseOptions(dtype=("fp32",), shape=("37x100",)), backend=backend, device=device, jobs=1)
     with Runner(settings) as runner:
         try:
-            where = runner.open()
+            where = runner.open().platform
         except TileproofError as error:
             return "can't run", str(error)
-        result = runner.run(select(["add"], settings.drawing)[0])
+        result = runner.run(select(["add"], settings.case_options)[0])
     if result.status != "passed":
         return "broken", f"add: {result.status}: {result.reason}"
     return "works", f"add passed: {where.description}"

@@ -2,33 +2,36 @@
 
 import shutil
 from argparse import Namespace
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from rich.filesize import decimal
 
-from tileproof.errors import BadInput, TileproofError
+from tileproof.errors import BadInput, describe_error
 from tileproof.golden.store import Store
+from tileproof.readers.entry import Entry
+from tileproof.readers.locating import origins_in, origins_of, overridden
 from tileproof.report.terminal import with_progress
-from tileproof.run import goldens
-from tileproof.run.entries import Entry
+from tileproof.result import printable
+from tileproof.run.goldens import upkeep
+from tileproof.run.goldens.pruning import kept_by_prune, orphans
+from tileproof.run.jobs import with_entry
 from tileproof.run.one_case import regen_command
-from tileproof.run.pruning import kept_by_prune, orphans
+from tileproof.run.runner import new_pool
 from tileproof.run.selection import select
-from tileproof.run.settings import Settings, load_settings
-from tileproof.run.targets import origins_in, origins_of, overridden
-from tileproof.run.workers import Worker, Workers, default_jobs, describe_error
+from tileproof.settings import Settings, load_settings
 
 
 def regen(arguments: Namespace) -> int:
     settings = load_settings(vars(arguments))
     selected, failures = _selected(settings)
     store = Store(settings.golden)
-    entries = goldens.distinct(selected, store)
+    entries = upkeep.distinct(selected, store)
     with store.writing(_say_waiting):
-        needed = [entry for entry in entries if arguments.force or not goldens.is_usable(entry, store)]
-        size, free = sum(map(goldens.most_bytes, needed)), shutil.disk_usage(store.root).free
+        needed = [entry for entry in entries if arguments.force or not upkeep.is_usable(entry, store)]
+        size, free = sum(map(upkeep.most_bytes, needed)), shutil.disk_usage(store.root).free
         current = f"{len(entries) - len(needed)} up to date"
         if needed:
             print(
@@ -37,10 +40,10 @@ def regen(arguments: Namespace) -> int:
             )
         if size > free:
             raise BadInput(f"{store.root} has only {decimal(free)} free")
-        sizes = [answer for _, answer in _in_workers("write_golden", needed, settings, failures)]
+        sizes = [answer for _, answer in _in_workers(upkeep.write, needed, settings, failures)]
         for path in store.leftovers():
             path.unlink(missing_ok=True)
-        goldens.note_origins(selected, store)
+        upkeep.note_origins(selected, store)
     print(f"{len(sizes)} written ({decimal(sum(sizes))}), {current}" + f", {len(failures)} failed" * bool(failures))
     return int(bool(failures))
 
@@ -48,8 +51,8 @@ def regen(arguments: Namespace) -> int:
 def check(arguments: Namespace) -> int:
     settings = load_settings(vars(arguments))
     entries, failures = _selected(settings)
-    entries = goldens.distinct(entries, Store(settings.golden))
-    answers = list(_in_workers("check_golden", entries, settings, failures))
+    entries = upkeep.distinct(entries, Store(settings.golden))
+    answers = list(_in_workers(upkeep.check, entries, settings, failures))
     faults = sorted(((entry, fault) for entry, fault in answers if fault), key=lambda pair: pair[0].id)
     for entry, fault in faults:
         print(f"{entry.id}: {fault}")
@@ -62,7 +65,7 @@ def check(arguments: Namespace) -> int:
 
 def prune(arguments: Namespace) -> int:
     settings = load_settings(vars(arguments))
-    store, drawing = Store(settings.golden), kept_by_prune(settings.drawing)
+    store, drawing = Store(settings.golden), kept_by_prune(settings.case_options)
     if not store.root.is_dir():
         raise BadInput(f"{store.root}: there is no golden store here")
     project, deleted = settings.project_targets, list(map(Path, arguments.deleted))
@@ -86,23 +89,24 @@ def export(arguments: Namespace) -> int:
     settings = load_settings(vars(arguments))
     entries, failures = _selected(settings)
     for entry in entries:
-        print(goldens.export(entry, settings, arguments.out, arguments.format))
+        print(upkeep.export(entry, settings, arguments.out, arguments.format))
     return int(bool(failures))
 
 
 def _selected(settings: Settings) -> tuple[list[Entry], list[Entry]]:
     """Returns the entries that have a golden, and the rows that are in error."""
     entries, failures = [], []
-    if settings.drawing.random_count:
-        print(f"note: the random cases are those of --random-seed {settings.drawing.random_seed}")
+    if settings.case_options.random_count:
+        print(f"note: the random cases are those of --random-seed {settings.case_options.random_seed}")
     notes: list[str] = []
-    every = select(settings.targets, settings.drawing, settings.keyword, settings.project_targets, notes)
+    every = select(settings.targets, settings.case_options, settings.keyword, settings.project_targets, notes)
     for note in (*overridden(settings.targets, every), *notes):
         print(f"note: {note}")
     for entry in every:
-        if settled := entry.without_running(settings):
-            print(f"{entry.id}: {settled.status}: {settled.reason}")
-            failures += [entry] * (settled.status == "error")
+        if why_not := entry.why_not_run(settings.max_elements):
+            print(printable(f"{entry.id}: {why_not[0]}: {why_not[1]}"))
+            if why_not[0] == "error":
+                failures.append(entry)
         else:
             entries.append(entry)
     if not entries:
@@ -111,25 +115,19 @@ def _selected(settings: Settings) -> tuple[list[Entry], list[Entry]]:
 
 
 def _in_workers(
-    job: str, entries: Sequence[Entry], settings: Settings, failures: list[Entry]
+    function: Callable[..., Any], entries: Sequence[Entry], settings: Settings, failures: list[Entry]
 ) -> Iterator[tuple[Entry, Any]]:
-    """Each entry with its answer. One that raises is reported, and added to `failures`."""
-
-    def ask(worker: Worker, entry: Entry) -> tuple[Entry, Any]:
-        try:
-            return entry, worker.call(job, entry.origin, entry.id, settings, timeout=settings.timeout)
-        except (TileproofError, OSError, MemoryError) as error:
-            return entry, error
-
-    if not entries:
+    """Yields each entry with `function(entry, settings)`. If that raises, it prints why and adds to `failures`."""
+    works = {at: partial(with_entry, function, entry.origin, entry.id, settings) for at, entry in enumerate(entries)}
+    if not works:
         return
-    with Workers(settings.jobs or default_jobs()) as workers:
-        for entry, answer in with_progress(workers.map(ask, entries), len(entries), "goldens"):
+    with new_pool(settings.jobs, settings.timeout) as pool:
+        for at, answer in with_progress(pool.map(works), len(entries), "goldens"):
             if isinstance(answer, Exception):
-                print(f"{entry.id}: {describe_error(answer)}")
-                failures.append(entry)
+                print(f"{entries[at].id}: {describe_error(answer)}")
+                failures.append(entries[at])
             else:
-                yield entry, answer
+                yield entries[at], answer
 
 
 def _say_waiting() -> None:

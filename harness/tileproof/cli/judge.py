@@ -1,34 +1,35 @@
 """`tileproof judge`."""
 
 from argparse import Namespace
+from dataclasses import replace
 from typing import Any
 
+from tileproof.api.calls import bind_values, judge_outputs
 from tileproof.errors import BadInput
-from tileproof.importers.tensor_files import is_tensor_file, read_tensor
+from tileproof.golden.tensor_files import is_tensor_file, read_tensor
 from tileproof.kernel.tracing import TensorType
-from tileproof.run.api import bind_values, judge_outputs
-from tileproof.run.parsing import parse_attribute, parse_operands
-from tileproof.run.settings import load_settings
-from tileproof.run.targets import origins_of
+from tileproof.readers.locating import origins_of
+from tileproof.run.context import criteria_of
 from tileproof.scalars.dtypes import Array, DType, dtype
 from tileproof.scalars.element import Element
+from tileproof.settings import load_settings
 from tileproof.spec.loading import catalogue
+from tileproof.spec.parsing import parse_attribute, parse_operands
 from tileproof.spec.spec import Spec
-from tileproof.verdict.verdict import Criteria
 
 
 def judge(arguments: Namespace) -> int:
     settings = load_settings({name: getattr(arguments, name) for name in ("attr", "standard", "also", "accept")})
     target, *files = arguments.targets
     spec = _spec(target, settings.project_targets)
-    attributes = dict(map(parse_attribute, settings.drawing.attr))
+    attributes = dict(map(parse_attribute, settings.case_options.attr))
     operands = _operands(spec, files, arguments.shape, arguments.dtype and dtype(arguments.dtype), attributes)
     call, inputs = bind_values(spec, operands, attributes)
     if len(arguments.actual) != len(call.outputs):
         raise BadInput(f"{spec.name} has {len(call.outputs)} outputs, and --actual names {len(arguments.actual)}")
     pairs = zip(arguments.actual, call.outputs, strict=True)
     actual = [read_tensor(text, output.shape, output.dtype) for text, output in pairs]
-    verdict = judge_outputs(call, inputs, actual, Criteria.of(settings.standard, settings.also, settings.accept))
+    verdict = judge_outputs(call, inputs, actual, criteria_of(replace(settings, frozen=False)))
     if spec.name == target and catalogue().get(target, spec) is not spec:
         print(f"note: {target} is the project's, and not the built-in")
     print(f"{call}\n{verdict}")

@@ -2,32 +2,31 @@
 
 from argparse import Namespace
 
-from tileproof.backends.pypto.source import generate
 from tileproof.errors import BadInput
-from tileproof.kernel.memory import plan_memory
-from tileproof.kernel.soc import DEFAULT_SOC, find_soc
+from tileproof.kernel.soc import find_soc
 from tileproof.report.terminal import print_table
 from tileproof.run.selection import select
-from tileproof.run.settings import load_settings
 from tileproof.scalars.dtypes import format_shape
+from tileproof.settings import load_settings
+from tileproof.targets.pypto.target import PYPTO
 
 
 def kernel(arguments: Namespace) -> int:
     if len(arguments.targets) != 1:
         raise BadInput("kernel takes one target, such as: tileproof kernel softmax --dtype fp16 --shape 37x100")
     settings = load_settings(vars(arguments))
-    entry = select(arguments.targets, settings.drawing, settings.keyword, settings.project_targets)[0]
+    entry = select(arguments.targets, settings.case_options, settings.keyword, settings.project_targets)[0]
     if entry.case is None:
         raise BadInput(entry.reason)
-    if own := entry.case.call.spec.own_kernel:
+    if own := entry.case.call.spec.user_kernel:
         raise BadInput(f"{entry.operator} runs on your own kernel, {own.name}, so no source is generated for it")
-    soc = find_soc(settings.soc) if settings.soc else DEFAULT_SOC
+    soc = find_soc(settings.soc)
     if arguments.plan:
         rows = (
             (place.name, place.location, place.dtype, format_shape(place.shape), f"{place.start:,}", f"{place.size:,}")
-            for place in plan_memory(entry.case.call.program(soc, entry.case.tiling))
+            for place in PYPTO.memory_plan(PYPTO.program(entry.case.call, soc, entry.case.tiling))
         )
         print_table(("buffer", "location", "type", "shape", "start", "bytes"), rows, left=4)
     else:
-        print(generate(entry.case.call, soc, entry.case.tiling).source, end="")
+        print(PYPTO.generate(entry.case.call, soc, entry.case.tiling).source, end="")
     return 0

@@ -3,16 +3,17 @@
 from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from functools import partial
 
-from tileproof.errors import BadInput, TileproofError
+from tileproof.errors import BadInput, TileproofError, describe_error
+from tileproof.readers.entry import Origin
 from tileproof.report.terminal import print_table, with_progress
-from tileproof.run.entries import Origin
+from tileproof.run.context import criteria_of
 from tileproof.run.mutation.campaign import Mutant
-from tileproof.run.one_case import criteria_of
+from tileproof.run.mutation.choose import mutants_of
+from tileproof.run.runner import new_pool
 from tileproof.run.selection import select
-from tileproof.run.settings import load_settings
-from tileproof.run.workers import Worker, Workers, default_jobs, describe_error
+from tileproof.settings import load_settings
 from tileproof.verdict.verdict import OUR_STANDARD
 
 _FEW = 3
@@ -24,19 +25,17 @@ def mutate(arguments: Namespace) -> int:
     settings = replace(settings, standard=None, also=settings.also or ("all",))
     standards = (OUR_STANDARD, *criteria_of(settings).also)
     groups: dict[tuple[Origin, str, str], list[str]] = {}
-    for entry in select(settings.targets, settings.drawing, settings.keyword, settings.project_targets):
-        if entry.case and not entry.without_running(settings):
+    for entry in select(settings.targets, settings.case_options, settings.keyword, settings.project_targets):
+        if entry.case and not entry.why_not_run(settings.max_elements):
             groups.setdefault((entry.origin, entry.operator, entry.case.call.dtype.name), []).append(entry.id)
     print(f"tileproof: planting faults, against {sum(map(len, groups.values()))} cases", flush=True)
 
-    def ask(worker: Worker, key: tuple[Origin, str, str]) -> Any:
-        try:
-            return worker.call("mutate", key[0], groups[key], settings)
-        except (TileproofError, MemoryError) as error:
-            raise TileproofError(f"{key[1]} {key[2]}: {describe_error(error)}") from None
-
-    with Workers(settings.jobs or default_jobs()) as workers:
-        found = [mutant for some in with_progress(workers.map(ask, groups), len(groups), "kernels") for mutant in some]
+    works, found = {key: partial(mutants_of, key[0], ids, settings) for key, ids in groups.items()}, list[Mutant]()
+    with new_pool(settings.jobs) as pool:
+        for (_, operator, kind), answer in with_progress(pool.map(works), len(works), "kernels"):
+            if isinstance(answer, BaseException):
+                raise TileproofError(f"{operator} {kind}: {describe_error(answer)}")
+            found += answer
     found.sort(key=lambda mutant: (mutant.operator, mutant.dtype))
     mutants = [mutant for mutant in found if not mutant.equivalent]
     if not mutants:

@@ -4,12 +4,12 @@ from argparse import Namespace
 from collections.abc import Sequence
 
 from tileproof.errors import BadInput
-from tileproof.kernel.soc import DEFAULT_SOC, find_soc
+from tileproof.kernel.soc import find_soc
+from tileproof.readers.locating import origins_in
 from tileproof.report.terminal import print_table
-from tileproof.run.settings import Drawing, load_settings
 from tileproof.run.support import supported_types
-from tileproof.run.targets import origins_in
 from tileproof.scalars.dtypes import FLOATS, INTEGERS, DType
+from tileproof.settings import CaseOptions, load_settings
 from tileproof.spec.loading import catalogue
 from tileproof.spec.spec import Spec
 
@@ -20,13 +20,13 @@ _LEGEND = "floats: fp32, fp16, bf16. integers: 8 to 64 bits, of both signs. sign
 
 def ops(arguments: Namespace) -> int:
     settings = load_settings(vars(arguments))
-    origins = origins_in(settings.targets, Drawing(), settings.project_targets)
+    origins = origins_in(settings.targets, CaseOptions(), settings.project_targets)
     specs = {origin.spec() for origin in origins if origin.operator} | set(
         () if arguments.targets else catalogue().values()
     )
     if not specs:
         raise BadInput("ops lists operators and spec files; for a case table or a model, use `tileproof run`")
-    soc, rows = find_soc(settings.soc) if settings.soc else DEFAULT_SOC, []
+    soc, rows = find_soc(settings.soc), []
     for spec in sorted(specs, key=lambda spec: spec.name):
         own, *others = supported_types(spec, soc).values()
         rows.append([_signature(spec), _spell(own), *(_relative(kinds, own) for kinds in others)])

@@ -4,19 +4,24 @@ import json
 import re
 from argparse import Namespace
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from tileproof.errors import BadInput
 from tileproof.kernel.soc import find_soc
+from tileproof.readers.entry import Entry, Origin
+from tileproof.readers.reading import entries_of
 from tileproof.report.history import find_result
-from tileproof.run.entries import Entry, Origin, entries_of
-from tileproof.run.result import WENT_WRONG, Result, exit_code
+from tileproof.result import FAILING, Result, exit_code
+from tileproof.run.jobs import with_entry
+from tileproof.run.replay.bug_report import script_for
+from tileproof.run.replay.shrinking import Smaller, shrink
 from tileproof.run.runner import Runner
 from tileproof.run.selection import select
-from tileproof.run.settings import REPLAYED_OPTIONS, Settings, load_settings
-from tileproof.run.shrinking import Smaller, shrink
 from tileproof.scalars.dtypes import format_shape
+from tileproof.settings import REPLAYED_OPTIONS, Settings, load_settings
 from tileproof.spec.loading import catalogue
+from tileproof.workers.lane import Task
 
 
 def replay(arguments: Namespace) -> int:
@@ -41,12 +46,12 @@ def replay(arguments: Namespace) -> int:
     else:
         entry = _from_the_suites(arguments.case_id, settings)
     with Runner(replace(settings, jobs=1, frozen=False, known_failures=None, time_limit=None)) as runner:
-        print(f"tileproof: {runner.open([entry])}", flush=True)
+        print(f"tileproof: {runner.open([entry]).platform}", flush=True)
         result = runner.run(entry, dump=arguments.dump)
         _show(result)
         if arguments.dump and arguments.dump.is_dir():
             print(f"its tensors are in {arguments.dump}")
-        if arguments.shrink and entry.case and result.status in WENT_WRONG:
+        if arguments.shrink and entry.case and result.status in FAILING:
             _shrink(runner, entry, result, arguments.script)
         elif arguments.shrink:
             print("there is no failure to shrink")
@@ -57,19 +62,19 @@ def _from_the_suites(case_id: str, settings: Settings) -> Entry:
     operator = case_id.partition("-")[0]
     targets = [*settings.targets, *[operator] * (operator in catalogue())]
     for target in targets:
-        for entry in select([target], replace(settings.drawing, suite="full")):
+        for entry in select([target], replace(settings.case_options, suite="full")):
             if entry.id == case_id:
                 return entry
     raise BadInput(f"no run in {settings.report} and no suite has the case {case_id}")
 
 
 def _show(result: Result) -> None:
-    print(f"\n{result.status.upper()} {result.case_id}\n{result.detail}".rstrip())
+    print(f"\n{result.status.upper()} {result.case_id}\n{result.account}".rstrip())
 
 
 def _shrink(runner: Runner, entry: Entry, first: Result, script: Path | None) -> None:
     assert entry.case is not None
-    platform, failures = runner.open(), {}
+    platform, failures = runner.open().platform, {}
 
     def still_fails(candidate: Smaller) -> bool:
         failures[candidate] = runner.run(entry, candidate)
@@ -78,7 +83,7 @@ def _shrink(runner: Runner, entry: Entry, first: Result, script: Path | None) ->
         return failures[candidate].status == first.status and same_error
 
     print("\nshrinking...", flush=True)
-    own = entry.case.call.spec.own_kernel
+    own = entry.case.call.spec.user_kernel
     smallest = shrink(entry.case, None if own or platform.backend == "torch" else find_soc(platform.soc), still_fails)
     result = failures.get(smallest, first)
     _show(result)
@@ -87,7 +92,9 @@ def _shrink(runner: Runner, entry: Entry, first: Result, script: Path | None) ->
         print(f"\nafter {len(failures)} attempts, the smallest inputs on which {own.name} fails are {shapes}")
         return
     script = script or Path(f"repro_{entry.operator}.py")
-    text = runner.call("write_bug_report", entry.origin, entry.id, runner.settings, smallest, result.detail)
+    work = partial(with_entry, script_for, entry.origin, entry.id, runner.open(), smallest, result.detail)
+    if isinstance(text := runner.pool.submit(Task(work)).result(), BaseException):
+        raise text
     # A script may have been edited since it was written, so a new one never replaces it.
     names = (script.with_stem(script.stem + f"_{number}" * (number > 1)) for number in range(1, 10_000))
     script = next(name for name in names if not name.exists())

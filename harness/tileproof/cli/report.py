@@ -9,12 +9,11 @@ from tileproof.report.history import Stored, find_run, is_run, open_run, stored_
 from tileproof.report.journal import Journal
 from tileproof.report.merge import merged
 from tileproof.report.publish import PAGE, conclude, publish
+from tileproof.report.recall import RECENT_RUNS
 from tileproof.report.summary import summarise
 from tileproof.report.terminal import print_changes
 from tileproof.report.unresolved import FRESH_HOURS
-from tileproof.run.settings import load_settings
-
-_RECENT_RUNS = 100
+from tileproof.settings import load_settings
 
 
 def report(arguments: Namespace) -> int:
@@ -32,7 +31,7 @@ def report(arguments: Namespace) -> int:
         summary, folder = summarise(stored.run, stored.table(), settings.report, settings.baseline), stored.folder
     folder, run = arguments.out or folder, summary.run
     earlier = (
-        uncleared(settings.report, stored, stored_runs(settings.report, _RECENT_RUNS, []))
+        uncleared(settings.report, stored, stored_runs(settings.report, RECENT_RUNS, []))
         if arguments.gate and not named
         else []
     )
@@ -54,7 +53,7 @@ def report(arguments: Namespace) -> int:
 
 def _newest(root: Path, whole: bool) -> Stored:
     """A damaged newest run is an error, since the one before it would pass for it."""
-    runs = [each for each in stored_runs(root, _RECENT_RUNS, []) if not (whole and each.run.option("last_failed"))]
+    runs = [each for each in stored_runs(root, RECENT_RUNS, []) if not (whole and each.run.option("last_failed"))]
     for folder in sorted(filter(is_run, root.glob("*")))[-1:]:
         open_run(folder)
     if not runs:

@@ -7,7 +7,6 @@ import numpy as np
 
 from tileproof.kernel.program import Program, Stage, Store
 from tileproof.kernel.soc import align_up
-from tileproof.kernel.tiling import block_elements
 from tileproof.scalars.dtypes import Array, Shape
 
 
@@ -15,7 +14,7 @@ def tiles_along(stage: Stage, axis: int) -> tuple[int, Array, Array]:
     """The tile's size in lanes, and the start and valid size of each tile."""
     view = stage.view[axis]
     reduces_whole_blocks = axis in stage.whole_axes and axis == len(stage.extent) - 1
-    tile = min(stage.tile[axis], align_up(view, block_elements(stage)) if reduces_whole_blocks else view)
+    tile = min(stage.tile[axis], align_up(view, stage.block_elements) if reduces_whole_blocks else view)
     within = np.arange(0, view, tile)
     starts = np.arange(stage.trips[axis])[:, None] * view + within
     sizes = np.minimum(np.minimum(tile, view - within), stage.extent[axis] - starts)

@@ -10,9 +10,7 @@ from tileproof.errors import BadInput
 from tileproof.kernel import schedules, tiles
 from tileproof.kernel.folding import Folding, fold
 from tileproof.kernel.primitives import REDUCTIONS
-from tileproof.kernel.program import MOST_TILE_ELEMENTS, Expand, Load, Node, Stage, Store, Swap, Take
-from tileproof.kernel.soc import align_up
-from tileproof.kernel.tiling import Tiling
+from tileproof.kernel.program import Expand, Load, Node, Stage, Store, Swap, Take
 from tileproof.kernel.tracing import Tensor, automatic_tiling, current_trace
 from tileproof.scalars.dtypes import INT32, Array, Shape
 from tileproof.scalars.element import Element
@@ -39,7 +37,7 @@ def move(source: Tensor, index: Sequence[Array | Tensor | None], fill: Element |
 
     def write(name: str, region: Sequence[range], value: Node) -> None:
         window = result.window(folding.shape(shape), tuple(span.start for span in region))
-        trace.add(Stage(name, value.shape, (Store(window, value),)), folding.tiling(trace.tiling))
+        trace.stages.append(Stage(name, value.shape, (Store(window, value),), folding.tiling(trace.tiling)))
 
     inner = [
         range(lookup.size) if lookup else _filled_between(at) for at, lookup in zip(folded_index, lookups, strict=True)
@@ -66,7 +64,7 @@ def concat(sources: Sequence[Tensor], axis: int) -> Tensor:
         extent = folding.shape(source.shape)
         window = result.window(folding.shape(shape), tuple(start * (axis in group) for group in folding.groups))
         store = Store(window, Load(source.dtype, extent, source.window(extent)))
-        trace.add(Stage("move", extent, (store,)), folding.tiling(trace.tiling))
+        trace.stages.append(Stage("move", extent, (store,), folding.tiling(trace.tiling)))
         start += source.shape[axis]
     return result
 
@@ -86,7 +84,7 @@ def transpose(source: Tensor, order: Sequence[int]) -> Tensor:
         extent = (*before[:first], before[first + 1], before[first], *before[first + 2 :])
         result = trace.allocate("swapped", "scratch", source.dtype, extent)
         store = Store(result.window(extent), Swap(source.dtype, extent, value.window(before), first))
-        trace.add(Stage("transpose", extent, (store,)), fold(extent, range(len(extent))).tiling(trace.tiling))
+        trace.stages.append(Stage("transpose", extent, (store,), fold(extent, range(len(extent))).tiling(trace.tiling)))
         current, value = [*groups[0], *groups[2], *groups[1], *groups[3]], result
     moved: Tensor = schedules.map(lambda tile: tile, source) if value is source else value
     return moved.reshape(tuple(source.shape[axis] for axis in order))
@@ -107,15 +105,10 @@ def scatter(
     columns = [Load(indices.dtype, (count, 1), indices.window(indices.shape, (0, at))) for at in range(depth)]
     target = row_of(*(tiles.Tile(column) for column in columns)).node
     value = Load(updates.dtype, updates.shape, updates.window(updates.shape))
-    # PyPTO's index_put_ takes whole rows, so only the number of updates is cut into views and tiles.
-    asked = fold(updates.shape, range(2)).tiling(trace.tiling)
-    width = align_up(max(updates.shape[1], 1), 32)
-    most_rows = MOST_TILE_ELEMENTS // width
-    tile = (min(asked.tile[0], most_rows), width) if asked.tile and most_rows else None
-    tiling = Tiling(asked.view and (asked.view[0], -1), tile)
+    tiling = fold(updates.shape, range(2)).tiling(trace.tiling)
     if updates.size:
         store = Store(result.window(data.shape), value, target, REDUCTIONS[combine] if combine else None)
-        trace.add(Stage("scatter", updates.shape, (store,)), tiling)
+        trace.stages.append(Stage("scatter", updates.shape, (store,), tiling))
     return result
 
 

@@ -8,14 +8,13 @@ from functools import cached_property
 from typing import Literal, TypeVar
 
 from tileproof.kernel.primitives import Primitive, Reduction
-from tileproof.kernel.soc import Soc
+from tileproof.kernel.soc import BLOCK_BYTES, Soc
+from tileproof.kernel.tiling import Tiling
 from tileproof.scalars.dtypes import Array, DType, Shape
 from tileproof.scalars.rounding import Mode
 
 Item = TypeVar("Item")
 Location = Literal["input", "output", "constant", "scratch"]
-# PyPTO's docs allow a reduction at most 64 KB a tile.
-MOST_TILE_ELEMENTS = 16_384
 
 
 @dataclass(eq=False)
@@ -108,7 +107,7 @@ class Matmul(Node):
 
     left: Window
     right: Window
-    depth_tile: int
+    depth_tile: int  # With 0, the target chooses it.
     transposed: tuple[bool, bool] = (False, False)
 
     @property
@@ -172,11 +171,15 @@ class Store:
 
 @dataclass(frozen=True)
 class Stage:
-    """One loop nest: `trips` views along each axis of `extent`, each view cut into tiles."""
+    """One loop nest: `trips` views along each axis of `extent`, each view cut into tiles.
+
+    A schedule gives the tiling that is `asked` for. A target then sets the view, the tile and the trips.
+    """
 
     name: str
     extent: Shape
     stores: tuple[Store, ...]
+    asked: Tiling
     view: Shape = ()
     tile: Shape = ()
     trips: Shape = ()
@@ -198,12 +201,13 @@ class Stage:
         return frozenset(node.axis for node in self.nodes if isinstance(node, AlongRows))
 
     @property
-    def vector_tile(self) -> Shape:
-        """After a product, the vector unit takes a large cube tile a few rows at a time."""
-        if not any(isinstance(node, Matmul) for node in self.nodes):
-            return self.tile
-        *batches, rows, columns = self.tile
-        return (*batches, min(rows, max(MOST_TILE_ELEMENTS // columns, 1)), columns)
+    def has_matmul(self) -> bool:
+        return any(isinstance(node, Matmul) for node in self.nodes)
+
+    @property
+    def block_elements(self) -> int:
+        """Returns how many elements of the stage's narrowest dtype fill one 32-byte block."""
+        return BLOCK_BYTES // min(node.dtype.size for node in self.nodes if not isinstance(node, Scalar))
 
     @property
     def windows(self) -> list[Window]:

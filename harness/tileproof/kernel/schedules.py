@@ -9,9 +9,8 @@ from tileproof.errors import BadInput, TilingError
 from tileproof.kernel import tiles
 from tileproof.kernel.folding import Folding, fold
 from tileproof.kernel.program import Expand, Load, Matmul, Node, Scalar, Stage, Store
-from tileproof.kernel.soc import align_up
 from tileproof.kernel.tiles import Tile
-from tileproof.kernel.tiling import CUBE_TILE, Tiling
+from tileproof.kernel.tiling import Tiling
 from tileproof.kernel.tracing import Tensor, current_trace
 from tileproof.scalars.dtypes import INT32, Array, Shape, dtype, format_shape
 from tileproof.scalars.element import Element
@@ -46,9 +45,7 @@ def contraction(
     `epilogue` takes the fp32 or int32 accumulator's tile, and a tile of each of `operands`.
     """
     trace = current_trace()
-    (height, depth), (_, width) = (
-        x.shape[-2:][:: -1 if t else 1] for x, t in zip((left, right), transposed, strict=True)
-    )
+    (height, _), (_, width) = (x.shape[-2:][:: -1 if t else 1] for x, t in zip((left, right), transposed, strict=True))
     shape = (*np.broadcast_shapes(left.shape[:-2], right.shape[:-2]), height, width)
     tensors = [left, right, *(operand for operand in operands if isinstance(operand, Tensor))]
     spread = [[size == 1 for size in ((1,) * len(shape) + tensor.shape)[-len(shape) : -2]] for tensor in tensors]
@@ -57,7 +54,7 @@ def contraction(
     extent, tile = folding.shape(shape), trace.tiling.tile
     if tile and len(tile) not in (2, 3):
         raise TilingError(f"a matrix product's tile is MxKxN or MxN, not {format_shape(tile)}")
-    depth_tile = tile[1] if tile and len(tile) == 3 else min(CUBE_TILE, align_up(max(depth, 1), 32))
+    depth_tile = tile[1] if tile and len(tile) == 3 else 0
     accumulator = left.dtype.accumulator if left.dtype.is_float else INT32
     windows = (side.window(folding.shape(side.shape)) for side in (left, right))
     product = Matmul(accumulator, extent, next(windows), next(windows), depth_tile, transposed)
@@ -65,7 +62,7 @@ def contraction(
     result = trace.allocate("products", "scratch", value.dtype, shape)
     view = trace.tiling.view and trace.tiling.view[-2:]
     tiling = folding.tiling(Tiling(view, tile and (tile[0], tile[-1])))
-    trace.add(Stage("contraction", extent, (Store(result.window(extent), value),)), tiling)
+    trace.stages.append(Stage("contraction", extent, (Store(result.window(extent), value),), tiling))
     return result
 
 
@@ -104,5 +101,5 @@ def _over_tiles(
         )
         results.append(trace.allocate(f"{value.stem}_all", "scratch", value.dtype, shape))
         stores.append(Store(results[-1].window(folded), value))
-    trace.add(Stage(name, extent, tuple(stores)), folding.tiling(trace.tiling))
+    trace.stages.append(Stage(name, extent, tuple(stores), folding.tiling(trace.tiling)))
     return tuple(results) if isinstance(returned, tuple) else results[0]

@@ -26,9 +26,9 @@ DEFAULT_SOC = SOCS["910B"]
 _PREFIXES = {"910B": "910B", "910_93": "910B", "A2": "910B", "A3": "910B", "950": "950"}
 
 
-def find_soc(name: str) -> Soc:
-    """The chip of this name, in our spelling or a card's (`Ascend910B3`)."""
-    plain = name.upper().removeprefix("ASCEND").lstrip(" _")
+def find_soc(name: str | None) -> Soc:
+    """Returns the chip of this name, in our spelling or a card's (`Ascend910B3`). None gives the default."""
+    plain = (name or DEFAULT_SOC.name).upper().removeprefix("ASCEND").lstrip(" _")
     for prefix, family in _PREFIXES.items():
         if plain.startswith(prefix):
             return SOCS[family]

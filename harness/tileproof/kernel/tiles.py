@@ -90,7 +90,8 @@ def apply(name: str, *operands: Operand) -> Tile:
         found = " and ".join(sorted(map(str, kinds))) or "no tile"
         raise BadInput(f"{name} needs tiles of one type, and has {found}; convert with .to(dtype)")
     kind, first = kinds.pop(), tiles[0]
-    if (Trait.FLOAT if kind.is_float else Trait.INTEGER) not in primitive.traits and kind not in primitive.types:
+    needed = Trait.FLOAT if kind.is_float else Trait.INTEGER | Trait.BOOL if kind is BOOL else Trait.INTEGER
+    if not needed & primitive.traits:
         raise BadInput(f"{name} is not defined for {kind} tiles")
     if name == "where" and (first is not operands[0] or first.dtype is not BOOL):
         raise BadInput("where's condition must be a tile of bool")

@@ -12,7 +12,7 @@ from typing import Any
 from tileproof.errors import BadInput
 from tileproof.kernel.program import Buffer, Location, Program, Stage, Window
 from tileproof.kernel.soc import Soc
-from tileproof.kernel.tiling import Tiling, tile_stage
+from tileproof.kernel.tiling import Tiling
 from tileproof.scalars.dtypes import Array, DType, Shape, format_shape
 from tileproof.scalars.element import Element
 
@@ -53,7 +53,6 @@ class Tensor(TensorType):
 
 @dataclass
 class Trace:
-    soc: Soc
     tiling: Tiling
     buffers: list[Buffer] = field(default_factory=list)
     stages: list[Stage] = field(default_factory=list)
@@ -63,9 +62,6 @@ class Trace:
     ) -> Tensor:
         self.buffers.append(Buffer(name, location, dtype, shape, values))
         return Tensor(shape, dtype, self.buffers[-1])
-
-    def add(self, stage: Stage, tiling: Tiling) -> None:
-        self.stages.append(tile_stage(stage, tiling, self.soc))
 
 
 _current: ContextVar[Trace] = ContextVar("trace")
@@ -97,7 +93,7 @@ def trace_kernel(
     soc: Soc,
     tiling: Tiling,
 ) -> Program:
-    trace = Trace(soc, tiling)
+    trace = Trace(tiling)
     arguments = [
         trace.allocate(key, "input", given.dtype, given.shape) if isinstance(given, TensorType) else given
         for key, given in operands.items()

@@ -8,7 +8,7 @@ import pandas as pd
 
 from tileproof.report.history import Stored
 from tileproof.report.record import Run
-from tileproof.run.result import RANDOM, UNDECIDED, WENT_WRONG
+from tileproof.result import FAILING, RANDOM, UNDECIDED
 
 NEW_FAILURE, STOPPED, VANISHED, DRIFT, FLAKY = "new failure", "no longer run", "vanished", "drift", "flaky"
 EXCUSED, FIXED, NOT_SELECTED, ADDED, STILL_FAILING = "now expected", "fixed", "not selected", "added", "still failing"
@@ -52,7 +52,7 @@ def find_changes(
     before = (baseline.table(columns) if baseline else table.iloc[:0])[columns].set_index("case_id")
     now = table.set_index("case_id")
     was = before.reindex(now.index)
-    is_wrong, was_wrong = now["status"].isin(WENT_WRONG), was["status"].isin(WENT_WRONG)
+    is_wrong, was_wrong = now["status"].isin(FAILING), was["status"].isin(FAILING)
     passes, is_new = now["status"] == "passed", was["status"].isna()
     masks = {
         NEW_FAILURE: is_wrong & ~was_wrong,
@@ -97,14 +97,14 @@ def _drifted(now: pd.DataFrame, was: pd.DataFrame, comparable: "pd.Series[bool]"
 
 def _flaky(statuses: "pd.Series[str]", recent: Sequence[Stored]) -> list[Change]:
     """Cases that went wrong, passed, and went wrong again. One that broke and was fixed is not flaky."""
-    troubled = sum(any(each.summary["counts"].get(status) for status in WENT_WRONG) for each in recent)
-    if len(recent) < 2 or troubled + statuses.isin(WENT_WRONG).any() < 2:
+    troubled = sum(any(each.summary["counts"].get(status) for status in FAILING) for each in recent)
+    if len(recent) < 2 or troubled + statuses.isin(FAILING).any() < 2:
         return []
     past = [each.table(["case_id", "status"]).set_index("case_id")["status"].reindex(statuses.index) for each in recent]
     spells, failures, runs = (np.zeros(len(statuses), int) for _ in range(3))
     failing = np.zeros(len(statuses), bool)
     for column in (*past, statuses):
-        wrong, passed = column.isin(WENT_WRONG).to_numpy(), column.isin(["passed"]).to_numpy()
+        wrong, passed = column.isin(FAILING).to_numpy(), column.isin(["passed"]).to_numpy()
         spells, failures, runs = spells + (wrong & ~failing), failures + wrong, runs + (wrong | passed)
         failing = wrong | (failing & ~passed)
     return [

@@ -9,6 +9,7 @@ import pandas as pd
 
 from tileproof.report.changes import ADDED, NOT_SELECTED
 from tileproof.report.summary import Summary
+from tileproof.result import with_replay
 
 _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
 _JUNIT_TAGS = {"failed": "failure", "error": "error", "crashed": "error", "timeout": "error"}
@@ -44,22 +45,18 @@ def write_markdown(file: BinaryIO, summary: Summary) -> None:
 
 def write_junit(file: BinaryIO, summary: Summary) -> None:
     run = summary.run
-    rows = list(
-        zip(
-            *(summary.table[n].tolist() for n in ("case_id", "op", "status", "reason", "detail", "seconds")),
-            strict=True,
-        )
-    )
+    columns = ("case_id", "op", "status", "reason", "detail", "replay", "seconds")
+    rows = list(zip(*(summary.table[name].tolist() for name in columns), strict=True))
     if not summary.is_whole:
-        rows.append(("the whole run", "tileproof", "error", summary.headline, run.unfinished, 0))
+        rows.append(("the whole run", "tileproof", "error", summary.headline, run.unfinished, "", 0))
     root, counts = ElementTree.Element("testsuites"), {"failure": 0, "error": 0, "skipped": 0}
     name = f"tileproof on {run.platform.backend}"
     suite = ElementTree.SubElement(root, "testsuite", name=name, timestamp=f"{run.started:%Y-%m-%dT%H:%M:%S}")
-    for case_id, operator, status, reason, detail, seconds in rows:
+    for case_id, operator, status, reason, detail, replay, seconds in rows:
         case = ElementTree.SubElement(suite, "testcase", classname=operator, name=case_id, time=f"{seconds:.3f}")
         if status != "passed":
             counts[tag := _JUNIT_TAGS.get(status, "skipped")] += 1
-            ElementTree.SubElement(case, tag, type=status, message=reason).text = detail
+            ElementTree.SubElement(case, tag, type=status, message=reason).text = with_replay(detail, replay)
     suite.attrib |= {"tests": str(len(rows)), "failures": str(counts["failure"]), "errors": str(counts["error"])}
     suite.attrib |= {"skipped": str(counts["skipped"]), "time": f"{summary.table['seconds'].sum():.3f}"}
     text = ElementTree.tostring(root, encoding="unicode")

@@ -8,7 +8,7 @@ from tileproof.report.changes import KINDS
 from tileproof.report.history import DamagedRun, Stored, readable
 from tileproof.report.summary import Summary, outcomes_in, summarise
 from tileproof.report.unresolved import Ledger, is_a_repeat, width
-from tileproof.run.result import UNDECIDED
+from tileproof.result import UNDECIDED
 
 
 def uncleared(root: Path, newest: Stored, runs: Sequence[Stored]) -> list[str]:

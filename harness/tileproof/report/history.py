@@ -17,8 +17,8 @@ from tileproof.errors import BadInput
 from tileproof.report.journal import JOURNAL, read_header, read_results
 from tileproof.report.record import Run, check_version
 from tileproof.report.table import METADATA_KEY, PARQUET, completed, results_table, run_of, summary_of
-from tileproof.run.result import WENT_WRONG
-from tileproof.run.settings import load_settings
+from tileproof.result import FAILING
+from tileproof.settings import load_settings
 
 
 class DamagedRun(BadInput):
@@ -111,7 +111,7 @@ def find_result(root: Path, case_id: str, run: str | None, unreadable: list[str]
     for _, table in readable(runs, ("case_id", "status", "backend", "run_id", "recipe"), unreadable):
         for row in table[table["case_id"] == case_id].to_dict("records"):
             found = {str(name): value for name, value in row.items()}
-            if found["status"] in WENT_WRONG:
+            if found["status"] in FAILING:
                 return found
             newest = newest or found
     if run is not None and newest is None:

@@ -13,7 +13,7 @@ from pathlib import Path
 from tileproof.errors import BadInput
 from tileproof.files import replacing
 from tileproof.report.record import Run
-from tileproof.run.result import Result
+from tileproof.result import Result
 
 JOURNAL = "unfinished.jsonl"
 _PLACEHOLDER = """<!doctype html><meta charset="utf-8"><title>UNFINISHED run</title><h1>This run has not finished</h1>

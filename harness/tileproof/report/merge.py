@@ -8,8 +8,8 @@ from tileproof.errors import BadInput
 from tileproof.report.history import Stored, is_run, open_run
 from tileproof.report.record import Run
 from tileproof.report.table import results_of
-from tileproof.run.result import Result, new_run_id
-from tileproof.run.settings import shard_of
+from tileproof.result import Result, new_run_id
+from tileproof.settings import shard_of
 
 _SHARED = ("seed", "standard", "accept", "max_elements")
 # Shards of one night start within this; an older one is left over from another.

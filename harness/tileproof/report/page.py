@@ -17,7 +17,7 @@ from tileproof.report.changes import KINDS, NEW_FAILURE
 from tileproof.report.record import Run
 from tileproof.report.summary import Summary, version_changes
 from tileproof.report.table import TIMINGS, summary_of
-from tileproof.run.result import UNDECIDED, WENT_WRONG
+from tileproof.result import FAILING, UNDECIDED
 from tileproof.scalars.dtypes import FLOATS, TABLE
 
 _ASSETS = Path(__file__).with_name("assets")
@@ -61,13 +61,10 @@ def _rows(summary: Summary) -> dict[str, list[Any]]:
 
 def _details(summary: Summary) -> dict[str, dict[str, Any]]:
     new = {each.case_id for each in summary.changes.get(NEW_FAILURE, [])}
-    wrong = summary.table[summary.table["status"].isin([*WENT_WRONG, "xfailed"])]
-    rows = zip(*(wrong[name].tolist() for name in ("case_id", "status", "detail", "evidence")), strict=True)
-    details = {}
-    for case_id, _, detail, evidence in sorted(rows, key=lambda r: (r[0] not in new, r[1] == "xfailed"))[
-        :_MOST_DETAILED
-    ]:
-        diagnosis, _, replay = detail.rpartition("\nreplay: ") if "\nreplay: " in detail else (detail, "", "")
+    wrong = summary.table[summary.table["status"].isin([*FAILING, "xfailed"])]
+    rows = zip(*(wrong[name].tolist() for name in ("case_id", "status", "detail", "replay", "evidence")), strict=True)
+    details, new_first = {}, sorted(rows, key=lambda row: (row[0] not in new, row[1] == "xfailed"))
+    for case_id, _, diagnosis, replay, evidence in new_first[:_MOST_DETAILED]:
         found = json.loads(evidence or "{}")
         found["source"] = found.get("source", "")[:_LONGEST_DETAIL]
         details[case_id] = found | {"diagnosis": diagnosis[:_LONGEST_DETAIL], "replay": replay}
@@ -80,7 +77,7 @@ def _budget_map(table: pd.DataFrame) -> dict[str, Any]:
     columns = (table[name].tolist() for name in ("op", "dtype", "status", "budget_used"))
     for operator, kind, status, used in zip(*columns, strict=True):
         cell = cells.setdefault(operator, {}).setdefault(kind or "none", [0, 0, None])
-        cell[0] += status in WENT_WRONG
+        cell[0] += status in FAILING
         cell[1] += status not in UNDECIDED
         if status == "passed" and not math.isnan(used):
             cell[2] = max(cell[2] or 0.0, min(used, 9.99))
@@ -114,7 +111,7 @@ def _trends(summary: Summary) -> list[_Chart]:
 
     used = {name: [each[f"{name}_used"] for each in figures] for name in ("most", "mean")}
     return [
-        _chart("Cases that went wrong", "{:,.0f}", runs, [("went wrong", "bad", count(*WENT_WRONG))]),
+        _chart("Cases that went wrong", "{:,.0f}", runs, [("went wrong", "bad", count(*FAILING))]),
         _chart("Cases", "{:,.0f}", runs, [("passed", "good", count("passed")), ("not run", "warn", count(*UNDECIDED))]),
         _chart("Budget used", "{:.0%}", runs, [("most", "warn", used["most"]), ("mean", "plain", used["mean"])]),
     ]

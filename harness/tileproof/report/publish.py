@@ -11,7 +11,7 @@ from tileproof.report.page import write_page
 from tileproof.report.record import Run
 from tileproof.report.summary import Summary, summarise
 from tileproof.report.table import PARQUET, results_table, write_parquet
-from tileproof.run.result import Result
+from tileproof.result import Result
 
 PAGE = "report.html"
 

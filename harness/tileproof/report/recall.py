@@ -4,22 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 from tileproof.errors import BadInput
+from tileproof.files import checksum_of
 from tileproof.report.journal import JOURNAL, read_results
 from tileproof.report.record import SELECTING, Run
-from tileproof.run.loaded_files import checksum_of
-from tileproof.run.result import Platform, Result
-from tileproof.run.settings import Settings, load_settings, recorded
+from tileproof.result import Result
+from tileproof.settings import Settings, load_settings, recorded
 
 if TYPE_CHECKING:
     from tileproof.report.history import Stored
 
 # A result that was reached under one value of these can't stand for one under another.
 _DECIDING = (*SELECTING, "seed", "random_seed", "backend", "soc", "standard", "also", "accept", "repeat", "frozen")
-_RECENT_RUNS = 100
+RECENT_RUNS = 100
 
 
 @dataclass(frozen=True)
@@ -36,22 +35,21 @@ class Recalled:
     other_failures: str = ""
     notes: Sequence[str] = ()
 
-    def record(
-        self, run_id: str, started: datetime, platform: Platform, planned: int, every: int, digest: str, **picking: Any
-    ) -> Run:
-        """That of a run which is to run `planned` of its shards' `every` cases. `picking` are pytest's own options."""
-        if self.resumed is None:
-            options = recorded(self.settings) | {name: value for name, value in picking.items() if value}
-            options |= {"cases_in_all_shards": every} if self.settings.shard else {}
-            return Run(run_id, started, platform, options, planned, digest, self.only)
-        if digest != self.resumed.digest:
-            raise BadInput(f"the run {self.resumed.id} can't be resumed: its cases or their files have changed")
-        before = self.resumed.platform
-        if replace(platform, device=before.device, description=before.description) != before:
-            raise BadInput(
-                f"the run {self.resumed.id} can't be resumed: it had another back end, toolchain or criteria"
-            )
-        return self.resumed
+    def to_json(self) -> dict[str, Any]:
+        """Returns what a pytest-xdist worker needs, since its host may not have the report folder."""
+        sent = {
+            "options": recorded(self.settings),
+            "resumed": self.resumed and self.resumed.to_json(),
+            "only": self.only,
+        }
+        return sent | {"done": [vars(result) for result in self.done.values()]}
+
+    @classmethod
+    def from_json(cls, sent: Mapping[str, Any]) -> Recalled:
+        done = {result["case_id"]: Result(**result) for result in sent["done"]}
+        return cls(
+            load_settings(sent["options"]), sent["resumed"] and Run.from_json(sent["resumed"]), done, sent["only"]
+        )
 
 
 def recall(given: Mapping[str, Any], prefix: str = "") -> Recalled:
@@ -62,7 +60,7 @@ def recall(given: Mapping[str, Any], prefix: str = "") -> Recalled:
     from tileproof.report.history import stored_runs
 
     notes: list[str] = []
-    runs = stored_runs(settings.report, _RECENT_RUNS, notes)
+    runs = stored_runs(settings.report, RECENT_RUNS, notes)
     asked = {name: value for name, value in given.items() if value not in (None, [], "")}
     options = recorded(settings) | {"pytest": given.get("pytest")}
 

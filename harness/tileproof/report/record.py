@@ -7,12 +7,12 @@ from datetime import UTC, datetime
 from typing import Any
 
 from tileproof.errors import BadInput
-from tileproof.run.result import Platform
-from tileproof.run.settings import DRAWING_OPTIONS
+from tileproof.result import Platform
+from tileproof.settings import CASE_OPTIONS
 
 SCHEMA_VERSION = 1
 # The options that decide which cases a run has. Seeds change only their data, or the random ones.
-SELECTING = ("targets", "keyword", "pytest", "shard", "last_failed", *(n for n in DRAWING_OPTIONS if "seed" not in n))
+SELECTING = ("targets", "keyword", "pytest", "shard", "last_failed", *(n for n in CASE_OPTIONS if "seed" not in n))
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from tileproof.report.changes import (
 )
 from tileproof.report.history import DamagedRun, Stored, find_run, stored_runs
 from tileproof.report.record import Run
-from tileproof.run.result import UNDECIDED, Outcome, printable, tally, unproven_operators
+from tileproof.result import UNDECIDED, Outcome, printable, tally, unproven_operators
 
 _MOST_RUNS = 500
 

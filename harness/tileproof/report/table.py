@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tileproof.report.record import SCHEMA_VERSION, Run
-from tileproof.run.result import Platform, Result
+from tileproof.result import Platform, Result
 from tileproof.verdict.measure import METRICS
 
 PARQUET = "results.parquet"
@@ -44,7 +44,10 @@ def results_table(run: Run, results: Sequence[Result]) -> pd.DataFrame:
             },
             "seconds": pd.array([result.seconds for result in results], dtype="float64"),
             **{name: figures(name, "float64") for name in TIMINGS},
-            **{name: text(name) for name in ("golden", "source", "detail", "recipe", "evidence", "device", "kernel")},
+            **{
+                name: text(name)
+                for name in ("golden", "source", "detail", "recipe", "evidence", "device", "kernel", "replay")
+            },
             "required": pd.array([result.required for result in results], dtype=bool),
             "soc": platform.soc,
             "run_id": run.id,
@@ -70,7 +73,13 @@ def results_of(table: pd.DataFrame) -> list[Result]:
 
 def completed(table: pd.DataFrame) -> pd.DataFrame:
     """With the columns that were added after the table was written."""
-    empty: dict[str, Any] = {"evidence": "", "kernel": "", "required": False, **dict.fromkeys(TIMINGS, float("nan"))}
+    empty: dict[str, Any] = {
+        "evidence": "",
+        "kernel": "",
+        "replay": "",
+        "required": False,
+        **dict.fromkeys(TIMINGS, float("nan")),
+    }
     return table.assign(**{name: value for name, value in empty.items() if name not in table})
 
 

@@ -10,7 +10,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from tileproof.run.result import STATUSES, UNDECIDED, WENT_WRONG, Result
+from tileproof.result import FAILING, STATUSES, UNDECIDED, Result
 
 if TYPE_CHECKING:
     from tileproof.report.summary import Summary
@@ -48,10 +48,10 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], left:
 
 
 def print_summary(results: Sequence[Result]) -> None:
-    wrong = [result for result in results if result.status in WENT_WRONG]
+    wrong = [result for result in results if result.status in FAILING]
     for result in wrong[:_FAILURES_SHOWN]:
         print(f"\n{result.status.upper()} {result.case_id}" + f" ({result.source})" * bool(result.source))
-        print(result.detail.rstrip())
+        print(result.account)
     if len(wrong) > _FAILURES_SHOWN:
         print(f"\n... and {len(wrong) - _FAILURES_SHOWN} more, which are in the report")
     by_operator: dict[str, list[Result]] = {}

@@ -6,7 +6,7 @@ from functools import cache
 from typing import NamedTuple
 
 from tileproof.report.history import Stored, readable
-from tileproof.run.result import UNDECIDED, WENT_WRONG
+from tileproof.result import FAILING, UNDECIDED
 
 # A night's run is younger than this when its report is made, and the night before's is older.
 FRESH_HOURS = 20
@@ -53,9 +53,9 @@ class Ledger:
 
     def failures(self, stored: Stored) -> set[Key]:
         """Returns its failures, less those that have since passed, been declined, or left the same selection."""
-        if not stored.run.unfinished and not any(stored.summary["counts"].get(status) for status in WENT_WRONG):
+        if not stored.run.unfinished and not any(stored.summary["counts"].get(status) for status in FAILING):
             return set()
-        found = {key for key, status in self.statuses(stored).items() if status in WENT_WRONG}
+        found = {key for key, status in self.statuses(stored).items() if status in FAILING}
         for later in self.later_than(stored):
             if found and (statuses := self.statuses(later)):
                 found = {key for key in found if statuses.get(key) not in ("passed", "xfailed", "unsupported")}

@@ -1,18 +1,17 @@
 """A file of failures that are known, for operators whose specs the user does not own."""
 
 import tomllib
-from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 from tileproof.errors import BadInput
-from tileproof.run.result import WENT_WRONG, Platform, Result
+from tileproof.result import Platform
 
 
 @dataclass(frozen=True)
 class KnownFailure:
-    """One that is `flaky` may pass."""
+    """A case that is expected to fail. If `flaky` is set, it may also pass."""
 
     case: str
     reason: str
@@ -57,18 +56,3 @@ def _checked(entry: dict[str, object], where: str) -> KnownFailure:
     if not any(fnmatchcase(name, known.backend.lower()) for name in BACKENDS):
         raise BadInput(f"{where}: {known.backend!r} is none of the back ends {', '.join(BACKENDS)}")
     return known
-
-
-def excused(result: Result, known_failures: Sequence[KnownFailure], platform: Platform) -> Result:
-    known = next((each for each in known_failures if each.covers(result.case_id, platform)), None)
-    return as_expected(result, known.reason, not known.flaky) if known else result
-
-
-def as_expected(result: Result, reason: str, sure: bool) -> Result:
-    """The result of a case that fails for an outside cause; unless that is `sure`, it may pass."""
-    if result.status == "passed" and sure:
-        mended = f"it passes now, so remove its expected failure: {reason}"
-        return replace(result, status="failed", reason=mended, detail=mended)
-    if result.status in WENT_WRONG and result.golden != "unusable":
-        return replace(result, status="xfailed", reason=reason)
-    return result

@@ -8,12 +8,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import xxhash
+from tileproof.files import checksum_of
 
 # A run records the versions of these, or no kernel's result depends on them, and their files are large.
 _TOOLCHAIN = ("numpy", "torch", "torch_npu", "pypto", "numba", "llvmlite", "nvidia", "triton", "pydantic", "onnx")
 _SYSTEM = ("/proc/", "/sys/", "/dev/", "/run/", "/etc/", "/lib/", "/lib64/", "/usr/lib/", "/usr/lib64/", "/usr/share/")
-_PIECE = 1 << 20
 
 
 class LoadedFiles:
@@ -63,14 +62,3 @@ class LoadedFiles:
     def _name(self, path: Path) -> str:
         """A project's files are named from its folder, so that it can be moved."""
         return str(path.relative_to(self._here) if path.is_relative_to(self._here) else path)
-
-
-def checksum_of(file: str) -> str | None:
-    with suppress(OSError):
-        if Path(file).is_file():
-            digest = xxhash.xxh3_64()
-            with Path(file).open("rb") as opened:
-                while piece := opened.read(_PIECE):
-                    digest.update(piece)
-            return digest.hexdigest()
-    return None

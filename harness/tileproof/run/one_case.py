@@ -1,9 +1,7 @@
 """The one function that takes a case to its result."""
 
-import inspect
 import json
 import re
-import textwrap
 import time
 import traceback
 from collections.abc import Callable, Sequence
@@ -13,67 +11,62 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tileproof.backends.base import Backend, Kernel, Launch, differing, launch
+from tileproof.backends.base import Kernel
 from tileproof.errors import BadInput, GoldenError, TileproofError, Unsupported, first_line
 from tileproof.golden.compute import Block, compute_golden, rounded
+from tileproof.implementations.base import Implementation
+from tileproof.implementations.registry import implementation_of
 from tileproof.kernel.program import Program
-from tileproof.run.entries import Entry, Origin
-from tileproof.run.known_failures import as_expected
-from tileproof.run.result import WENT_WRONG, Result
-from tileproof.run.settings import Settings, command_line
+from tileproof.readers.entry import Entry, Origin
+from tileproof.result import FAILING, Result
+from tileproof.run.context import Context
+from tileproof.run.launching import differing, launch
 from tileproof.scalars.dtypes import Array
+from tileproof.settings import Settings, command_line
 from tileproof.spec.case import Case
-from tileproof.spec.declared import python_function
+from tileproof.verdict.launch import Launch
 from tileproof.verdict.verdict import Criteria, Verdict, judge_launch
+from tileproof.workers.fork import flush_output
+from tileproof.workers.serving import in_turn
 
-# How torch says it, on the CPU and on a device.
+# These are torch's words for it, on the CPU and on a device.
 _OUT_OF_MEMORY = re.compile("can't allocate memory|(NPU|CUDA) out of memory")
 
 
-def at_once(launch: Callable[[], Any]) -> Any:
-    return launch()
-
-
-def run_case(
-    entry: Entry,
-    backend: Backend,
-    settings: Settings,
-    dump: Path | None = None,
-    in_turn: Callable[[Callable[[], Any]], Any] = at_once,
-) -> Result:
-    """All that uses the device goes through `in_turn`. Running out of memory is left to the caller."""
-    if settled := entry.without_running(settings):
-        return settled
-    assert entry.case is not None
-    start = time.perf_counter()
-    may_be_expected = True
+def run_case(entry: Entry, context: Context, dump: Path | None = None) -> Result:
+    """Returns the entry's result. It raises MemoryError, since only the caller can tell which case is to blame."""
+    if why_not := entry.why_not_run(context.settings.max_elements):
+        return context.result(entry, *why_not)
+    case, backend, start = entry.valid_case, context.backend, time.perf_counter()
+    implementation = implementation_of(case.call.spec, backend.name)
+    measured: dict[str, Any] = {}
+    reason, evidence, may_be_expected = "", {}, True
     try:
-        result = _run(entry, entry.case, backend, settings, dump, in_turn)
+        verdict, measured = _run(entry, implementation, context, dump)
+        status, detail, evidence = verdict.status, verdict.diagnosis, verdict.picture
     except Unsupported as error:
-        place = f"{entry.source}: " * bool(entry.source and entry.origin.operator is None)
-        result, may_be_expected = entry.result("unsupported", f"{place}{error}"), False
+        status, detail, may_be_expected = "unsupported", str(error), False
+        detail = f"{entry.source}: {detail}" if entry.source and entry.origin.operator is None else detail
+    except GoldenError as error:
+        status, detail, measured = "error", str(error), {"golden": "unusable"}
     except (Exception, SystemExit) as error:
         if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)):
             raise MemoryError(str(error).partition("\n")[0]) from None
         # BadInput is a mistake in the spec or the case, and no outside cause excuses that.
-        may_be_expected = not isinstance(error, BadInput)
-        result = entry.result("error", str(error))
+        status, detail, may_be_expected = "error", str(error), not isinstance(error, BadInput)
         if not isinstance(error, TileproofError):
-            result = replace(result, reason=first_line(error), detail=traceback.format_exc())
-    if may_be_expected and (found := entry.case.expected_failure(backend.name, backend.device)):
-        result = as_expected(result, found[0].reason, sure=found[1])
-    if result.status in WENT_WRONG:
-        evidence = json.loads(result.evidence or "{}") | {"source": _source(entry.case, backend)}
-        result = replace(result, evidence=json.dumps(evidence))
-    return replace(result, seconds=time.perf_counter() - start)
+            reason, detail = first_line(error), traceback.format_exc()
+    if status in FAILING:
+        flush_output()
+        with suppress(TileproofError):
+            evidence = evidence | {"source": implementation.source(case.call, case.tiling, backend)}
+    expected = case.expected_failure(backend.name, backend.device) if may_be_expected else None
+    measured |= {"evidence": json.dumps(evidence) if evidence else "", "seconds": time.perf_counter() - start}
+    return context.result(entry, status, detail, reason, expected, **measured)
 
 
 def regen_command(origin: Origin, settings: Settings) -> str:
     return " ".join(["tileproof golden regen", origin.arguments, *command_line(settings, ("golden", "max_elements"))])
-
-
-def criteria_of(settings: Settings) -> Criteria:
-    return Criteria.of(settings.standard, settings.also, settings.accept, settings.frozen)
 
 
 def judge_kernel(
@@ -116,59 +109,37 @@ def judge_kernel(
 
 
 def _run(
-    entry: Entry,
-    case: Case,
-    backend: Backend,
-    settings: Settings,
-    dump: Path | None,
-    in_turn: Callable[[Callable[[], Any]], Any],
-) -> Result:
+    entry: Entry, implementation: Implementation, context: Context, dump: Path | None
+) -> tuple[Verdict, dict[str, Any]]:
+    """Returns the verdict, and the fields of the result that come from it."""
+    case, backend, settings = entry.valid_case, context.backend, context.settings
     if entry.check:
         entry.check()
-    call, prepared = case.call, backend.prepare(case.call, case.tiling)
+    call, prepared = case.call, implementation.prepare(case.call, case.tiling, backend)
     inputs = case.draw_inputs()
     call.validate(inputs)
-    try:
-        stored = _stored_golden(entry, case, inputs, settings)
-    except GoldenError as error:
-        return replace(entry.result("error", str(error)), golden="unusable")
+    stored = _stored_golden(entry, inputs, settings)
 
     def kernel(arrays: Sequence[Array], poison: int) -> list[Array]:
         return call.only_valid(call.arrays(inputs), in_turn(partial(prepared, arrays, poison)))
 
-    program = partial(backend.program, call, case.tiling)
-    criteria = replace(criteria_of(settings), wants_picture=True, soc=backend.soc)
+    program = partial(implementation.program, call, case.tiling, backend)
     verdict = judge_kernel(
-        case, kernel, inputs, stored, criteria, program, settings.repeat, dump, backend.may_change_inputs
+        case, kernel, inputs, stored, context.criteria, program, settings.repeat, dump, backend.may_change_inputs
     )
-    timing = {}
-    if settings.measure and verdict.passed:
-        timing = in_turn(partial(backend.measure, call, case.tiling, prepared, inputs))
-    return replace(
-        entry.result(verdict.status, verdict.diagnosis),
-        metrics=verdict.metrics | timing,
-        golden="stored" if stored else "computed",
-        cause=", ".join(verdict.causes),
-        accepted=verdict.accepted,
-        standards=verdict.standards,
-        evidence=json.dumps(verdict.picture) if verdict.picture else "",
-    )
+    is_timed = settings.measure and verdict.passed
+    return verdict, {
+        "metrics": verdict.metrics
+        | (in_turn(partial(implementation.measure, case, backend, prepared, inputs)) if is_timed else {}),
+        "golden": "stored" if stored else "computed",
+        "cause": ", ".join(verdict.causes),
+        "accepted": verdict.accepted,
+        "standards": verdict.standards,
+    }
 
 
-def _source(case: Case, backend: Backend) -> str:
-    """The user's kernel, the spec's torch form, or the PyPTO source of the tile program."""
-    spec = case.call.spec
-    with suppress(TileproofError, OSError, TypeError):
-        if spec.own_kernel or backend.name == "torch":
-            function: Any = python_function(spec.own_kernel.function) if spec.own_kernel else spec.torch
-            return textwrap.dedent(inspect.getsource(function))
-        from tileproof.backends.pypto.source import generate
-
-        return generate(case.call, backend.soc, case.tiling).source
-    return ""
-
-
-def _stored_golden(entry: Entry, case: Case, inputs: Sequence[Array], settings: Settings) -> list[Block] | None:
+def _stored_golden(entry: Entry, inputs: Sequence[Array], settings: Settings) -> list[Block] | None:
+    case = entry.valid_case
     if not settings.frozen and not (settings.golden / case.call.spec.name).is_dir():
         return None
     from tileproof.golden.store import Store, Unusable  # pydantic is slow to load, so only where there are goldens
@@ -177,5 +148,5 @@ def _stored_golden(entry: Entry, case: Case, inputs: Sequence[Array], settings: 
         return Store(settings.golden).load(case, inputs)
     except Unusable as error:
         if settings.frozen:
-            raise GoldenError(f"{error}; mend it with: {regen_command(entry.origin, settings)}") from None
+            raise GoldenError(f"{error}; fix it with: {regen_command(entry.origin, settings)}") from None
         return None

@@ -1,184 +1,139 @@
-"""Running cases in workers, for the command line and pytest alike."""
+"""Running cases on a pool of workers."""
 
 from __future__ import annotations
 
-import json
 import os
-import shlex
-import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import Future, InvalidStateError
+from concurrent.futures import Future, as_completed
 from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
-from queue import SimpleQueue
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from tileproof.errors import BackendUnavailable, BadInput, TileproofError
-from tileproof.parallel import core_count
-from tileproof.run.forker import Forker
-from tileproof.run.known_failures import excused, read_known_failures
-from tileproof.run.lane import CASES_IN_HAND, Backlog, Job, Lane
-from tileproof.run.loaded_files import checksum_of
-from tileproof.run.result import WENT_WRONG, Platform, Result
-from tileproof.run.settings import REPLAYED_OPTIONS, Settings, command_line
-from tileproof.run.workers import Worker, default_jobs
+from tileproof.errors import describe_error
+from tileproof.result import Result
+from tileproof.run.known_failures import read_known_failures
+from tileproof.settings import Settings
+from tileproof.workers.lane import TASKS_AT_ONCE, Task
+from tileproof.workers.pool import Pool
+from tileproof.workers.worker import Lost
 
 if TYPE_CHECKING:
-    from tileproof.run.entries import Entry, Origin
-    from tileproof.run.shrinking import Smaller
+    from tileproof.readers.entry import Entry
+    from tileproof.run.context import Context
+    from tileproof.run.replay.shrinking import Smaller
 
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
-class Runner(AbstractContextManager["Runner"]):
-    """The libraries start loading at once, while the caller is still selecting cases.
+def new_pool(jobs: int | None, timeout: float | None = None, pools: int = 1) -> Pool:
+    return Pool(jobs, "tileproof.run.jobs:warm_up", timeout, pools)
 
-    With `run_id`, each failure ends with the command that replays it, and with what its worker printed. `place` is
-    this runner's number among those that share the host, and their count.
+
+class Runner(AbstractContextManager["Runner"]):
+    """The workers' libraries start to load at once, while the caller is still selecting cases.
+
+    `place` is this runner's number among those that share the host, and their count.
     """
 
     def __init__(self, settings: Settings, run_id: str | None = None, place: tuple[int, int] = (0, 1)) -> None:
-        self.settings, self.notes, self.lanes = settings, list[str](), 0
-        self._run_id, self._place = run_id, place
+        self.settings, self._run_id, self._place = settings, run_id, place
         self._known = read_known_failures(settings.known_failures)
-        known = [os.path.relpath(settings.known_failures)] if settings.known_failures else []
-        self._known_file = {file: checksum_of(file) or "" for file in known}
         self._deadline = settings.time_limit and time.monotonic() + settings.time_limit
-        self._jobs = settings.jobs or (default_jobs() if place[1] == 1 else 1)
-        self._forker = Forker(max(core_count() // (self._jobs * place[1]), 1))
-        self._backlog, self._lock = Backlog(), threading.Lock()
-        self._platform: Future[Platform] = Future()
-        self._stopped = False
-        self._recipe = cache(self._recipe_of)
+        self._context: Context | None = None
+        self.pool = new_pool(settings.jobs, settings.timeout, place[1])
         self._preload()
 
-    def open(self, entries: Sequence[Entry] = ()) -> Platform:
-        """Starts the workers. Raises BackendUnavailable or BadInput if none can."""
-        if not self.lanes and not self._platform.done():
-            kernels = {entry.case.call.spec.own_kernel for entry in entries if entry.case}
-            self.settings = replace(self.settings, backend=self.settings.backend or _default_backend(entries))
+    def open(self, entries: Sequence[Entry] = ()) -> Context:
+        """Starts the workers, unless they run already. Raises BackendUnavailable or BadInput if none can start."""
+        if self._context is None:
+            from tileproof.implementations.registry import backend_for
+            from tileproof.run.jobs import open_worker
+
+            specs = dict.fromkeys(entry.case.call.spec for entry in entries if entry.case)
+            self.settings = replace(self.settings, backend=self.settings.backend or backend_for(specs))
             self._preload()
-            self._start_lanes(len(entries) or 1, generates=None in kernels or not kernels)
-        return self._platform.result()
+            generates = not specs or not all(spec.user_kernel for spec in specs)
+            first = self.pool.start(
+                [
+                    (
+                        partial(
+                            open_worker, replace(self.settings, device=device), self._known, self._run_id, generates
+                        ),
+                        None if device == "cpu" else device,
+                    )
+                    for device in self._devices(len(entries) or 1)
+                ]
+            )
+            self._context = replace(first, log=None)
+        return self._context
 
     def submit(self, entry: Entry, smaller: Smaller | None = None, dump: Path | None = None) -> Future[Result]:
-        job = Job(entry, smaller, dump)
-        if settled := entry.without_running(self.settings):
-            job.outcome.set_result(self._finish(entry, replace(settled, device=self.open().device)))
-        else:
-            # The small cases together take at most half of the memory, and one large case runs beside them.
-            in_hand = max(self.lanes, 1) * self._place[1] * (CASES_IN_HAND if self.open().device != "cpu" else 1)
-            job.large = job.alone = entry.working_bytes > host_memory() / 2 / in_hand
-            self._backlog.add(job)
-        return job.outcome
+        from tileproof.run.jobs import run
+
+        context = self.open()
+        task = Task(partial(run, entry.origin, entry.id, self._deadline, smaller, dump), partial(_recover, entry))
+        if why_not := entry.why_not_run(self.settings.max_elements):
+            task.answer.set_result(context.result(entry, *why_not))
+            return task.answer
+        # The small cases together take at most half of the memory, and one large case runs beside them.
+        at_once = max(self.pool.lanes, 1) * self._place[1] * (1 if context.platform.device == "cpu" else TASKS_AT_ONCE)
+        task.large = task.alone = entry.working_bytes > host_memory() / 2 / at_once
+        return self.pool.submit(task)
 
     def run(self, entry: Entry, smaller: Smaller | None = None, dump: Path | None = None) -> Result:
         return self.submit(entry, smaller, dump).result()
 
     def run_all(self, entries: Iterable[Entry]) -> Iterator[Result]:
-        """Each result as it arrives."""
-        arrived: SimpleQueue[Future[Result]] = SimpleQueue()
-        submitted = list(map(self.submit, entries))
-        for outcome in submitted:
-            outcome.add_done_callback(arrived.put)
-        return (arrived.get().result() for _ in submitted)
-
-    def call(self, job: str, *arguments: object) -> Any:
-        return Worker(self._forker).call(job, *arguments)
-
-    def stop(self) -> None:
-        """Tells every worker to end, and does not wait."""
-        self._stopped = True
-        self._backlog.abandon(BackendUnavailable("the run is over"))
-        self._forker.stop()
+        """Yields each result as it arrives."""
+        return (answer.result() for answer in as_completed(list(map(self.submit, entries))))
 
     def __exit__(self, *_: object) -> None:
-        self.stop()
-        self._forker.close()
+        self.pool.__exit__()
 
     def _preload(self) -> None:
-        if self.settings.backend in ("torch", "pypto"):
-            self._forker.preload("torch")
+        if self.settings.backend not in (None, "sim"):
+            self.pool.forker.preload("torch")
 
-    def _start_lanes(self, cases: int, generates: bool) -> None:
-        worker, (number, count) = Worker(self._forker), self._place
-        devices = worker.call("devices", self.settings)
+    def _devices(self, cases: int) -> list[str | None]:
+        """Returns the device of each worker. Every card gets one, since any of them may fail to start."""
+        from tileproof.backends.choose import devices_for
+
+        settings, (number, count) = self.settings, self._place
+        devices = self.pool.first_worker.call(partial(devices_for, settings.backend, settings.device))
         if devices == [None]:
-            devices = [self.settings.device] * min(self._jobs, cases)
-        else:
-            # Every card gets a lane, since any of them may fail to start.
-            devices = devices[number::count] or [devices[number % len(devices)]]
-            devices = [devices[at % len(devices)] for at in range(self.settings.jobs or len(devices))]
-        self.lanes = len(devices)
-        for at, device in enumerate(devices):
-            lane = Lane(
-                worker if at == 0 else Worker(self._forker),
-                replace(self.settings, device=device),
-                self._backlog,
-                self._deadline,
-                logged=self._run_id is not None,
-                generates=generates,
-                opened=self._opened,
-                finish=self._finish,
-            )
-            threading.Thread(target=self._work, args=(lane,), daemon=True).start()
-
-    def _work(self, lane: Lane) -> None:
-        try:
-            lane.work()
-        except Exception as error:
-            with self._lock:
-                self.lanes -= 1
-                is_last = not self.lanes or not isinstance(error, TileproofError)
-            if lane.settings.device not in (None, "cpu") and not self._stopped:
-                self.notes.append(f"{lane.settings.device} was dropped, since it kept failing to start: {error}")
-            if is_last:
-                self._backlog.abandon(error)
-                with suppress(InvalidStateError):
-                    self._platform.set_exception(error)
-
-    def _opened(self, platform: Platform) -> None:
-        with suppress(InvalidStateError):
-            self._platform.set_result(platform)
-
-    def _finish(self, entry: Entry, result: Result) -> Result:
-        result = excused(result, self._known, self._platform.result())
-        if entry.origin.operator in self.settings.targets:
-            result = replace(result, required=True)
-        if result.status == "xfailed" and self._known:
-            result = replace(result, files=result.files | self._known_file)
-        if self._run_id is None or entry.case is None:
-            return result
-        detail = result.detail
-        if result.status in WENT_WRONG and result.golden != "unusable":
-            report = command_line(
-                replace(self.settings, report=Path(os.path.relpath(self.settings.report))), ("report",)
-            )
-            command = ["tileproof replay", shlex.quote(entry.id), "--run", self._run_id, *report]
-            detail = f"{detail.rstrip()}\nreplay: {' '.join(command)}"
-        return replace(result, recipe=self._recipe(entry.origin, result.device), detail=detail)
-
-    def _recipe_of(self, origin: Origin, device: str) -> str:
-        options = {name: getattr(self.settings, name) for name in REPLAYED_OPTIONS} | {"device": device}
-        return json.dumps({"origin": origin.to_json(self.settings.report), "settings": options})
+            return [settings.device] * min(self.pool.jobs, cases)
+        devices = devices[number::count] or [devices[number % len(devices)]]
+        return [devices[at % len(devices)] for at in range(settings.jobs or len(devices))]
 
 
-def _default_backend(entries: Sequence[Entry]) -> str:
-    """On `torch`, a spec's torch form would pass in place of its generated kernel."""
-    from tileproof.backends.choose import backend_for
+class InThisProcess(Runner):
+    """Runs each case at once and with no isolation, for a kernel that no worker can load."""
 
-    specs = {entry.case.call.spec for entry in entries if entry.case}
-    backend = backend_for({spec.own_kernel for spec in specs})
-    generated = sorted({spec.name for spec in specs if spec.kernel and not spec.own_kernel})
-    if backend == "torch" and generated:
-        raise BadInput(
-            f"no back end runs both your functions and the generated kernels of {', '.join(generated[:10])}; run them "
-            "apart, or name the back end: on `torch`, a spec's torch form runs in place of its kernel"
+    def __init__(self, settings: Settings) -> None:
+        self.settings, self._context = settings, None
+
+    def open(self, entries: Sequence[Entry] = ()) -> Context:
+        from tileproof.implementations.registry import backend_for
+        from tileproof.run.context import open_context
+
+        settings = replace(
+            self.settings, backend=self.settings.backend or backend_for([entries[0].valid_case.call.spec])
         )
-    return backend
+        self._context = open_context(settings, read_known_failures(settings.known_failures))
+        return self._context
+
+    def run_all(self, entries: Iterable[Entry]) -> Iterator[Result]:
+        from tileproof.run.one_case import run_case
+
+        assert self._context is not None
+        return map(partial(run_case, context=self._context), entries)
+
+
+def _recover(entry: Entry, error: BaseException, context: Context) -> Result:
+    return context.result(entry, error.status if isinstance(error, Lost) else "error", describe_error(error))
 
 
 @cache

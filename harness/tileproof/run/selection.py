@@ -8,18 +8,18 @@ from pathlib import Path
 import xxhash
 
 from tileproof.errors import BadInput
-from tileproof.run.entries import Entry, entries_of
-from tileproof.run.parsing import parse_keyword
-from tileproof.run.settings import Drawing, shard_of
-from tileproof.run.suites import DoesNotApply
-from tileproof.run.targets import origins_in
-from tileproof.scalars.dtypes import dtype
-from tileproof.spec.declared import python_function
+from tileproof.implementations.declared import python_function
+from tileproof.readers.entry import Entry
+from tileproof.readers.locating import origins_in
+from tileproof.readers.reading import entries_of
+from tileproof.readers.specs import DoesNotApply, dtypes_of
+from tileproof.settings import CaseOptions, shard_of
+from tileproof.spec.parsing import parse_keyword
 
 
 def select(
     targets: Sequence[str],
-    drawing: Drawing,
+    drawing: CaseOptions,
     keyword: str | None = None,
     project: Sequence[str] = (),
     notes: list[str] | None = None,
@@ -48,7 +48,7 @@ def select(
     if refusals and notes is not None and (targets or drawing.attr or drawing.shape):
         notes.append(f"left out, since the options don't suit them: {', '.join(refusals)}")
         notes += [f"left out: {cause}" for name, cause in refusals.items() if "." in name or drawing.kernel]
-    asked = {dtype(name) for names in drawing.dtype for name in names.split(",")}
+    asked = set(dtypes_of(drawing))
     if notes is not None and (unused := asked - {entry.case.call.dtype for entry in entries if entry.case}):
         notes.append(f"no case is of the type {' or '.join(sorted(map(str, unused)))}")
     return chosen
@@ -83,7 +83,7 @@ def digest(entries: Iterable[Entry]) -> str:
     for entry in entries:
         ids.append(entry.id)
         paths.add(entry.origin.file)
-        kernels.add(entry.case.call.spec.own_kernel if entry.case else None)
+        kernels.add(entry.case.call.spec.user_kernel if entry.case else None)
     functions = [python_function(own.function) for own in kernels if own]
     paths |= {Path(each.__code__.co_filename) for each in functions if inspect.isfunction(each)}
     contents = [xxhash.xxh3_64_hexdigest(path.read_bytes()) for path in paths if path and path.is_file()]

@@ -5,39 +5,33 @@ from contextlib import suppress
 
 from tileproof.backends.choose import open_backend
 from tileproof.backends.poison import FIRST_POISON
-from tileproof.backends.pypto.source import generate
 from tileproof.errors import Unsupported
+from tileproof.implementations.registry import implementation_of, prepare
 from tileproof.kernel.soc import Soc
-from tileproof.run.settings import Drawing
-from tileproof.run.suites import DoesNotApply, draw_suite
+from tileproof.readers.entry import Origin
+from tileproof.readers.specs import DoesNotApply, read
 from tileproof.scalars.dtypes import DType
 from tileproof.spec.case import Case, make_case
 from tileproof.spec.spec import Spec
+from tileproof.targets.pypto.target import PYPTO
 
 
 def supported_types(spec: Spec, soc: Soc) -> dict[str, list[DType]]:
-    """A type counts where the back end takes one of its smoke cases. torch is tried on the CPU."""
-    if spec.own_kernel:
-        taken = _taken_by_own_kernel(spec)
-        return {"sim": [], "pypto": [], "torch": []} | {"pypto" if spec.own_kernel.on_pypto else "torch": taken}
+    """Returns, for each back end, the dtypes in which it takes a smoke case. torch is tried on the CPU."""
+    if spec.user_kernel:  # It is not launched, because no worker isolates it here.
+        taken: list[DType] = []
+        with suppress(DoesNotApply):
+            taken = list(dict.fromkeys(entry.valid_case.call.dtype for entry in read(Origin(spec.name, given=spec))))
+        return {"sim": [], "pypto": [], "torch": []} | {implementation_of(spec).backends[0]: taken}
     torch = open_backend("torch", "cpu")
     attempts: dict[str, Callable[[Case], object]] = {
-        "sim": lambda case: case.call.program(soc, case.tiling),
-        "pypto": lambda case: generate(case.call, soc, case.tiling),
-        "torch": lambda case: torch.prepare(case.call, case.tiling)(case.draw_inputs(), FIRST_POISON),
+        "sim": lambda case: PYPTO.program(case.call, soc, case.tiling),
+        "pypto": lambda case: PYPTO.generate(case.call, soc, case.tiling),
+        "torch": lambda case: prepare(case.call, case.tiling, torch)(case.draw_inputs(), FIRST_POISON),
     }
     return {
         name: [kind for kind in spec.dtypes if _takes_one(spec, kind, attempt)] for name, attempt in attempts.items()
     }
-
-
-def _taken_by_own_kernel(spec: Spec) -> list[DType]:
-    """Those of the cases that are fitted to it. It is not launched, since no worker isolates it here."""
-    try:
-        suite, _ = draw_suite(spec, [], Drawing())
-    except DoesNotApply:
-        return []
-    return list(dict.fromkeys(drawn.case.call.dtype for drawn in suite))
 
 
 def _takes_one(spec: Spec, kind: DType, attempt: Callable[[Case], object]) -> bool:

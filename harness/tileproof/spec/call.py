@@ -96,7 +96,8 @@ class Call:
                 )
         return kept
 
-    def program(self, soc: Soc, tiling: Tiling) -> Program:
+    def trace(self, soc: Soc, tiling: Tiling) -> Program:
+        """Returns the tile program of the spec's kernel, before a target has chosen its tiles."""
         if self.spec.kernel is None:
             raise Unsupported(f"the spec of {self.spec.name} has no kernel")
         named = {declared.name: given for declared, given in zip(self.declared, self.operands, strict=True)}

@@ -20,7 +20,7 @@ from tileproof.scalars.stream import Stream
 from tileproof.spec.call import Call, Given, bind, leading_operand
 from tileproof.spec.data import Data, Request
 from tileproof.spec.sample import Sample
-from tileproof.spec.spec import ExpectedFailure, Operand, Spec
+from tileproof.spec.spec import Operand, Spec
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +47,7 @@ class Case:
     def id(self) -> str:
         name, _, rest = self.description.partition("-")
         sizes = [f"{key}{format_shape(value)}" for key, value in vars(self.tiling).items() if value]
-        own = self.call.spec.own_kernel
+        own = self.call.spec.user_kernel
         return "-".join(filter(None, [name, own.name if own else "", self.label, rest, *sizes, self.call.layout]))
 
     @property
@@ -65,8 +65,8 @@ class Case:
             )
         return inputs
 
-    def expected_failure(self, backend: str, device: str) -> tuple[ExpectedFailure, bool] | None:
-        """The one that covers this case, and whether the case is sure to fail."""
+    def expected_failure(self, backend: str, device: str) -> tuple[str, bool] | None:
+        """Returns the reason of the expected failure that covers this case, and whether the case is sure to fail."""
         unlabelled = self.id.replace(f"-{self.label}-", "-", 1)  # a row's name may hold anything
         for known in self.call.spec.expected_failures:
             on_device = known.device in (None, device.partition(":")[0])
@@ -74,7 +74,7 @@ class Case:
                 with np.errstate(all="ignore"):
                     meets = not known.when or known.when(*self.call.arrays(self.draw_inputs()), **self.call.attributes)
                 if meets or meets is None:
-                    return known, bool(meets)
+                    return known.reason, bool(meets)
         return None
 
     def has_default(self, name: str) -> bool:

@@ -15,8 +15,8 @@ from typing import Any
 from tileproof.errors import BadInput
 from tileproof.scalars.tensors import without_device_autoload
 from tileproof.spec.importing import Loaded, load_file, load_module
-from tileproof.spec.own_kernel import OwnKernel, own_kernel
 from tileproof.spec.spec import Spec
+from tileproof.spec.user_kernel import UserKernel, user_kernel
 
 ENTRY_POINT = "tileproof.catalogues"
 _DEEPEST = 4
@@ -47,14 +47,14 @@ def find_spec(name: str | Spec) -> Spec:
 
 def with_kernel(operator: str | Spec, kernel: Any) -> Spec:
     """The operator's spec, to be run on a user's kernel: a function, or `FILE.py:NAME`."""
-    own = load_kernel(kernel) if isinstance(kernel, str) else own_kernel(kernel)
+    own = load_kernel(kernel) if isinstance(kernel, str) else user_kernel(kernel)
     spec = find_spec(operator)
     # Those of another kernel don't excuse this one.
-    return replace(spec, own_kernel=own, expected_failures=())
+    return replace(spec, user_kernel=own, expected_failures=())
 
 
 @cache
-def load_kernel(reference: str) -> OwnKernel:
+def load_kernel(reference: str) -> UserKernel:
     """From `FILE.py:NAME` or `MODULE:NAME`."""
     source, _, name = reference.rpartition(":")
     if not source or not all(map(str.isidentifier, name.split("."))):
@@ -68,7 +68,7 @@ def load_kernel(reference: str) -> OwnKernel:
             close = difflib.get_close_matches(part, dir(found), 1)
             raise BadInput(f"{source} has no {name}" + (f"; did you mean {close[0]}?" if close else ""))
         found = getattr(found, part)
-    return replace(own_kernel(found, name.rpartition(".")[2]), state=dict(state))
+    return replace(user_kernel(found, name.rpartition(".")[2]), state=dict(state))
 
 
 def specs_in_file(path: Path) -> list[Spec]:
@@ -80,7 +80,7 @@ def specs_in_file(path: Path) -> list[Spec]:
             raise BadInput(
                 f"{path}: two specs are both named {spec.title}; give each operator, or each kernel, its own name"
             )
-    for own in filter(None, (spec.own_kernel for spec in specs)):
+    for own in filter(None, (spec.user_kernel for spec in specs)):
         own.state.update(state | own.state)
     return specs
 

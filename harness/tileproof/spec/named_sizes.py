@@ -16,9 +16,9 @@ from tileproof.scalars.element import Element
 from tileproof.scalars.rounding import convert
 from tileproof.spec import data
 from tileproof.spec.libraries import in_its_library, result_types, weight_types
-from tileproof.spec.own_kernel import own_kernel
 from tileproof.spec.sample import Sample, SampleOperand, sample
 from tileproof.spec.spec import Operand, Spec
+from tileproof.spec.user_kernel import user_kernel
 
 # For each case: the size of the last name, of the one before it, and of any others; and whether it is a smoke case.
 _SIZES = (
@@ -184,7 +184,7 @@ def operator(
         reference=reference,
         dtypes=kinds,
         output=output,
-        own_kernel=kernel and own_kernel(kernel),
+        user_kernel=kernel and user_kernel(kernel),
         **defaults | fields,
     )
 

@@ -9,15 +9,15 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tileproof.budget.acceptance import Acceptance
-from tileproof.budget.base import Budget
+from tileproof.budget.base import Budget, EachOutput
 from tileproof.budget.traced.budget import Traced
 from tileproof.errors import BadInput, running_spec_code
 from tileproof.scalars.dtypes import FLOATS, Array, DType, Shape, dtype
 from tileproof.scalars.element import Element
 from tileproof.spec.attributes import Attribute
 from tileproof.spec.data import UNIFORM, Data
-from tileproof.spec.own_kernel import OwnKernel
 from tileproof.spec.sample import Sample
+from tileproof.spec.user_kernel import UserKernel
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ class Spec:
     accept: Sequence[str] = ()
     kernel: Callable[..., Any] | None = None
     torch: Callable[..., Any] | None = None
-    own_kernel: OwnKernel | None = None
+    user_kernel: UserKernel | None = None
     in_place: Mapping[int, str] = field(default_factory=dict)
     valid: Callable[..., Any] | None = None
     batch_axes: Callable[..., int] | None = None
@@ -96,6 +96,9 @@ class Spec:
     def __post_init__(self) -> None:
         object.__setattr__(self, "dtypes", tuple(map(dtype, self.dtypes)))
         object.__setattr__(self, "accept", (str(Acceptance.parse(self.accept)),))
+        given: Any = self.budget
+        if isinstance(given, list | tuple) and all(isinstance(each, Budget) for each in given):
+            object.__setattr__(self, "budget", EachOutput(tuple(given)))
         if not isinstance(self.budget, Budget):
             raise BadInput(f"{self.name}: budget must be one such as tp.budgets.Exact(), not {self.budget!r}")
         for name in (self.name, *(operand.name for operand in self.operands), *self.attributes):
@@ -109,7 +112,7 @@ class Spec:
     @property
     def title(self) -> str:
         """Tells the specs of one operator with different kernels apart."""
-        return f"{self.name}.{self.own_kernel.name}" if self.own_kernel else self.name
+        return f"{self.name}.{self.user_kernel.name}" if self.user_kernel else self.name
 
     def spread(self, shape: Shape, attributes: Mapping[str, Any], count: int) -> list[Any]:
         """Returns the operands for a single `--shape`. `shapes_for` gets those of the attributes that it names."""

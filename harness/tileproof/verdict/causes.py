@@ -228,7 +228,7 @@ def _lost_term(e: Evidence) -> bool:
     if e.leniency is None:
         return False
     some = slice(_FEW)
-    terms = e.leniency.call.spec.budget.terms(e.leniency.problem, tuple(axis[some] for axis in e.sample.index))
+    terms = e.leniency.budget.terms(e.leniency.problem, tuple(axis[some] for axis in e.sample.index))
     if terms is None or not terms.size or e.a.size < 3:
         return False
     if e.kind.is_integer:
@@ -269,7 +269,7 @@ def _offset(e: Evidence) -> bool:
 
 
 def _lower_precision(e: Evidence) -> bool:
-    terms = 1 if e.leniency is None else e.leniency.call.spec.budget.second_look_cost(e.leniency.problem)
+    terms = 1 if e.leniency is None else e.leniency.budget.second_look_cost(e.leniency.problem)
     if not e.kind.is_float:
         past_fp32 = max(np.abs(values).max() for values in (e.g, *e.operands)) > 2**24
         return past_fp32 and bool((np.abs(e.error) <= e.kind.max * 2.0**-23 * terms).all())

@@ -42,7 +42,7 @@ def _worst_element(evidence: Evidence, rank: int) -> dict[str, str]:
     if leniency:
         lined_up = leniency.call.lined_up(leniency.inputs, leniency.output)
         row |= {f"input {name}": _number(np.broadcast_to(x, actual.shape)[index]) for name, x in lined_up.items()}
-        terms = leniency.call.spec.budget.terms(leniency.problem, tuple(np.array([at]) for at in index))
+        terms = leniency.budget.terms(leniency.problem, tuple(np.array([at]) for at in index))
         if terms is not None and terms.size and not lined_up:
             row["terms"] = f"{terms.size} in [{terms.min():.3g}, {terms.max():.3g}]"
     figures = {"expected": _number(miss.expected), "actual": _number(actual[index])}

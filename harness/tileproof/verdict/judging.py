@@ -61,7 +61,7 @@ def judge_closely(
         judged = _judge(call, inputs, actual, golden, accepted, flushes)
         if not any(each.is_wrong or each.why_unproven for each in judged):
             return judged, golden
-        is_traced = isinstance(call.spec.budget, Traced)
+        is_traced = call.spec.budget.is_traced
         rounds_more = "16-bit-steps" in accepted.switches and call.dtype.is_float and call.dtype.bits == 16
         if rounds_more and not is_traced:  # Only a trace knows the steps.
             call = replace(call, spec=replace(call.spec, budget=Traced()))
@@ -107,7 +107,7 @@ def _judge(
 
 
 def _start(actual: Array, leniency: Leniency) -> Judged:
-    budget, problem = leniency.call.spec.budget, leniency.problem
+    budget, problem = leniency.budget, leniency.problem
     rule = Rule(problem.output, budget.signed_zero)
     narrows = problem.output.is_float and not problem.output.holds(problem.compute) and not leniency.accepted
     comparison = Comparison(actual, rule, leniency, budget.second_look_cost(problem), watch_truncation=narrows)

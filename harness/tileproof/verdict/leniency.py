@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from tileproof.budget.acceptance import Acceptance, flushed
-from tileproof.budget.base import Problem, Suspects
+from tileproof.budget.base import Budget, Problem, Revised, Suspects
 from tileproof.errors import running_spec_code
 from tileproof.golden.compute import Block, compute_golden, joined, problem_of, task_of
 from tileproof.scalars.dtypes import FP64, Array
@@ -33,20 +33,25 @@ class Leniency:
     missed_unproven: int = 0
     looked_at: list[Array] = field(default_factory=list)
 
+    @property
+    def budget(self) -> Budget:
+        return self.call.spec.budget.of_output(self.output)
+
     @cached_property
     def problem(self) -> Problem:
         return problem_of(self.call, self.call.arrays(self.inputs), self.output)
 
     def __call__(self, suspects: Suspects) -> tuple[Array, Array] | None:
-        budget, kind = self.call.spec.budget, self.problem.output
+        budget, kind = self.budget, self.problem.output
         answer = budget.second_look(self.problem, suspects)
         if not (answer or self.accepted or self.flushes or self.unproven is not None):
             return None
         shape, golden = self.call.outputs[self.output].shape, suspects.expected
         places = np.ravel_multi_index(suspects.index, shape) if suspects.index else np.zeros(1, int)
         self.looked_at.append(places)
-        expected, slack = answer or (golden, suspects.slack)
-        # A budget lets an overflow through by expecting it. Where several results are right, it does so for any.
+        slack, is_right = answer or Revised(suspects.slack)
+        expected = np.where(is_right, suspects.actual, golden)  # An accepted value counts as having no error.
+        # Unless several results are right, a value that a budget accepts outright is an overflow.
         is_excused = (expected != golden) & kind.is_float & ~(budget.may_vary & np.isfinite(to_fp64(expected)))
         if self.accepted:
             expected, slack = self._accepting(replace(suspects, expected=expected, slack=slack), places)
@@ -74,7 +79,7 @@ class Leniency:
         return np.zeros(expected.size, bool) if wrong is None else wrong
 
     def _accepting(self, suspects: Suspects, places: Array) -> tuple[Array, Array]:
-        budget, kind = self.call.spec.budget, self.problem.output
+        budget, kind = self.budget, self.problem.output
         expected, slack = self.accepted.widen(budget, self.problem, suspects)
         if "flush-subnormals" in self.accepted.switches and (other := self._golden_of_flushed_inputs):
             values = convert(other.values[places], FP64 if kind.is_float else kind)

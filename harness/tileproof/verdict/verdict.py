@@ -2,23 +2,18 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache, reduce
+from functools import cache, partial, reduce
 from typing import Any
 
 import numpy as np
 
-from tileproof.backends.base import Launch
-from tileproof.backends.choose import open_backend
-from tileproof.backends.poison import FIRST_POISON
 from tileproof.budget.acceptance import Acceptance
 from tileproof.budget.base import Look
-from tileproof.budget.traced.budget import Traced
-from tileproof.errors import BadInput, Unsupported
+from tileproof.errors import Unsupported
 from tileproof.golden.compute import BLOCK_ELEMENTS, Block, compute_golden, joined, problem_of
 from tileproof.kernel.grid import grid_of
 from tileproof.kernel.program import Program
 from tileproof.kernel.soc import DEFAULT_SOC, Soc
-from tileproof.kernel.tiling import Tiling
 from tileproof.kernel.tracing import TensorType
 from tileproof.parallel import LONG_RUN, in_parallel
 from tileproof.scalars.dtypes import Array, dtype
@@ -28,12 +23,13 @@ from tileproof.verdict.comparison import Comparison
 from tileproof.verdict.diagnosis import describe_causes, describe_misses, describe_unwritten
 from tileproof.verdict.errors import CODES
 from tileproof.verdict.judging import judge_closely
+from tileproof.verdict.launch import Launch
 from tileproof.verdict.measure import Rule, Totals, measure
 from tileproof.verdict.picture import picture
 from tileproof.verdict.proof import masks_everything
 from tileproof.verdict.region import Region
 from tileproof.verdict.reproducing import reproducing_change
-from tileproof.verdict.standards import Outputs, apply_standard, standard_names
+from tileproof.verdict.standards import Outputs, apply_standard
 
 OUR_STANDARD = "tileproof"
 
@@ -49,16 +45,8 @@ class Criteria:
     wants_picture: bool = False
     tests_causes: bool = True
     soc: Soc = DEFAULT_SOC
-
-    @classmethod
-    def of(
-        cls, standard: str | None, also: str | Sequence[str], accept: str | Sequence[str], frozen: bool = False
-    ) -> "Criteria":
-        deciding = () if standard in (None, OUR_STANDARD) else standard_names(standard or "")
-        if len(deciding) > 1:
-            raise BadInput("one standard decides; report the others with --also")
-        accepted = str(Acceptance.parse(accept))
-        return cls((*deciding, OUR_STANDARD)[0], standard_names(also), (accepted,) * bool(accepted), not frozen)
+    # Returns another implementation's outputs, if there is one. CANN's dual standards compare with those.
+    benchmark: Callable[[Call, Sequence[Array]], list[Array] | None] = lambda call, inputs: None
 
 
 @dataclass(frozen=True, repr=False)
@@ -155,7 +143,7 @@ def judge_launch(
                     call, inputs, launch.outputs, joined(golden, call.outputs), wrong, originals
                 )
             described = dict([change]) if change else {}
-        if described or isinstance(call.spec.budget, Traced):
+        if described or call.spec.budget.is_traced:
             # In a fused operator, many faults make each of these patterns. So one is only described.
             is_a_tail = "tail tiles" in causes and not described
             faults += [
@@ -231,19 +219,16 @@ def under_standards(
     """Each standard's answer on the values alone. `golden` has one block for each output."""
     hf32 = "hf32" in Acceptance.parse([*call.spec.accept, *criteria.accept]).switches
 
-    @cache
-    def benchmark() -> list[Array] | None:
-        try:
-            return open_backend("torch", "cpu").prepare(call, Tiling())([x.copy() for x in inputs], FIRST_POISON)
-        except Unsupported:
-            return None
+    benchmark = cache(partial(criteria.benchmark, call, inputs))
 
     def outputs(block: Block) -> Outputs:
         def other() -> Array | None:
             made = benchmark()
             return None if made is None else made[block.output].reshape(-1)
 
-        terms = call.spec.budget.second_look_cost(problem_of(call, call.arrays(inputs), block.output))
+        terms = call.spec.budget.of_output(block.output).second_look_cost(
+            problem_of(call, call.arrays(inputs), block.output)
+        )
         return Outputs(actual[block.output].reshape(-1), block.values, other, call.spec.name, terms, hf32)
 
     each_output = list(map(outputs, golden))

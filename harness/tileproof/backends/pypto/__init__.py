@@ -1,1 +1,1 @@
-"""Generating PyPTO source, and running it on a card or on PyPTO's interpreter."""
+"""Running PyPTO kernels on a card, or on PyPTO's interpreter."""

@@ -1,43 +1,49 @@
-"""The generated kernel through PyPTO's own passes and interpreter, on the CPU."""
+"""Kernels through PyPTO's own passes and interpreter, on the CPU.
 
-import json
+Each launch runs in a fork, because a failed pass leaves a process unusable. There, every jit kernel is interpreted
+and its results are copied into its arguments, so the code that calls it runs as it would on a card.
+"""
+
+import ctypes
 import os
 import re
-import subprocess
+import shutil
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
+from functools import partial
 from importlib import metadata
 from pathlib import Path
+from typing import Any, TypeVar
 
-from tileproof.backends.base import Backend, Kernel
-from tileproof.backends.devices import Device
-from tileproof.backends.own import own_launcher
-from tileproof.backends.poison import FIRST_POISON, poisoned
+from tileproof.backends.base import Kernel
+from tileproof.backends.poison import FIRST_POISON
+from tileproof.backends.pypto.base import WITHOUT_CANN, PyptoBackend, import_pypto
 from tileproof.backends.pypto.calculator import calculator
 from tileproof.backends.pypto.dumps import Dumps, dump_bytes
-from tileproof.backends.pypto.limits import check_values
-from tileproof.backends.pypto.own_on_cpu import interpreted
-from tileproof.backends.pypto.source import Generated, generate
-from tileproof.backends.pypto.workspace import logged_errors, new_workspace, output_variables
-from tileproof.errors import BackendUnavailable, KernelError, Unsupported
+from tileproof.backends.pypto.interpreter import after_each_launch
+from tileproof.backends.pypto.workspace import logged_errors, output_variables
+from tileproof.errors import BackendUnavailable, BadInput, KernelError, OutOfBounds, TileproofError, Unsupported
 from tileproof.kernel.soc import DEFAULT_SOC, Soc
 from tileproof.kernel.tiling import Tiling
-from tileproof.scalars.dtypes import Array, dtype
-from tileproof.scalars.tensors import AUTOLOAD
+from tileproof.process_state import undone
+from tileproof.scalars.dtypes import Array
+from tileproof.scalars.tensors import to_numpy, to_torch
 from tileproof.spec.call import Call
-from tileproof.spec.fitting import check_pypto_shapes
+from tileproof.targets.base import Generated
+from tileproof.workers.fork import flush_output, in_a_fork, print_to
 
 PYPTO_VERSION = "0.2.0"
 MOST_DUMP_BYTES = 2**30
+Answer = TypeVar("Answer")
 
 
-class PyptoCpu(Backend):
+class PyptoCpu(PyptoBackend):
     name = "pypto-cpu"
+    description = f"kernels through PyPTO {PYPTO_VERSION}'s passes and interpreter, on the CPU"
 
     def __init__(self, soc: Soc | None = None) -> None:
-        self.soc = soc or DEFAULT_SOC
         try:
             installed = metadata.version("pypto")
         except metadata.PackageNotFoundError:
@@ -47,119 +53,103 @@ class PyptoCpu(Backend):
                 f"pypto-cpu is tied to pypto {PYPTO_VERSION}, whose private names it uses, and pypto is "
                 f"{installed} installed; run `pip install pypto=={PYPTO_VERSION}`"
             )
-        if self.soc is not DEFAULT_SOC:
+        if soc not in (None, DEFAULT_SOC):
             raise BackendUnavailable(f"without a card, PyPTO {PYPTO_VERSION} compiles for {DEFAULT_SOC.name} alone")
-        self._folder, self._calculator = new_workspace(), calculator()
-        self._server: subprocess.Popen[str] | None = None
-
-    @property
-    def description(self) -> str:
-        return f"kernels through PyPTO {PYPTO_VERSION}'s passes and interpreter, on the CPU"
+        super().__init__("cpu", soc)
+        self._calculator = calculator()
 
     def load_compiler(self) -> None:
-        self._start()
+        if "pypto" not in sys.modules:
+            with undone():
+                _use_folder_and_no_cann(self.folder)
+                import_pypto()
+            setattr(sys.modules["pypto"], WITHOUT_CANN, True)
 
-    def prepare(self, call: Call, tiling: Tiling) -> Kernel:
-        if own := call.spec.own_kernel:
-            check_pypto_shapes(call)
-            return interpreted(own_launcher(own, call, tiling, Device("cpu", self.soc)), self._folder, self._calculator)
-        generated = generate(call, self.soc, tiling)
-        size = dump_bytes(generated.program)
-        if size > MOST_DUMP_BYTES:
+    def kernel_of(self, call: Call, generated: Generated) -> Kernel:
+        if (size := dump_bytes(generated.program)) > MOST_DUMP_BYTES:
             raise Unsupported(
                 f"PyPTO's interpreter would dump {size >> 20:,} MiB, and the limit is {MOST_DUMP_BYTES >> 20:,}; "
                 "larger views dump less"
             )
+        return super().kernel_of(call, generated)
 
-        def kernel(inputs: Sequence[Array], poison: int) -> list[Array]:
-            check_values(generated.program, inputs)
-            outputs = [poisoned(output.shape, output.dtype, poison) for output in call.outputs]
-            first_output = len(inputs) + len(generated.program.located("constant"))
-            with self.interpreted(generated, [*inputs, *outputs]) as folder:
-                dumps = Dumps(folder)
-                for at, array in enumerate(inputs):
-                    dumps.read_input(at, array)
-                for at, array in enumerate(outputs, first_output):
-                    dumps.read_output(at, array)
+    def isolated(self, kernel: Kernel, key: Hashable) -> Kernel:
+        def forked(inputs: Sequence[Array], poison: int) -> list[Array]:
+            changed, outputs = self.fork(partial(_interpret, kernel, inputs, poison))
+            for array, now in zip(inputs, changed, strict=True):
+                array[...] = now
             return outputs
 
-        return kernel
+        return forked
 
-    def measure(self, call: Call, tiling: Tiling, kernel: Kernel, inputs: Sequence[Array]) -> dict[str, float]:
-        """The cycles of a generated kernel, from PyPTO's cost model, where it writes a report."""
-        if call.spec.own_kernel:
-            return {}
-        arrays = [*inputs, *(poisoned(output.shape, output.dtype, FIRST_POISON) for output in call.outputs)]
-        with (
-            suppress(KernelError),
-            self.interpreted(generate(call, self.soc, tiling), arrays, cost_model=True) as folder,
-        ):
-            for report in folder.rglob("*simulate.stat.report.txt"):
-                if found := re.search(r"^Total Cycles\.*:\s*(\d+)", report.read_text(), re.MULTILINE):
-                    return {"modelled_cycles": int(found[1])}
+    def time(self, kernel: Kernel, inputs: Sequence[Array]) -> dict[str, float]:
+        return {}  # The interpreter's time says nothing about a card's.
+
+    def model(self, call: Call, tiling: Tiling, inputs: Sequence[Array]) -> dict[str, float]:
+        def cycles(folder: Path) -> dict[str, float]:
+            # Where there is no CANN, jit runs the cost model unless it is told otherwise.
+            self.launching(call, self.target.generate(call, self.soc, tiling))(inputs, FIRST_POISON)
+            reports = "\n".join(path.read_text() for path in folder.rglob("*simulate.stat.report.txt"))
+            found = re.search(r"^Total Cycles\.*:\s*(\d+)", reports, re.MULTILINE)
+            return {"modelled_cycles": int(found[1])} if found else {}
+
+        with suppress(KernelError):
+            return self.fork(cycles)
         return {}
 
-    @contextmanager
-    def interpreted(self, generated: Generated, arrays: Sequence[Array], cost_model: bool = False) -> Iterator[Path]:
-        """Runs the kernel, and gives the folder of PyPTO's output, which is removed afterwards."""
-        with tempfile.TemporaryDirectory(dir=self._folder) as name:
-            folder = Path(name)
-            (folder / "kernel.py").write_text(generated.source, encoding="utf-8")
-            for at, array in enumerate(arrays):
-                array.tofile(folder / f"{at}.bin")
-            tensors = [(dtype(array.dtype).torch, array.shape) for array in arrays]
-            job = {
-                "kernel": generated.kernel,
-                "launcher": generated.launcher,
-                "tensors": tensors,
-                "cost_model": cost_model,
-            }
-            (folder / "job.json").write_text(json.dumps(job))
-            (folder / "environment.json").write_text(json.dumps(output_variables(folder)))
-            status = self._ask(folder)
+    def fork(self, work: Callable[[Path], Answer]) -> Answer:
+        """Returns what `work` returns in a fork. It gets the temporary folder to which PyPTO writes."""
+
+        def in_the_child(folder: Path) -> Answer:
+            print_to(folder / "printed.txt")
+            _use_folder_and_no_cann(folder)
+            self.folder = folder
+            self.torch_device.torch.set_num_threads(1)  # A fork has none of its parent's threads.
+            ctypes.CDLL(str(self._calculator), mode=ctypes.RTLD_GLOBAL)
+            return work(folder)
+
+        self.load_compiler()
+        with tempfile.TemporaryDirectory(dir=self.folder) as name:
             try:
-                if status:
-                    raise KernelError(f"PyPTO stopped: {_cause(folder, status)}")
-                yield folder / "output"
-            except KernelError as error:
-                raise KernelError(f"{error}. {logged_errors([folder / 'printed.txt'])}".strip()) from None
-
-    def _start(self) -> subprocess.Popen[str]:
-        if self._server is None or self._server.poll() is not None:
-            environment = {**os.environ, **output_variables(self._folder), AUTOLOAD: "0"}
-            environment["ASCEND_SLOG_PRINT_TO_STDOUT"] = "1"  # so that each job has its own log
-            environment.pop("ASCEND_HOME_PATH", None)
-            command = [sys.executable, "-P", str(Path(__file__).with_name("interpreter.py")), str(self._calculator)]
-            log = self._folder / "server.log"
-            with log.open("w") as errors:
-                pipe = subprocess.PIPE
-                self._server = subprocess.Popen(
-                    command, stdin=pipe, stdout=pipe, stderr=errors, text=True, env=environment, cwd=self._folder
-                )
-            if self._reply(self._server) != "ready":
-                cause = log.read_text(errors="replace").strip().rpartition("\n")[2]
-                raise BackendUnavailable(f"pypto does not load ({cause})")
-        return self._server
-
-    def _ask(self, folder: Path) -> int:
-        server = self._start()
-        try:
-            print(json.dumps(str(folder)), file=server.stdin, flush=True)
-            return int(self._reply(server))
-        except BaseException:
-            server.kill()  # else its late reply would answer the next job
-            server.wait()
-            raise
-
-    @staticmethod
-    def _reply(server: subprocess.Popen[str]) -> str:
-        assert server.stdout is not None
-        return server.stdout.readline().strip()
+                return in_a_fork(partial(in_the_child, Path(name)))
+            except (OutOfBounds, BadInput, Unsupported):
+                raise
+            except TileproofError as error:
+                printed = Path(name, "printed.txt")
+                raise KernelError(f"{error}. {logged_errors([printed]) or _first_lines(printed)}".strip()) from None
 
 
-def _cause(folder: Path, status: int) -> str:
-    """The exception that reached Python, else what PyPTO printed as it ended, less its stack traces."""
-    raised = folder / "error.txt"
-    text = (raised if raised.exists() else folder / "printed.txt").read_text(errors="replace")
-    lines = [line.strip() for line in text.splitlines() if line.strip() and not re.match(r"lib\w|location:", line)]
-    return " ".join(lines[:2])[:600] or f"its process ended with status {status}"
+def _use_folder_and_no_cann(folder: Path) -> None:
+    os.environ.update(output_variables(folder), ASCEND_SLOG_PRINT_TO_STDOUT="1")
+    os.environ.pop("ASCEND_HOME_PATH", None)
+
+
+def _interpret(
+    kernel: Kernel, inputs: Sequence[Array], poison: int, folder: Path
+) -> tuple[Sequence[Array], list[Array]]:
+    """Returns the inputs as the kernel left them, and its outputs."""
+    launches = 0
+
+    def copy_results(tensors: Sequence[Any]) -> None:
+        nonlocal launches
+        launches += 1
+        flush_output()  # PyPTO never closes its tables of dumps.
+        dumps = Dumps(folder / "output")
+        for at, tensor in enumerate(tensors):
+            array = to_numpy(tensor).copy()
+            if dumps.changes(at, array):
+                dumps.read_output(at, array)
+                tensor.copy_(to_torch(array))
+        shutil.rmtree(dumps.folder)
+
+    after_each_launch(sys.modules["pypto"], copy_results)
+    outputs = kernel(inputs, poison)
+    if not launches:
+        raise KernelError("it launched no jit kernel; for torch use --backend torch")
+    return inputs, outputs
+
+
+def _first_lines(printed: Path) -> str:
+    """Returns the start of what PyPTO printed, without its stack traces."""
+    lines = [line.strip() for line in printed.read_text(errors="replace").splitlines()]
+    return " ".join([line for line in lines if line and not re.match(r"lib\w|location:", line)][:2])[:600]

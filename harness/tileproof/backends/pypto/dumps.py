@@ -43,9 +43,6 @@ class Dumps:
     def changes(self, argument: int, before: Array) -> bool:
         return not np.array_equal(self._untiled(argument, before), bits_of(before).reshape(-1))
 
-    def read_input(self, argument: int, into: Array) -> None:
-        bits_of(into).reshape(-1)[...] = self._untiled(argument, into)
-
     def read_output(self, argument: int, into: Array) -> None:
         """Replaces the poison in `into` by what the tiled kernel wrote."""
         untiled = self._untiled(argument, into)

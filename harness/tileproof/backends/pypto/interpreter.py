@@ -1,21 +1,7 @@
-"""A server that runs jit kernels through PyPTO 0.2.0's passes and interpreter.
+"""Running jit kernels on PyPTO 0.2.0's interpreter. Only this module runs them through PyPTO's private names."""
 
-This is the only module that runs kernels through PyPTO's private names. It runs as a script, and reads the folder
-of one job from each line of its input. A failed pass leaves a process unusable, so each job gets a fork; the
-server itself never computes, since a fork hangs once torch has started its threads.
-"""
-
-import ctypes
-import json
-import os
-import runpy
-import signal
-import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
-
-_PR_SET_PDEATHSIG = 1
 
 
 # A bug report carries the source of the next two functions, so they use nothing else of this module.
@@ -59,56 +45,3 @@ def after_each_launch(pypto: Any, then: Callable[[list[Any]], None]) -> None:
         then(list(arguments[: len(kernel._cached_signature[0])]))
 
     wrapper.__call__ = interpreting
-
-
-def print_into(file: Path) -> None:
-    """From now on, and from PyPTO's C++ too."""
-    descriptor = os.open(file, os.O_WRONLY | os.O_CREAT)
-    os.dup2(descriptor, 1)
-    os.dup2(descriptor, 2)
-
-
-def interpret(folder: Path, pypto: Any, torch: Any) -> None:
-    job = json.loads((folder / "job.json").read_text())
-    module = runpy.run_path(str(folder / "kernel.py"))
-    tensors = [
-        torch.frombuffer(bytearray((folder / f"{at}.bin").read_bytes()), dtype=getattr(torch, kind)).view(shape)
-        for at, (kind, shape) in enumerate(job["tensors"])
-    ]
-    if not job["cost_model"]:  # which is what jit runs by itself where there is no CANN
-        use_interpreter(pypto, module[job["kernel"]])
-    module[job["launcher"]](*tensors)
-
-
-def serve(calculator: str) -> None:
-    libc = ctypes.CDLL(None)
-    libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    replies = os.fdopen(os.dup(1), "w", buffering=1)
-    os.dup2(2, 1)
-    import pypto
-    import torch
-
-    ctypes.CDLL(calculator, mode=ctypes.RTLD_GLOBAL)
-    print("ready", file=replies)
-    for line in sys.stdin:
-        folder = Path(json.loads(line))
-        child = os.fork()
-        if child:
-            print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), file=replies)
-            continue
-        libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        status = 1
-        try:
-            print_into(folder / "printed.txt")
-            os.environ.update(json.loads((folder / "environment.json").read_text()))
-            interpret(folder, pypto, torch)
-            status = 0
-        except BaseException as error:
-            (folder / "error.txt").write_text(f"{type(error).__name__}: {error}")
-        finally:
-            libc.fflush(None)  # PyPTO never closes its tables of dumps
-            os._exit(status)
-
-
-if __name__ == "__main__":
-    serve(sys.argv[1])

@@ -3,7 +3,6 @@ from collections.abc import Sequence
 from tileproof.backends.base import Backend, Kernel
 from tileproof.backends.poison import poisoned
 from tileproof.backends.sim.machine import Batch, simulate
-from tileproof.errors import Unsupported
 from tileproof.kernel.program import Program
 from tileproof.kernel.soc import DEFAULT_SOC, Soc
 from tileproof.kernel.tiling import Tiling
@@ -13,20 +12,14 @@ from tileproof.spec.call import Call
 
 class Simulator(Backend):
     name = "sim"
-    may_change_inputs = False  # a program stores only to its outputs and its scratch tensors
+    may_change_inputs = False  # A program stores only to its outputs and its scratch tensors.
 
     def __init__(self, soc: Soc | None = None) -> None:
         self.soc = soc or DEFAULT_SOC
+        self.description = f"the tile program for {self.soc.name}, simulated on the CPU"
 
-    @property
-    def description(self) -> str:
-        return f"the tile program for {self.soc.name}, simulated on the CPU"
-
-    def prepare(self, call: Call, tiling: Tiling) -> Kernel:
-        if own := call.spec.own_kernel:
-            backends = "pypto or pypto-cpu" if own.on_pypto else "torch"
-            raise Unsupported(f"the simulator runs only generated kernels; for {own.name} use --backend {backends}")
-        return simulated(call.program(self.soc, tiling))
+    def compile(self, call: Call, tiling: Tiling) -> Kernel:
+        return simulated(self.target.program(call, self.soc, tiling))
 
 
 def simulated(program: Program, batch: type[Batch] = Batch) -> Kernel:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tileproof.kernel.grid import tiles_along
-from tileproof.kernel.program import Matmul, Stage
+from tileproof.kernel.program import Stage
 from tileproof.scalars.dtypes import Array
 
 # Of four bytes each. Small enough for a few live values to stay in cache; a product wants larger panels.
@@ -36,7 +36,7 @@ class Lanes:
 
 def batches(stage: Stage) -> Iterator[tuple[Lanes, ...]]:
     axes = [tiles_along(stage, axis) for axis in range(len(stage.extent))]
-    lanes = _PRODUCT_BATCH_LANES if any(isinstance(node, Matmul) for node in stage.nodes) else _BATCH_LANES
+    lanes = _PRODUCT_BATCH_LANES if stage.has_matmul else _BATCH_LANES
     lanes *= 4 // min(max(node.dtype.size for node in stage.nodes), 4)
     room = lanes // math.prod(tile for tile, _, _ in axes)
     room //= math.prod(max(len(axes[axis][1]), 1) for axis in stage.whole_axes)

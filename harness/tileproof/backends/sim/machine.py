@@ -46,7 +46,7 @@ def simulate(
         every = [(batch or Batch)(stage, lanes, memory) for lanes in batches(stage)]
         # Scattered rows may collide, a product has numpy's own threads, and a subclass may count on the order.
         in_order = batch not in (None, Batch) or any(store.rows is not None for store in stage.stores)
-        step = len(every) + 1 if in_order or any(isinstance(node, Matmul) for node in stage.nodes) else _BATCHES_AT_ONCE
+        step = len(every) + 1 if in_order or stage.has_matmul else _BATCHES_AT_ONCE
         in_parallel(_run_each, [every[at : at + step] for at in range(0, len(every), step)])
 
 

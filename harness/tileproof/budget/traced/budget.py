@@ -29,6 +29,7 @@ class Traced(Budget):
     """Each step of the reference may err as much as the type of its result allows."""
 
     version: int = field(default=1, kw_only=True)
+    is_traced: ClassVar[bool] = True
     in_blocks: ClassVar[bool] = False
 
     @property

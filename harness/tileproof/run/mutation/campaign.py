@@ -3,17 +3,19 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
-from tileproof.backends.base import Launch, launch
 from tileproof.backends.sim.backend import simulated
 from tileproof.errors import BadInput, TilingError
 from tileproof.golden.compute import compute_golden, joined
 from tileproof.kernel.program import Program
 from tileproof.kernel.soc import Soc
+from tileproof.run.launching import launch
 from tileproof.run.mutation.fault import Fault
 from tileproof.run.mutation.memory_faults import MEMORY_FAULTS
 from tileproof.run.mutation.number_faults import NUMBER_FAULTS
 from tileproof.run.one_case import judge_kernel
 from tileproof.spec.case import Case
+from tileproof.targets.pypto.target import PYPTO
+from tileproof.verdict.launch import Launch
 from tileproof.verdict.verdict import OUR_STANDARD, Criteria, judge_launch, under_standards
 
 FAULTS = MEMORY_FAULTS + NUMBER_FAULTS
@@ -56,7 +58,7 @@ def mutate(suite: Sequence[Case], every_case: Iterable[Case], soc: Soc, criteria
 
 def _program(case: Case, soc: Soc) -> Program | None:
     try:
-        return case.call.program(soc, case.tiling) if case.call.spec.kernel else None
+        return PYPTO.program(case.call, soc, case.tiling) if case.call.spec.kernel else None
     except TilingError:
         return None
 

@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from tileproof.backends.base import Launch
 from tileproof.golden.compute import Block, compute_golden, joined, rounded
 from tileproof.run.mutation.campaign import Mutant
 from tileproof.scalars.dtypes import Array, dtype
@@ -13,6 +12,7 @@ from tileproof.scalars.rounding import convert, to_fp64
 from tileproof.spec.case import Case
 from tileproof.trace.changes.precision import CAUSE as LOWER_PRECISION
 from tileproof.verdict.hypotheses import Hypothesis, hypotheses
+from tileproof.verdict.launch import Launch
 from tileproof.verdict.verdict import OUR_STANDARD, Criteria, judge_launch, under_standards
 
 _SAME_VALUES = "it changes no result in any of the cases"

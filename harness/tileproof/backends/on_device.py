@@ -1,0 +1,102 @@
+"""Calling a function with torch tensors on a device, and reading its results back."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from tileproof.backends.devices import Device
+from tileproof.backends.guarded import Guarded
+from tileproof.backends.poison import FIRST_POISON, poisoned
+from tileproof.errors import BadInput, KernelError, TileproofError
+from tileproof.scalars import dtypes
+from tileproof.scalars.dtypes import Array, Shape
+from tileproof.scalars.tensors import is_tensor, to_numpy
+from tileproof.spec.call import Call
+from tileproof.trace.references import in_order
+
+_launching: ContextVar[tuple[Device, list[Guarded]]] = ContextVar("launching")
+
+
+@dataclass(frozen=True)
+class Launcher:
+    """`run` takes the input tensors. If `takes_outputs` is set it takes the outputs too, and else returns them."""
+
+    name: str
+    run: Callable[[Sequence[Any]], Any]
+    explain: Callable[[Exception], Exception]  # Returns the error to raise for one that `run` raised.
+    takes_outputs: bool = False
+    in_place: Mapping[int, str] = field(default_factory=dict)
+    state: dict[str, Any] | None = None  # The settings of the process that hold while it runs.
+    guarded: bool = True  # Its tensors lie between guard bands.
+
+
+class _Unguarded:
+    def __init__(self, array: Array, device: Device) -> None:
+        self.tensor = device.upload(array)
+
+    def read(self) -> Array:
+        return to_numpy(self.tensor)
+
+
+def workspace(shape: int | Shape, dtype: Any = "uint8") -> Any:
+    """For an adapter: a poisoned torch tensor between guard bands, on the device of the kernel that is running."""
+    if (launching := _launching.get(None)) is None:
+        raise BadInput("tp.workspace works only in a kernel that tileproof is launching")
+    device, made = launching
+    sizes = tuple(np.atleast_1d(shape).tolist())
+    made.append(
+        Guarded("its workspace", poisoned(sizes, dtypes.dtype(dtype), FIRST_POISON), device.upload, written=True)
+    )
+    return made[-1].tensor
+
+
+def launch_on(device: Device, launcher: Launcher, call: Call, inputs: Sequence[Array], poison: int) -> list[Array]:
+    """Returns the outputs of one launch. Any other change to an input tensor is copied back to `inputs`."""
+    device.check_values(inputs)
+    in_place = launcher.in_place
+    given = {
+        name: Guarded(name, x, device.upload, name in in_place.values(), call.layout)
+        if launcher.guarded
+        else _Unguarded(x, device)
+        for name, x in zip(call.input_names, inputs, strict=True)
+    }
+    made = {
+        at: Guarded(f"output {at}", poisoned(out.shape, out.dtype, poison), device.upload, written=True)
+        for at, out in enumerate(call.outputs)
+        if launcher.takes_outputs and at not in in_place
+    }
+    if not launcher.takes_outputs:
+        device.poison_free_memory(call.outputs, poison)
+    workspaces: list[Guarded] = []
+    token = _launching.set((device, workspaces))
+    try:
+        with device.running(call, launcher.state):
+            returned = launcher.run([each.tensor for each in (*given.values(), *made.values())])
+    except (TileproofError, MemoryError):
+        raise
+    except Exception as error:
+        raise launcher.explain(error) from None
+    finally:
+        _launching.reset(token)
+    for each in workspaces:
+        each.read()
+    now = {name: each.read() for name, each in given.items()}
+    for name, array in zip(call.input_names, inputs, strict=True):
+        if name not in in_place.values() and not np.may_share_memory(array, now[name]):
+            array[...] = now[name]
+    outputs = {at: now[name] for at, name in in_place.items()} | {at: each.read() for at, each in made.items()}
+    missing = [at for at in range(len(call.outputs)) if at not in outputs]
+    if missing:
+        results = in_order(returned, call.spec.output_names) or [returned]
+        if len(results) == len(call.outputs):  # it may return those that it wrote in place too
+            results = [results[at] for at in missing]
+        if len(results) != len(missing) or not all(map(is_tensor, results)):
+            found = ", ".join(type(each).__name__ for each in results)
+            raise KernelError(
+                f"{launcher.name} must return {len(missing)} tensor(s), or take them; it returned {found}"
+            )
+        outputs |= {at: to_numpy(device.made_here(each)) for at, each in zip(missing, results, strict=True)}
+    return [outputs[at] for at in range(len(call.outputs))]

@@ -1,0 +1,44 @@
+"""The sorts of implementation, and which of them runs a spec."""
+
+from collections.abc import Collection
+from functools import lru_cache
+
+from tileproof.backends.base import Backend, Kernel
+from tileproof.backends.choose import card_present, default_backend
+from tileproof.errors import BadInput
+from tileproof.implementations.base import Implementation
+from tileproof.implementations.generated import GeneratedKernel
+from tileproof.implementations.jit_kernel import JitKernel
+from tileproof.implementations.torch_form import TorchForm
+from tileproof.implementations.user_function import UserFunction
+from tileproof.kernel.tiling import Tiling
+from tileproof.spec.call import Call
+from tileproof.spec.spec import Spec
+
+# The first that applies is used, so a narrower sort stands before a wider one.
+IMPLEMENTATIONS: tuple[type[Implementation], ...] = (JitKernel, UserFunction, TorchForm, GeneratedKernel)
+
+
+@lru_cache(4096)
+def implementation_of(spec: Spec, backend: str | None = None) -> Implementation:
+    """Returns what runs the spec on that back end, or on its default one."""
+    return next(each for each in IMPLEMENTATIONS if each.applies(spec, backend))(spec)
+
+
+def prepare(call: Call, tiling: Tiling, backend: Backend) -> Kernel:
+    """Returns the kernel that runs the call on this back end."""
+    return implementation_of(call.spec, backend.name).prepare(call, tiling, backend)
+
+
+def backend_for(specs: Collection[Spec]) -> str:
+    """Returns the default back end: the first on this host that runs the kernels of all these specs."""
+    able = {spec.title: implementation_of(spec).backends for spec in specs if spec.kernel or spec.user_kernel}
+    for name in next(iter(able.values()), [default_backend()]):
+        if (name != "pypto" or card_present()) and all(name in backends for backends in able.values()):
+            return name
+    examples = {backends: title for title, backends in able.items()}
+    raise BadInput(
+        "no back end here runs all of these kernels: "
+        + "; ".join(f"{title} needs {' or '.join(backends)}" for backends, title in examples.items())
+        + ". Run them apart, or name the back end: on `torch`, a spec's torch form runs in place of its kernel"
+    )

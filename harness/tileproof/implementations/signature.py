@@ -1,0 +1,159 @@
+"""The parameters of a user's kernel, and how a call's tensors and attributes become its arguments."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from inspect import Parameter
+from typing import Any, cast
+
+from tileproof.errors import Unsupported
+from tileproof.implementations.declared import Declared, declared_tensors, python_function
+from tileproof.kernel.tiling import Tiling
+from tileproof.scalars.element import Element
+from tileproof.spec.call import Call
+from tileproof.spec.schemas import schema_of, schema_parameters
+from tileproof.spec.user_kernel import UserKernel
+
+_TORCH_NAMES = {"dim": "axis", "keepdim": "keepdims", "epsilon": "eps", "dims": "axis"}
+_NUMBERS = (int, float, "int", "float")
+
+
+class Signature:
+    def __init__(self, kernel: UserKernel) -> None:
+        self.kernel, self.function, self.name = kernel, kernel.function, kernel.name
+
+    @cached_property
+    def declared(self) -> tuple[Declared, ...]:
+        """One for each of its first tensor parameters."""
+        stated = tuple(Declared.of(f"tensor {at}", sizes) for at, sizes in enumerate(self.kernel.shapes))
+        return stated or declared_tensors(self.function)
+
+    @cached_property
+    def parameters(self) -> list[Parameter] | None:
+        """None where they are unknown, as a compiled extension's are."""
+        if schema := schema_of(self.function):
+            return schema_parameters(schema)
+        try:
+            signature = inspect.signature(python_function(self.function))
+        except (TypeError, ValueError):
+            return None
+        with suppress(Exception):  # an annotation may name what only a type checker imports
+            signature = inspect.signature(python_function(self.function), eval_str=True)
+        listed = list(signature.parameters.values())
+        if any(each.kind is Parameter.VAR_POSITIONAL for each in listed):
+            return None
+        return [each for each in listed if each.kind is not Parameter.VAR_KEYWORD]
+
+    def takes(self, name: str) -> bool:
+        """Whether an attribute, `tile` or `view` reaches it, as a parameter or a field of a configuration."""
+        names = [n for p in self.parameters or () for n in (p.name, *(f.name for f in _configuration_fields(p)))]
+        return name in names or name in map(_TORCH_NAMES.get, names)
+
+    def takes_by_name(self, parameter: Parameter, call: Call) -> bool:
+        known = (*call.attributes, *_TORCH_NAMES, "tile", "view")
+        return parameter.name in known or bool(_configuration_fields(parameter))
+
+    def is_scalar(self, parameter: Parameter) -> bool:
+        """jit takes a parameter as a tensor only if it is annotated as one."""
+        is_jit = python_function(self.function) is not self.function
+        return not hasattr(parameter.annotation, "to_tensor") if is_jit else parameter.annotation in _NUMBERS
+
+    def plan(self, call: Call, tiling: Tiling) -> Plan:
+        """Raises Unsupported where the call does not suit it."""
+        if self.kernel.dtypes and call.dtype not in self.kernel.dtypes:
+            raise Unsupported(f"{self.name} takes {', '.join(map(str, self.kernel.dtypes))}")
+        plan = self._plan(call, tiling)
+        outputs = [out for at, out in enumerate(call.outputs) if plan.takes_outputs and at not in call.spec.in_place]
+        for declared, tensor in zip(self.declared, [*call.inputs, *outputs], strict=False):
+            if refusal := declared.refusal(tensor):
+                raise Unsupported(f"{self.name} takes {refusal}")
+        return plan
+
+    def _plan(self, call: Call, tiling: Tiling) -> Plan:
+        if self.parameters is None:
+            operands = call.arguments(list(map(_Tensor, range(len(call.inputs)))), lambda scalar: scalar.value)
+            return Plan([each for each in operands if each is not None], {}, takes_outputs=False)
+        named = {name: _plain(name, value) for name, value in call.attributes.items()}
+        named |= {name: sizes for name, sizes in vars(tiling).items() if sizes}
+        named |= {theirs: named[ours] for theirs, ours in _TORCH_NAMES.items() if ours in named}
+        scalars = {d.name: o.value for d, o in zip(call.declared, call.operands, strict=True) if isinstance(o, Element)}
+        values: dict[str, Any] = {}
+        for parameter in self.parameters:
+            if parameter.name in named:
+                value = named[parameter.name]
+                values[parameter.name] = [value] if parameter.annotation is list and type(value) is int else value
+            elif scalar := next(
+                (name for name in (parameter.name, _TORCH_NAMES.get(parameter.name)) if name in scalars), None
+            ):
+                values[parameter.name] = scalars.pop(scalar)
+            elif fields := _configuration_fields(parameter):
+                usual = parameter.default if dataclasses.is_dataclass(parameter.default) else parameter.annotation()
+                changes = {each.name: named[each.name] for each in fields if each.name in named}
+                values[parameter.name] = dataclasses.replace(cast(Any, usual), **changes)
+        free = [each for each in self.parameters if each.name not in (*values, "tile", "view")]
+        for parameter in filter(self.is_scalar, free):
+            if scalars and parameter.default is Parameter.empty:  # one with a default is for tuning, as a block's size
+                values[parameter.name] = scalars.pop(next(iter(scalars)))
+        optional_keywords = [p for p in free if p.kind is Parameter.KEYWORD_ONLY and p.default is not Parameter.empty]
+        slots = [each for each in free if not self.is_scalar(each) and each not in optional_keywords]
+        tensors = iter(map(_Tensor, range(len(call.inputs) + len(call.outputs))))
+        given: list[Any] = [
+            scalars.pop(declared.name) if declared.name in scalars else next(tensors)
+            for declared, operand in zip(call.declared, call.operands, strict=True)
+            if operand is not None and (declared.name in scalars or not isinstance(operand, Element))
+        ]
+        outputs = len(call.outputs) - len(call.spec.in_place)
+        required = sum(each.default is Parameter.empty for each in slots)
+        takes_outputs = required > len(given)
+        given += [next(tensors) for _ in range(outputs * takes_outputs)]
+        values |= {slot.name: value for slot, value in zip(slots, given, strict=False)}
+        missing = [each.name for each in self.parameters if each.name not in values and each.default is Parameter.empty]
+        if missing or len(given) > len(slots):
+            operands = [d.name for d, o in zip(call.declared, call.operands, strict=True) if o is not None]
+            raise Unsupported(
+                f"{self.name}({', '.join(each.name for each in self.parameters)}) takes neither "
+                f"({', '.join(operands)}) nor those and then the output{'s' * (outputs > 1)}; write an adapter"
+            )
+        leading = [each.name for each in self.parameters]
+        leading = leading[: next((at for at, name in enumerate(leading) if name not in values), len(leading))]
+        by_place = [p.name for p in self.parameters if p.name in leading and p.kind is not Parameter.KEYWORD_ONLY]
+        return Plan([values.pop(name) for name in by_place], values, takes_outputs)
+
+
+@dataclass(frozen=True)
+class _Tensor:
+    """Stands for one of the inputs, or past them, the outputs."""
+
+    at: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    arguments: list[Any]
+    keywords: dict[str, Any]
+    takes_outputs: bool
+
+    def call(self, function: Callable[..., Any], tensors: Sequence[Any]) -> Any:
+        def filled(value: Any) -> Any:
+            return tensors[value.at] if isinstance(value, _Tensor) else value
+
+        return function(*map(filled, self.arguments), **{name: filled(each) for name, each in self.keywords.items()})
+
+
+def _configuration_fields(parameter: Parameter) -> tuple[dataclasses.Field[Any], ...]:
+    """Those of a dataclass that can be made with no arguments."""
+    if not dataclasses.is_dataclass(parameter.annotation):
+        return ()
+    fields = dataclasses.fields(parameter.annotation)
+    return () if any(each.default is each.default_factory is dataclasses.MISSING for each in fields) else fields
+
+
+def _plain(name: str, value: Any) -> Any:
+    if name == "axis" and isinstance(value, tuple) and len(value) <= 1:
+        return value[0] if value else -1
+    return value.value if isinstance(value, Element) else value

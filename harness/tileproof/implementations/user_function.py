@@ -1,0 +1,152 @@
+"""A user's function on torch tensors."""
+
+import dis
+import sys
+import traceback
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any, ClassVar
+
+import numpy as np
+
+from tileproof.backends.base import Backend, Kernel
+from tileproof.backends.devices import Device
+from tileproof.backends.on_device import Launcher, launch_on
+from tileproof.backends.poison import FIRST_POISON
+from tileproof.errors import BadInput, KernelError, Unsupported, first_line, place_in_user_code
+from tileproof.implementations.base import Implementation, source_of
+from tileproof.implementations.declared import python_function
+from tileproof.implementations.fitting import check_operands, resized
+from tileproof.implementations.signature import Signature
+from tileproof.kernel.soc import align_up
+from tileproof.kernel.tiling import Tiling
+from tileproof.kernel.tracing import TensorType
+from tileproof.scalars.dtypes import Array, DType, dtype
+from tileproof.scalars.element import Element
+from tileproof.spec.call import LAYOUTS, Call, bind
+from tileproof.spec.case import Case
+from tileproof.spec.resizing import reshaped, validated
+from tileproof.spec.spec import Spec
+
+_ALIGNED = 64
+_MOST_DOUBLED_ELEMENTS = 1 << 24
+_LIBRARIES = {"torch", "torch_npu", "triton", "pypto", "numpy", "scipy", *sys.stdlib_module_names}
+
+
+class UserFunction(Implementation):
+    backends: ClassVar[tuple[str, ...]] = ("torch", "pypto")
+
+    def __init__(self, spec: Spec) -> None:
+        super().__init__(spec)
+        assert spec.user_kernel is not None
+        self.kernel, self.signature = spec.user_kernel, Signature(spec.user_kernel)
+        self._tensor_names = cache(partial(_tensor_names, spec))
+
+    @staticmethod
+    def applies(spec: Spec, backend: str | None) -> bool:
+        return spec.user_kernel is not None
+
+    def prepare(self, call: Call, tiling: Tiling, backend: Backend) -> Kernel:
+        if (device := backend.torch_device) is None:
+            advice = f"for {self.kernel.name} use --backend {self.backends[0]}"
+            raise Unsupported(f"{backend.name} runs only generated kernels; {advice}")
+        device.check_types(call)
+        launcher, is_first = self._launcher(call, tiling), True
+
+        def kernel(inputs: Sequence[Array], poison: int) -> list[Array]:
+            nonlocal is_first
+            if is_first:
+                is_first = False
+                self._launch_doubled(call, tiling, device, inputs)
+            return launch_on(device, launcher, call, inputs, poison)
+
+        return backend.wrap(call, tiling, kernel)
+
+    def source(self, call: Call, tiling: Tiling, backend: Backend) -> str:
+        return source_of(python_function(self.kernel.function))
+
+    def check(self, case: Case) -> None:
+        self.signature.plan(case.call, case.tiling)
+
+    def fit(self, case: Case, chosen: Mapping[str, Any]) -> Case:
+        if not any(tensor.ndim for tensor in (*case.call.inputs, *case.call.outputs)):
+            raise Unsupported("a tensor of no axes is not tried unless you ask with --shape scalar")
+        try:
+            case = resized(case, self.signature.declared, chosen)
+        except BadInput:
+            raise Unsupported(f"they can't be brought to a shape that {self.kernel.name} takes") from None
+        taken = {name: sizes for name, sizes in vars(case.tiling).items() if self.signature.takes(name)}
+        case = replace(case, tiling=Tiling(**taken))
+        self.check(case)
+        check_operands(case, self.signature, chosen, self._tensor_names(case.call.dtype))
+        return case
+
+    def more_cases(self, full_suite: Iterable[Case]) -> list[Case]:
+        """Returns a ragged, an aligned and the largest case, because the kernel's own tiles are unknown."""
+        ordinary = [case for case in full_suite if case.largest_tensor > 1 and not any(data.name for data in case.data)]
+        if not ordinary:
+            return []
+        shapes = [tuple(align_up(n, _ALIGNED) if n > 16 else n for n in x.shape) for x in ordinary[0].call.inputs]
+        aligned = []
+        with suppress(BadInput, Unsupported):
+            case = validated(resized(reshaped(ordinary[0], shapes), self.signature.declared, {}))
+            self.check(case)
+            aligned.append(case)
+        return [ordinary[0], *aligned, max(reversed(ordinary), key=lambda case: case.largest_tensor)]
+
+    def in_other_layouts(self, case: Case) -> list[Case]:
+        return [replace(case, call=replace(case.call, layout=layout)) for layout in LAYOUTS if self.kernel.strided]
+
+    def _launcher(self, call: Call, tiling: Tiling) -> Launcher:
+        kernel, plan = self.kernel, self.signature.plan(call, tiling)
+        run, explain = partial(plan.call, kernel.function), partial(_explained, kernel.name, call)
+        return Launcher(kernel.name, run, explain, plan.takes_outputs, self.spec.in_place, kernel.state)
+
+    def _launch_doubled(self, call: Call, tiling: Tiling, device: Device, inputs: Sequence[Array]) -> None:
+        """Launches it with its dynamic axes doubled, so that anything which it keeps from one shape will show."""
+        dynamic = [*(each.dynamic for each in self.signature.declared), *[()] * len(inputs)]
+        repeats = [
+            [2 if axis in axes else 1 for axis in range(x.ndim)] for x, axes in zip(inputs, dynamic, strict=False)
+        ]
+        if not any(2 in each for each in repeats) or max(x.size for x in inputs) > _MOST_DOUBLED_ELEMENTS:
+            return
+        doubled = [np.tile(x, each) for x, each in zip(inputs, repeats, strict=True)]
+        operands = call.arguments([TensorType(x.shape, dtype(x.dtype)) for x in doubled], lambda scalar: scalar)
+        with suppress(BadInput, Unsupported):
+            try:
+                larger = bind(call.spec, operands, call.attributes)
+                launch_on(device, self._launcher(larger, tiling), larger, doubled, FIRST_POISON)
+            except KernelError as error:
+                raise type(error)(f"{error} (in a first launch, with its dynamic axes doubled)") from None
+
+
+def _tensor_names(spec: Spec, kind: DType) -> set[str]:
+    """Returns the names of the operands that are tensors in any of the spec's samples."""
+    pairs = (
+        pair
+        for each in spec.samples(kind)
+        for pair in zip(spec.operands_for(len(each.operands)), each.operands, strict=False)
+    )
+    return {declared.name for declared, operand in pairs if not isinstance(operand, Element | None)}
+
+
+def _explained(name: str, call: Call, error: Exception) -> Exception:
+    """A kernel may decline a case by raising NotImplementedError, or by checking that a tensor is contiguous."""
+    asserted = traceback.extract_tb(error.__traceback__)[-1].line if isinstance(error, AssertionError) else ""
+    # A failed `.view` is torch's error, and no check of the kernel's.
+    said = f"{error} {asserted}".lower().replace("contiguous subspaces", "")
+    refuses_strides = call.layout == "strided" and "contiguous" in said
+    declines = refuses_strides or (isinstance(error, NotImplementedError) and _is_from_its_own_code(error))
+    return (Unsupported if declines else KernelError)(f"{name} raised {first_line(error)}{place_in_user_code(error)}")
+
+
+def _is_from_its_own_code(error: Exception) -> bool:
+    """Whether a `raise` outside the libraries made it. torch's C++ raises that type for a kernel that it lacks."""
+    last = error.__traceback__
+    while last and last.tb_next:
+        last = last.tb_next
+    assert last is not None
+    package = str(last.tb_frame.f_globals.get("__name__")).partition(".")[0]
+    return package not in _LIBRARIES and dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"

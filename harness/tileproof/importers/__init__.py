@@ -1,1 +1,0 @@
-"""Turning users' files into cases."""

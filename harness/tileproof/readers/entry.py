@@ -1,0 +1,93 @@
+"""What every reader gives: entries, each with the origin from which another process can read it again."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tileproof.errors import BadInput
+from tileproof.settings import CASE_OPTIONS, CaseOptions, command_line, kernel_from
+from tileproof.spec.case import Case
+from tileproof.spec.loading import find_spec, specs_in_file
+from tileproof.spec.spec import Spec
+
+
+@dataclass(frozen=True)
+class Origin:
+    """An installed operator, an operator in a spec file, or a table or model, with the options for its cases."""
+
+    operator: str | None = None
+    file: Path | None = None
+    options: CaseOptions = field(default_factory=CaseOptions)
+    given: Spec | None = None  # A spec that exists only in this process.
+
+    @property
+    def arguments(self) -> str:
+        return " ".join([shlex.quote(str(self.file or self.operator)), *command_line(self.options)])
+
+    def to_json(self, beside: Path) -> dict[str, Any]:
+        """Files are named from `beside`, so that a project can be moved whole."""
+        kernel = kernel_from(self.options.kernel, lambda file: os.path.relpath(file, beside))
+        file = self.file and os.path.relpath(self.file, beside)
+        return {"operator": self.operator, "file": file, "drawing": asdict(self.options) | {"kernel": kernel}}
+
+    @classmethod
+    def from_json(cls, record: dict[str, Any], beside: Path) -> Origin:
+        stored = {name: value for name, value in record["drawing"].items() if name in CASE_OPTIONS}
+        options: dict[str, Any] = {name: tuple(v) if isinstance(v, list) else v for name, v in stored.items()}
+        options["kernel"] = kernel_from(options.get("kernel"), lambda file: os.path.normpath(beside / file))
+        file = record["file"] and Path(os.path.normpath(beside / record["file"]))
+        return cls(record["operator"], file, CaseOptions(**options))
+
+    def spec(self) -> Spec:
+        if self.file is None:
+            return self.given or find_spec(self.operator or "")
+        for spec in specs_in_file(self.file):
+            if spec.title == self.operator:
+                return spec
+        raise BadInput(f"{self.file} has no spec named {self.operator}")
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A case; or a row or node that gives no case, with a `status` and the `reason`."""
+
+    source: str  # Its place, such as `Add.csv:7`.
+    label: str  # The name of its row or node.
+    operator: str
+    case: Case | None = None
+    status: str = ""  # Without a case: error, unsupported or skipped.
+    reason: str = ""
+    remark: str = ""  # Something odd that does not stop it from running.
+    check: Callable[[], None] | None = None  # Raises BadInput if the file's own outputs contradict the reference.
+    smoke: bool = False
+    round: int = 0  # Entries of a later round run later.
+    origin: Origin = field(default_factory=Origin)
+
+    @property
+    def id(self) -> str:
+        return self.case.id if self.case else f"{self.operator}-{self.label}"
+
+    @property
+    def valid_case(self) -> Case:
+        assert self.case is not None
+        return self.case
+
+    @property
+    def working_bytes(self) -> int:
+        """About the most memory that its case takes. A golden that is not made in blocks needs fp64 copies."""
+        call = self.valid_case.call
+        in_blocks = call.spec.batch_axes and call.spec.batch_axes(*call.operands, **call.attributes)
+        return sum(x.size * (4 * x.dtype.size + (0 if in_blocks else 32)) for x in (*call.inputs, *call.outputs))
+
+    def why_not_run(self, max_elements: int) -> tuple[str, str] | None:
+        """Returns a status and a reason if it has no case, or if its case is too large."""
+        if self.case is None:
+            return self.status or "error", self.reason
+        if (size := self.case.largest_tensor) > max_elements:
+            return "skipped", f"over --max-elements ({max_elements:,}): its largest tensor has {size:,} elements"
+        return None

@@ -1,0 +1,93 @@
+"""Matrix products, attention, and rotary embeddings."""
+
+from tileproof.readers.onnx.families.conversions import cast
+from tileproof.readers.onnx.families.moves import repeated
+from tileproof.readers.onnx.node import AsDefined, Handler, Node
+from tileproof.readers.onnx.values import Value, constant
+from tileproof.scalars.dtypes import INT8, INT32
+
+
+def _matrices(a: Value, b: Value) -> tuple[Value, Value]:
+    """As in numpy, a vector is a row on the left and a column on the right."""
+    return a.reshape(1, a.size) if a.ndim == 1 else a, b.reshape(b.size, 1) if b.ndim == 1 else b
+
+
+def _matmul(node: Node, a: Value, b: Value) -> Value:
+    return node.call("matmul", *_matrices(a, b)).reshape(*node.output_shape)
+
+
+def _as_int8(node: Node, x: Value, zero: Value | None) -> tuple[Value, Value | None]:
+    """The cube takes int8, so uint8 moves down by 128, and its zero point too. A zero point of 0 is None."""
+    if zero and zero.static and not zero.array().any():
+        zero = None
+    zero = zero and cast(node, zero, INT32)
+    if x.dtype is INT8:
+        return x, zero
+    signed = cast(node, node.call("bitwise_xor", x, 128), INT8)
+    return signed, node.call("sub", zero, 128) if zero else constant(-128, INT32)
+
+
+def _matmul_integer(node: Node, a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None) -> Value:
+    """(a - p)(b - q) is ab - p·sum(b) - sum(a - p)·q, with both sums along K."""
+    a, b = _matrices(a, b)
+    (a, p), (b, q) = _as_int8(node, a, a_zero), _as_int8(node, b, b_zero)
+    p = p.reshape(p.size, 1) if p and p.ndim == 1 else p
+    product = node.call("matmul", a, b)
+    if p:
+        columns = node.call("reduce_sum", cast(node, b, INT32), axis=-2, keepdims=True)
+        product = node.call("sub", product, node.call("mul", columns, p))
+    if q:
+        centred = node.call("sub", cast(node, a, INT32), p) if p else cast(node, a, INT32)
+        rows = node.call("reduce_sum", centred, axis=-1, keepdims=True)
+        product = node.call("sub", product, node.call("mul", rows, q))
+    return product.reshape(*node.output_shape)
+
+
+def _gemm(node: Node, a: Value, b: Value, c: Value | None = None) -> Value:
+    alpha, beta = node.attribute("alpha"), node.attribute("beta")
+    how = {"transpose_a": node.attribute("transA") != 0 and a.ndim > 1, "transpose_b": node.attribute("transB") != 0}
+    a, b = _matrices(a, b)
+    node.attribute("broadcast")  # before opset 7 it had to be asked for, and it worked the same
+    bias = c if c is None or beta == 1 else node.call("mul", c, beta) if beta else None
+    if alpha == 1:
+        return node.call("matmul", a, b, *filter(None, [bias]), **how).reshape(*node.output_shape)
+    product = node.call("mul", node.call("matmul", a, b, **how), alpha)
+    return (node.call("add", product, bias) if bias else product).reshape(*node.output_shape)
+
+
+def _attention(node: Node, q: Value, k: Value, v: Value, *masks_and_caches: Value | None) -> Value:
+    causal, scale = node.attribute("is_causal"), node.attribute("scale")
+    is_plain = q.ndim == 4 and q.onnx_type == v.onnx_type and scale != 0 and not any(masks_and_caches)
+    if not is_plain or any(node.proto.output[1:]) or node.unread_attributes():
+        raise AsDefined
+    batch, heads, groups = *q.shape[:2], k.shape[1]
+    if heads != groups:
+        q = q.reshape(batch, groups, heads // groups, *q.shape[2:])
+        k, v = (each.reshape(batch, groups, 1, *each.shape[2:]) for each in (k, v))
+    result = node.call("attention", q, k, v, causal=causal, scale=scale or 0)
+    return result.reshape(batch, heads, *result.shape[-2:])
+
+
+def _rotary_embedding(node: Node, x: Value, cos: Value, sin: Value, positions: Value | None = None) -> Value:
+    """ONNX's tables have an entry for each pair of elements, and rope's for each element."""
+    interleaved, count = node.attribute("interleaved"), node.attribute("num_heads")
+    heads = x if x.ndim == 4 else x.reshape(*x.shape[:2], count, x.shape[2] // count)
+    if node.attribute("rotary_embedding_dim") not in (0, heads.shape[-1]):
+        raise AsDefined
+
+    def table(halves: Value) -> Value:
+        halves = node.call("gather", halves, positions) if positions else halves
+        batch, length, half = halves.shape
+        lined_up = (batch, 1, length) if x.ndim == 4 else (batch, length, 1)
+        return repeated(node, halves, 3 if interleaved else 2, 2).reshape(*lined_up, 2 * half)
+
+    return node.call("rope", heads, table(cos), table(sin), interleaved=interleaved).reshape(*x.shape)
+
+
+HANDLERS: dict[str, Handler] = {
+    "Attention": _attention,
+    "Gemm": _gemm,
+    "MatMul": _matmul,
+    "MatMulInteger": _matmul_integer,
+    "RotaryEmbedding": _rotary_embedding,
+}

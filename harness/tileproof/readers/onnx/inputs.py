@@ -1,0 +1,59 @@
+"""The tensors that a graph starts from: its weights, and its inputs at the sizes that are asked for."""
+
+import shlex
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+
+from onnx import GraphProto, ValueInfoProto
+
+from tileproof.errors import BadInput
+from tileproof.readers.onnx.data_sets import DataSet
+from tileproof.readers.onnx.model_file import stored
+from tileproof.readers.onnx.values import Unknown, Value, holds_numbers, of_type
+
+
+def weights_of(graph: GraphProto, path: Path) -> dict[str, Value | Unknown]:
+    sparse = {each.values.name: Unknown("is a sparse tensor") for each in graph.sparse_initializer}
+    return {**sparse, **{tensor.name: stored(tensor, path) for tensor in graph.initializer}}
+
+
+def inputs_of(
+    graph: GraphProto, path: Path, dims: Mapping[str, int], data_set: DataSet | None
+) -> tuple[dict[str, Value | Unknown], dict[str, int]]:
+    """The inputs, and every symbolic size. Old models list their weights as inputs too."""
+    weights = {tensor.name for tensor in graph.initializer}
+    declared = [each for each in graph.input if each.name not in weights]
+    given = data_set.tensors("input", declared) if data_set else {}
+    sizes, symbols = dict(dims), []
+
+    def size_of(of: ValueInfoProto, axis: int, name: str) -> int | None:
+        symbols.append(name or f"{of.name}:{axis}")
+        if isinstance(own := given.get(of.name), Value) and axis < own.ndim:
+            sizes.setdefault(symbols[-1], own.shape[axis])
+            return dims.get(symbols[-1], own.shape[axis])
+        return dims.get(symbols[-1])
+
+    typed = {each.name: of_type(each.type, partial(size_of, each)) for each in declared}
+    if unknown := [name for name in dims if name not in symbols]:
+        known = ", ".join(map(repr, dict.fromkeys(symbols))) or "none"
+        raise BadInput(f"{path} has no symbolic size {unknown[0]!r}; it has {known}")
+    if not data_set and (missing := [name for name in dict.fromkeys(symbols) if name not in dims]):
+        options = " ".join(f"--dim {shlex.quote(f'{name}=SIZE')}" for name in missing)
+        raise BadInput(f"{path} has symbolic sizes; give {options}")
+    for name, own in given.items():
+        if data_set and (wanted := typed[name]) and repr(own) != repr(wanted):
+            raise BadInput(f"{data_set.folder}: the input {name!r} is {own}, and the model takes {wanted}")
+    return {each.name: given.get(each.name) or typed[each.name] or _unknown(each) for each in declared}, sizes
+
+
+def declared_in(graph: GraphProto, sizes: Mapping[str, int]) -> dict[str, Value | None]:
+    """The shapes that the file gives for the tensors between its nodes, and for its outputs."""
+    return {
+        each.name: of_type(each.type, lambda _, name: sizes.get(name)) for each in (*graph.value_info, *graph.output)
+    }
+
+
+def _unknown(declared: ValueInfoProto) -> Unknown:
+    fault = "has no declared shape" if holds_numbers(declared.type.tensor_type.elem_type) else "is no tensor of numbers"
+    return Unknown(f"{fault}, from the model's input {declared.name!r} on")

@@ -1,0 +1,50 @@
+"""Reading the entries of an origin, and applying the options that are the same for every reader."""
+
+import importlib
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+from tileproof.errors import BadInput
+from tileproof.kernel.tiling import Tiling
+from tileproof.readers.entry import Entry, Origin
+from tileproof.readers.registry import SPECS, reader_of
+from tileproof.readers.specs import DoesNotApply, dtypes_of
+from tileproof.spec.loading import with_kernel
+from tileproof.spec.parsing import parse_shape
+
+
+@cache
+def entries_of(origin: Origin) -> dict[str, Entry]:
+    """Returns the entries by their ids. Raises DoesNotApply if the options leave a spec no case."""
+    options, reader = origin.options, SPECS if origin.operator else reader_of(Path(origin.file or ""))
+    assert reader is not None
+    if reader is not SPECS and (options.shape or options.attr):
+        raise BadInput(f"{origin.file}: gives its own shapes and attributes; pick cases with -k")
+    kinds, on_their_kernel, entries = dtypes_of(options), cache(with_kernel), dict[str, Entry]()
+    for entry in importlib.import_module(reader.module).read(origin):
+        if case := entry.case:
+            if kinds and case.call.dtype not in kinds:
+                continue
+            if options.kernel and reader is not SPECS:  # A spec's cases are already fitted to the kernel.
+                case = replace(case, call=replace(case.call, spec=on_their_kernel(case.call.spec, options.kernel)))
+            if options.view or options.tile:
+                case = replace(
+                    case,
+                    tiling=Tiling(*(parse_shape(text, -1) if text else None for text in (options.view, options.tile))),
+                )
+        entry = replace(entry, case=case, origin=origin)
+        entries.setdefault(entry.id, entry)
+    return entries
+
+
+def entries_or_none(origin: Origin, notes: list[str] | None = None) -> dict[str, Entry]:
+    """Returns none where the options don't suit the spec. If it has a user's kernel, `notes` then gets the reason."""
+    try:
+        return entries_of(origin)
+    except DoesNotApply as refusal:
+        if refusal.is_the_kernels:
+            raise
+        if notes is not None and (origin.options.kernel or origin.spec().user_kernel):
+            notes.append(f"left out: {refusal}")
+        return {}

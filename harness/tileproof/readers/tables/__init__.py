@@ -1,0 +1,1 @@
+"""Reading PyPTO's case tables."""

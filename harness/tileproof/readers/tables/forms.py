@@ -1,0 +1,281 @@
+"""What the columns of each of PyPTO's operations mean, in terms of the catalogue."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+from tileproof.errors import BadInput
+from tileproof.readers.tables import cells, indexing, matmul
+from tileproof.readers.tables.row import Draft
+from tileproof.scalars.dtypes import FP32, UINT8, Shape
+from tileproof.scalars.element import Element
+from tileproof.spec.loading import find_spec
+
+Step: TypeAlias = Callable[[Draft], None]
+_CAST_MODES = ("default", "rint", "round", "floor", "ceil", "trunc", "odd")
+_RELATIONS = ("eq", "ne", "lt", "le", "gt", "ge")
+_FILLS = {"zero": 0, "min": -math.inf, "max": math.inf}
+
+
+def _attribute(name: str, column: str, parse: Callable[[str], Any], default: Any = ...) -> Step:
+    return lambda draft: draft.attribute(name, column, parse, default)
+
+
+def _scalar(draft: Draft) -> Element:
+    type_column = "scalar_dtype" if "scalar_dtype" in draft.columns else "scalar_type"
+    return draft.scalar("scalar", type_column, draft.inputs[0].dtype)
+
+
+def _scalar_second(draft: Draft) -> None:
+    draft.operands.append(_scalar(draft))
+
+
+def _scalar_first(draft: Draft) -> None:
+    draft.operands.insert(0, _scalar(draft))
+
+
+def scalar_if_given(draft: Draft) -> None:
+    if draft.columns.is_unread("scalar") and len(draft.inputs) < len(find_spec(draft.operator).operands):
+        _scalar_second(draft)
+    elif "scalar" not in draft.columns:
+        draft.columns.pass_over("scalar_type", "scalar_dtype")
+
+
+def _promoting(draft: Draft) -> None:
+    """These take tensors of several types, or integers, and compute in the output's type."""
+    kinds = {each.dtype for each in draft.inputs}
+    if draft.output_types and (len(kinds) > 1 or not kinds <= set(find_spec(draft.operator).dtypes)):
+        draft.promoted_to = draft.output_types[0]
+
+
+def _any_index_type(draft: Draft) -> None:
+    draft.converts_outputs = True
+
+
+def _widening(draft: Draft) -> None:
+    if (
+        draft.output_types
+        and draft.inputs[0].dtype.is_integer
+        and draft.output_types[0].bits > draft.inputs[0].dtype.bits
+    ):
+        draft.promoted_to = draft.output_types[0]
+
+
+def _logarithm(draft: Draft) -> None:
+    draft.operator = draft.columns.get("base", cells.one_of({"e": "log", "2": "log2", "10": "log10"}), draft.operator)
+
+
+def _log1p(draft: Draft) -> None:
+    if draft.columns.get("base", str.lower, "e") != "e":
+        draft.remarks.append("Log1p has no base but e, in PyPTO's driver too")
+
+
+def _rounding(draft: Draft) -> None:
+    if decimals := draft.columns.get("decimals", cells.integer, 0):
+        draft.operator, draft.attributes["decimals"] = "round_decimals", decimals
+
+
+def _leaky_relu(draft: Draft) -> None:
+    draft.columns.pass_over("scalar_type")  # PyPTO's driver makes every slope fp32
+    draft.attribute("slope", "scalar", lambda text: cells.element(FP32, text), 0.01)
+
+
+def _prelu(draft: Draft) -> None:
+    """One slope for each channel, which is axis 1."""
+    x, slope = draft.exactly(2)
+    if len(slope.shape) == 1:
+        draft.operands[1] = replace(slope, shape=slope.shape + (1,) * (len(x.shape) - 2))
+
+
+def _cast(draft: Draft) -> None:
+    modes = {spelling: mode for at, mode in enumerate(_CAST_MODES) for spelling in (str(at), mode)}
+    draft.attribute("to", "output_dtype", cells.single(cells.data_type))
+    draft.attribute("mode", "mode", cells.one_of(modes), "default")
+
+
+def _comparison(draft: Draft) -> None:
+    draft.columns.pass_over("eq_num", "tile_block", "total_size")  # notes that PyPTO's driver never reads
+    draft.operator = draft.columns.get("compare_op", cells.one_of({name: name for name in _RELATIONS}))
+    if draft.columns.get("mode", cells.one_of({"bool": False, "bit": True}), False):
+        draft.operator, draft.attributes["relation"] = "compare_bits", draft.operator
+
+
+def _clip(draft: Draft) -> None:
+    """`test_type` says which of the bounds are given."""
+    columns, (x, *bounds) = draft.columns, draft.exactly(1, 3)
+    given = {"-1": "both", "0": "both", "1": "both", "2": "both", "3": "", "6": ""}
+    given |= {"4": "max", "5": "min"} if bounds else {"7": "min", "8": "max"}
+    used = columns.get("test_type", cells.one_of(given), "both")
+    draft.operands = [x]
+    for at, end in enumerate(("min", "max")):
+        if bounds:
+            bound: Any = bounds[at]
+        else:
+            bound = draft.scalar(f"{end}_value", f"{end}_dtype", x.dtype) if f"{end}_value" in columns else None
+            columns.pass_over(f"{end}_dtype")
+        draft.operands.append(bound if used in (end, "both") else None)
+
+
+def _where(draft: Draft) -> None:
+    """`flag` says which of the two tensors a scalar replaces. A condition of uint8 holds eight bits in each."""
+    condition = draft.exactly(3)[0]
+    flag = draft.columns.get("flag", cells.one_of({"0": "", "1": "y", "2": "x", "3": "xy"}), "")
+    for at, name in enumerate("xy", 1):
+        if name in flag:
+            draft.operands[at] = draft.scalar(f"{name}_scalar", "scalar_dtype", draft.inputs[at].dtype)
+    draft.columns.pass_over("flag_dtype", "x_scalar", "y_scalar", "scalar_dtype")
+    if condition.dtype is UINT8:
+        draft.operator = "where_bits"
+
+
+def _full(draft: Draft) -> None:
+    (like,) = draft.exactly(1)
+    draft.operands = [Element.of(_scalar(draft).as_operand(like.dtype)[()])]
+    draft.attributes["shape"] = like.shape
+
+
+def _range(draft: Draft) -> None:
+    pairs = zip(("start", "end", "step"), draft.exactly(3), strict=True)
+    start, *others = (draft.scalar(column, "", given.dtype) for column, given in pairs)
+    kind = draft.columns.get("output_dtype", cells.single(cells.data_type), start.dtype)
+    draft.operands = [Element.of(start.as_operand(kind)[()]), *others]
+
+
+def _expand(draft: Draft) -> None:
+    draft.attribute("shape", "output_shape", lambda text: cells.shapes(text)[0])
+
+
+def _transpose(draft: Draft) -> None:
+    """The two axes are what PyPTO's kernel swaps, and `dims` is its golden's order. The tiling is the input's."""
+    columns, rank = draft.columns, len(draft.exactly(1)[0].shape)
+    order = columns.get("dims", cells.integers, None)
+    if "first_dim" in columns or "second_dim" in columns:
+        axis = cells.one_of({str(at): at % rank for at in range(-rank, rank)})
+        first, second = (columns.get(column, axis) for column in ("first_dim", "second_dim"))
+        swapped = tuple({first: second, second: first}.get(at, at) for at in range(rank))
+        if order not in (None, swapped):
+            raise BadInput(f"column dims: is not the order that swapping axes {first} and {second} gives")
+        order = swapped
+    if order is not None:
+        draft.attributes["order"] = order
+        if sorted(order) == list(range(rank)):
+            draft.view, draft.tile = (
+                tuple(sizes[at] for at in order) if sizes and len(sizes) == rank else sizes
+                for sizes in (draft.view, draft.tile)
+            )
+
+
+def _fill(draft: Draft) -> None:
+    """PyPTO's driver reads `pad_value_type` alone."""
+    columns = draft.columns
+    named = columns.get("pad_value_type", cells.one_of(_FILLS), None)
+    written = columns.get("pad_value", lambda text: cells.element(draft.inputs[0].dtype, text).value, named)
+    if named is not None and written != named:
+        draft.remarks.append("pad_value_type decides the value, as in PyPTO's driver, and pad_value differs")
+    if written is not None:
+        draft.attributes["value"] = written if named is None else named
+
+
+def _pad(draft: Draft) -> None:
+    if "pads" not in draft.columns:
+        before, after = draft.exactly(1)[0].shape, draft.output_shape()
+        draft.attributes["pads"] = [(0, new - old) for old, new in zip(before, after, strict=False)]
+
+
+def _fill_pad(draft: Draft) -> None:
+    """The view is the valid region here, and no loop."""
+    valid: Shape = draft.columns.get("view_shape", cells.integers)
+    draft.attributes |= {"valid": valid, "shape": draft.output_shape()}
+    draft.view = None
+
+
+def _variance(draft: Draft) -> None:
+    draft.attribute("axis", "dim", lambda text: cells.integers(text) or None, None)
+    draft.attribute("keepdims", "keepDim", cells.flag, False)
+
+
+_REDUCTION = (_attribute("axis", "dims", cells.integers), _attribute("keepdims", "keepDim", cells.flag, True))
+_ALONG = _attribute("axis", "dims", cells.integers, -1)
+_WITH_A_SCALAR = {
+    "adds": "add",
+    "subs": "sub",
+    "muls": "mul",
+    "divs": "div",
+    "pows": "pow",
+    "fmods": "fmod",
+    "gcds": "gcd",
+    "ceildivs": "ceil_div",
+    "remainders": "floor_mod",
+    "bitwiseands": "bitwise_and",
+    "bitwiseors": "bitwise_or",
+    "bitwisexors": "bitwise_xor",
+    "bitwiseleftshifts": "shift_left",
+    "bitwiserightshifts": "shift_right",
+}
+
+# By the operation's name in lower case: the operator, then the steps that finish a draft. An operation that is not
+# here means the operator of its name, with or without underscores.
+FORMS: dict[str, tuple[str, *tuple[Step, ...]]] = {
+    **{operation: (operator, _scalar_second) for operation, operator in _WITH_A_SCALAR.items()},
+    "remainderrs": ("floor_mod", _scalar_first),
+    "sbitwiseleftshift": ("shift_left", _scalar_first),
+    "sbitwiserightshift": ("shift_right", _scalar_first),
+    "bitwiseleftshift": ("shift_left",),
+    "bitwiserightshift": ("shift_right",),
+    "remainder": ("floor_mod",),
+    "maximum": ("max",),
+    "minimum": ("min",),
+    "expandexpdif": ("exp_diff",),
+    **{name: (name, _promoting) for name in ("pow", "copysign", "exp2", "expm1")},
+    "logicaland": ("logical_and", _promoting),
+    **{name: (name, _logarithm) for name in ("log", "log2", "log10")},
+    "log1p": ("log1p", _log1p),
+    "round": ("round", _rounding),
+    "lrelu": ("leaky_relu", _leaky_relu),
+    "prelu": ("prelu", _prelu),
+    "cast": ("cast", _cast),
+    "compare": ("eq", _comparison),
+    "cmps": ("eq", _comparison, _scalar_second),
+    "clip": ("clamp", _clip),
+    "where": ("where", _where),
+    "full": ("full", _full),
+    "range": ("arange", _range),
+    "expand": ("expand", _expand),
+    "transpose": ("transpose", _transpose),
+    "pad": ("pad", _pad, _fill),
+    "fillpad": ("fill_pad", _fill_pad, _fill),
+    "sum": ("reduce_sum", *_REDUCTION),
+    "amax": ("reduce_max", *_REDUCTION),
+    "amin": ("reduce_min", *_REDUCTION),
+    "prod": ("reduce_prod", *_REDUCTION),
+    "var": ("variance", _variance),
+    "cumsum": ("cumsum", _widening),
+    "argsort": (
+        "argsort",
+        _ALONG,
+        _attribute("descending", "descending", cells.single(cells.flag), False),
+        _any_index_type,
+    ),
+    "topk": (
+        "topk",
+        _ALONG,
+        _attribute("k", "count", cells.single(cells.integer)),
+        _attribute("largest", "islargest", cells.single(cells.flag), True),
+        _any_index_type,
+    ),
+    "onehot": (
+        "one_hot",
+        _attribute("classes", "num_classes", cells.integer),
+        _attribute("to", "output_dtype", cells.single(cells.data_type), "int64"),
+    ),
+    "gathermask": ("gather_mask", _attribute("pattern", "patternMode", cells.integer)),
+    "gather": ("gather", indexing.gather),
+    "gatherelement": ("gather_elements",),
+    "indexadd": ("index_add", indexing.index_add),
+    "indexput": ("index_put", indexing.index_put),
+    "scatter": ("scatter", indexing.scatter),
+    "scattertensor": ("scatter", indexing.scatter),
+    "scatterupdate": ("scatter_nd", indexing.scatter_update),
+    **dict.fromkeys(("matmul", "batchmatmul", "matmulverify", "batchmatmulverify"), ("matmul", matmul.matmul)),
+}

@@ -1,0 +1,201 @@
+"""PyPTO's operator case tables as cases."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from difflib import get_close_matches
+from functools import cache
+
+import numpy as np
+
+from tileproof.errors import BadInput, Unsupported
+from tileproof.kernel.tiling import Tiling
+from tileproof.kernel.tracing import TensorType
+from tileproof.readers.conversions import promoting, with_index_type
+from tileproof.readers.entry import Entry, Origin
+from tileproof.readers.tables import cells
+from tileproof.readers.tables.file import Row, read_tables
+from tileproof.readers.tables.forms import FORMS, Step, scalar_if_given
+from tileproof.readers.tables.matmul import cube_tile
+from tileproof.readers.tables.row import Columns, Draft, Input
+from tileproof.scalars.dtypes import INT32, Shape, format_shape
+from tileproof.scalars.rounding import convert
+from tileproof.spec.call import leading_operand
+from tileproof.spec.case import Case, make_case
+from tileproof.spec.loading import catalogue, find_spec
+from tileproof.spec.sample import sample
+from tileproof.spec.spec import Operand, Spec
+
+# func_id picks one of the loop nests of PyPTO's driver, which all compute the same.
+_WITHOUT_MEANING = (
+    *("case_index", "index", "Unnamed: 0", "func_id"),
+    *("comment", "comments", "note", "notes", "remark", "remarks", "description"),
+    *("序号", "备注", "说明", "描述", "注释"),
+)
+# PyPTO's tables have these operations too, as of August 2026. Any other unknown name is taken for a mistake.
+_LACKING = (
+    *("acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "cosh", "sinh", "tan", "erfc", "axpy", "floordivs"),
+    *("cumprod", "indexaddub", "interleave", "deinterleave", "pack", "unpack", "permute", "quantmx", "transdata"),
+    "uniform",
+)
+_MOST_NAME_WORDS = 12
+
+
+def read(origin: Origin) -> Iterator[Entry]:
+    assert origin.file is not None
+    path, seed, encoding = origin.file, origin.options.seed, origin.options.encoding
+    labels: Counter[tuple[str, str]] = Counter()
+    for table in read_tables(path, encoding):
+        source = ":".join(filter(None, [path.name, table.sheet]))
+        place = path.name + f", sheet {table.sheet}" * bool(table.sheet)
+        if table.rows is None:
+            yield Entry(source, _as_label(source), "sheet", None, "skipped", f"{place}: has no input_shape column")
+            continue
+        operation = _operation_in(table.sheet) or _operation_in(path.stem) or table.sheet or _words(path.stem)[0]
+        for row in table.rows:
+            entry = _read_row(row, operation, f"{place}, line {row.line}", seed)
+            labels[key := (table.sheet and entry.operator, entry.label)] += 1
+            label = entry.label + f".{labels[key]}" * (labels[key] > 1)
+            # Without a case there are no shapes in the id to set it apart from a row of another file.
+            label += f"-{_as_label(path.name)}" * (entry.case is None)
+            case = entry.case and replace(entry.case, label=label)
+            yield replace(entry, source=f"{source}:{row.line}", label=label, case=case)
+
+
+def _as_label(text: str) -> str:
+    return re.sub(r"\W+", "_", text).strip("_")[:80]
+
+
+def _words(name: str) -> list[str]:
+    return re.findall(r"[A-Za-z0-9]+", name)[:_MOST_NAME_WORDS] or [name]
+
+
+def _operation_in(name: str) -> str | None:
+    """As many of its first words as name one: `Add_st_test_cases` holds Add, and `log_softmax (2)` log_softmax."""
+    words = _words(name)
+    runs = ("_".join(words[:end]) for end in range(len(words), 0, -1))
+    return next((run for run in runs if run.lower() in _forms()), None)
+
+
+@cache
+def _forms() -> dict[str, tuple[str, *tuple[Step, ...]]]:
+    ours = {spelling: (name,) for name in catalogue() for spelling in (name.lower().replace("_", ""), name.lower())}
+    return ours | FORMS
+
+
+def _read_row(row: Row, operation: str, where: str, seed: int) -> Entry:
+    columns = Columns(row.cells, row.headings)
+    name, operation = columns.get("case_name", str, ""), columns.get("operation", str, operation)
+    form = _forms().get(operation.lower().strip("_"))
+    entry = Entry("", _as_label(name) or f"line{row.line}", form[0] if form else _as_label(operation.lower()))
+    try:
+        if row.surplus:
+            raise BadInput("has more cells than the header; is a list not in quotes?")
+        if columns.get("skip", cells.flag, False) or not columns.get(
+            "enable", cells.flag, not columns.has_heading("enable")
+        ):
+            return replace(entry, status="skipped", reason=f"{where}: the table marks it as skipped")
+        if form is None and columns.has_heading("operation") and "operation" not in columns:
+            raise BadInput("column operation: is empty")
+        if form is None:
+            raise _unknown(operation, "operation" in columns)
+        draft = _drafted(columns, *form)
+        case = _case_of(draft, seed)
+    except (BadInput, Unsupported) as error:
+        reason = f"{where}{', ' if str(error).startswith('column ') else ': '}{error}"
+        return replace(entry, status="error" if isinstance(error, BadInput) else "unsupported", reason=reason)
+    remark = f"{where}: {'; '.join(dict.fromkeys(draft.remarks))}" if draft.remarks else ""
+    return replace(entry, operator=draft.operator, case=case, remark=remark)
+
+
+def _unknown(operation: str, is_from_a_cell: bool) -> BadInput | Unsupported:
+    name, shown = operation.lower().replace("_", ""), cells.shown(operation)
+    if name in _LACKING:
+        return Unsupported(f"no operator reads tables of {shown}")
+    advice = [f"did you mean {close}?" for close in get_close_matches(name[:80], [*_forms(), *_LACKING], 1)]
+    if not is_from_a_cell:
+        advice.append("name one in an operation column, or in the name of the sheet or file")
+    return BadInput("; ".join([f"unknown operation {shown}", *advice]))
+
+
+def _drafted(columns: Columns, operator: str, *steps: Step) -> Draft:
+    draft = Draft(columns, operator)
+    draft.tile = columns.get("tile_shape", _tile, None)
+    for step in (*steps, scalar_if_given):
+        step(draft)
+    for name in filter(columns.is_unread, find_spec(draft.operator).attributes):
+        draft.attributes[name] = columns.get(name, cells.literal)
+    for column in filter(columns.is_unread, ("input_format", "output_format")):
+        columns.get(column, cells.each(_plain_layout))
+    if columns.is_unread("input_trans"):
+        columns.get("input_trans", cells.each(_not_transposed))
+    columns.pass_over(*_WITHOUT_MEANING)
+    columns.refuse_unread()
+    return draft
+
+
+def _tile(text: str) -> Shape | None:
+    return Tiling(tile=cube_tile(text) if text.count("[") > 1 else cells.integers(text) or None).tile
+
+
+def _plain_layout(text: str) -> None:
+    if text.upper() != "ND":
+        raise Unsupported(f"the {text} layout is not supported here")
+
+
+def _not_transposed(text: str) -> None:
+    if cells.flag(text):
+        raise Unsupported("only a matrix product takes a transposed input")
+
+
+def _case_of(draft: Draft, seed: int) -> Case:
+    spec, tensors = _spec_of(draft), [each for each in draft.operands if isinstance(each, Input)]
+    operands = [TensorType(each.shape, each.dtype) if isinstance(each, Input) else each for each in draft.operands]
+    declared = spec.operands_for(len(operands))
+    kind = leading_operand(declared, operands).dtype
+    if kind not in spec.dtypes:
+        raise Unsupported(f"column input_dtype: {spec.name} takes {', '.join(map(str, spec.dtypes))}, not {kind}")
+    data = [each.data for each in tensors]
+    case = make_case(
+        spec, kind, sample(*operands, data=data, view=draft.view, tile=draft.tile, **draft.attributes), seed
+    )
+    for operand, given in zip(declared, draft.operands, strict=False):
+        if isinstance(given, Input):
+            _check_range(draft, operand, given)
+    _check_outputs(draft, case)
+    return case
+
+
+def _spec_of(draft: Draft) -> Spec:
+    spec = find_spec(draft.operator)
+    if draft.promoted_to in spec.dtypes and len(draft.inputs) == len(spec.operands):
+        return promoting(spec, tuple(each.dtype for each in draft.inputs), draft.promoted_to)
+    return with_index_type(spec, INT32) if draft.converts_outputs and draft.output_types[-1:] == [INT32] else spec
+
+
+def _check_range(draft: Draft, operand: Operand, given: Input) -> None:
+    """An operator replaces values that it does not take, such as a zero divisor, and that must not go unsaid."""
+    if operand.tame is None or given.bounds is None:
+        return
+    low, high = given.bounds
+    if not given.dtype.is_float:
+        low, high = max(low, given.dtype.min), min(high, given.dtype.max)
+    values = np.array([convert(each, given.dtype) for each in (low, high, 0, -1) if not (each < low or each > high)])
+    if convert(operand.tame(values), given.dtype).tobytes() != values.tobytes():
+        if cells.is_one_value(low, high):
+            raise Unsupported(f"column input_datarange: {draft.operator} is not run with {low} as its {operand.name}")
+        draft.remarks.append(f"the range of {operand.name} holds values that {draft.operator} replaces with others")
+
+
+def _check_outputs(draft: Draft, case: Case) -> None:
+    for output, kind in zip(case.call.outputs, draft.output_types, strict=False):
+        if kind is not output.dtype:
+            raise Unsupported(f"column output_dtype: is {kind}, and {draft.operator} gives {output.dtype}")
+    # The inputs decide the shape, and some of PyPTO's own rows misstate it. PyPTO has no tensor without axes.
+    for output, shape in zip(case.call.outputs, draft.output_shapes, strict=False):
+        if (shape or (1,)) != (output.shape or (1,)):
+            draft.remarks.append(
+                f"output_shape is {format_shape(shape)}, but its inputs give {format_shape(output.shape)}, "
+                "which is what runs"
+            )

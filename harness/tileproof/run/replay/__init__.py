@@ -1,0 +1,1 @@
+"""Making a failure small, and writing a script that shows it."""

@@ -1,0 +1,57 @@
+"""A user's own kernel, and what the user has declared about it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from tileproof.errors import BadInput
+from tileproof.scalars.dtypes import DType, dtype
+from tileproof.spec.schemas import schema_of
+
+
+@dataclass(frozen=True, eq=False)
+class UserKernel:
+    """A function and the arguments of `tp.adapter`. `state` holds the process settings that importing its file made."""
+
+    function: Callable[..., Any]
+    name: str
+    dtypes: tuple[DType, ...] = ()
+    shapes: Sequence[Sequence[Any]] = ()
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+    broadcasts: bool = False
+    strided: bool = True
+    state: dict[str, Any] = field(default_factory=dict)
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        return self.function(*arguments, **keywords)
+
+
+def adapter(
+    *,
+    dtypes: Sequence[Any] = (),
+    shapes: Sequence[Sequence[Any]] = (),
+    attributes: Mapping[str, Any] | None = None,
+    broadcasts: bool = False,
+    strided: bool = True,
+) -> Callable[[Callable[..., Any]], UserKernel]:
+    """A decorator that says which cases suit a kernel. docs/kernels.md describes its arguments."""
+    if not all(isinstance(sizes, list | tuple) for sizes in shapes):
+        raise BadInput(f"`shapes` is {shapes!r}, but a shape is a tuple such as (None, 128), with one for each tensor")
+
+    def decorate(function: Callable[..., Any]) -> UserKernel:
+        kinds = tuple(map(dtype, [dtypes] if isinstance(dtypes, str) else dtypes))
+        return UserKernel(function, user_kernel(function).name, kinds, shapes, attributes or {}, broadcasts, strided)
+
+    return decorate
+
+
+def user_kernel(function: Any, name: str | None = None) -> UserKernel:
+    if isinstance(function, UserKernel):
+        return replace(function, name=name) if name else function
+    if not callable(function):
+        raise BadInput(f"{name or 'a kernel'} must be a function, not {type(function).__name__}")
+    called = (
+        schema.name.rpartition(":")[2] if (schema := schema_of(function)) else getattr(function, "__name__", "kernel")
+    )
+    own_name = "".join(each for each in called if each.isalnum() or each == "_")
+    return UserKernel(function, name or own_name)

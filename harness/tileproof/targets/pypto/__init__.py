@@ -1,0 +1,1 @@
+"""The PyPTO target. All of PyPTO's rules and spellings are here."""

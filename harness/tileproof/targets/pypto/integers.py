@@ -1,0 +1,106 @@
+"""Integer operations that PyPTO lacks, composed exactly from its int16, int32 and fp32 ones.
+
+A value here is always in the signed type of its width; `kind` says how its bits are meant.
+"""
+
+from tileproof.errors import Unsupported
+from tileproof.kernel.primitives import Primitive, Trait
+from tileproof.kernel.program import Cast, Node
+from tileproof.scalars.dtypes import FP16, FP32, INT8, INT16, INT32, UINT32, DType
+from tileproof.targets.pypto.forms import Forms, storage
+from tileproof.targets.pypto.spellings import spelling
+
+_GREATEST_FP32_IN_INT32 = 2**31 - 128
+
+
+def value_of(forms: Forms, bits: Node, kind: DType, to: DType) -> Node:
+    """The number that `bits` stand for, in a type that holds it."""
+    if not to.holds(kind):
+        raise Unsupported(f"PyPTO computes in no type that holds every {kind}")
+    value = forms.cast(bits, to)
+    if kind.kind == "signed":
+        return value
+    return forms.apply("sub", value, forms.apply("mul", _minus_one_if_negative(forms, value), 2**kind.bits))
+
+
+def narrowed(forms: Forms, value: Node, to: DType) -> Node:
+    """The low bits of an integer. PyPTO's casts from int64 and int32 wrap, but int8 is reached only from fp16."""
+    if value.dtype is storage(to):
+        return value
+    for step in (INT32, INT16):
+        if value.dtype.bits > step.bits >= to.bits:
+            value = forms.cast(value, step)
+    if to.bits > 8:
+        return value
+    if to.bits < 8:
+        raise Unsupported(f"PyPTO's operations don't take {to}")
+    low_byte = forms.apply("and", forms.apply("add", value, 128), 255)
+    return forms.cast(Cast(FP16, value.shape, None, args=(forms.apply("sub", low_byte, 128),)), INT8)
+
+
+def integer_operation(forms: Forms, primitive: Primitive, kind: DType, args: list[Node]) -> Node:
+    name, blind = primitive.name, Trait.SIGN_BLIND in primitive.traits
+    if storage(kind) in spelling(primitive).dtypes and (blind or kind.kind == "signed"):
+        return forms.apply(name, *args)
+    if kind.bits == 64:
+        raise Unsupported("PyPTO has no arithmetic in 64 bits")
+    if name == "where":
+        return _where(forms, *args)
+    if Trait.GIVES_BOOL in primitive.traits:
+        return _comparison(forms, name, kind, *args)
+    if kind is UINT32 and name in ("maximum", "minimum"):
+        return _flip(forms, forms.apply(name, *(_flip(forms, arg) for arg in args)))
+    if name == "floor_div":
+        return narrowed(forms, _floor_div(forms, *(value_of(forms, arg, kind, INT32) for arg in args)), kind)
+    for wider in (INT16, INT32):
+        if wider in spelling(primitive).dtypes and wider.holds(kind):
+            return narrowed(
+                forms,
+                forms.apply(name, *(value_of(forms, arg, storage(kind) if blind else kind, wider) for arg in args)),
+                kind,
+            )
+    function, dtypes, *_ = spelling(primitive)
+    raise Unsupported(f"pypto.{function} takes {', '.join(map(str, dtypes))}, none of which holds {kind}")
+
+
+def _minus_one_if_negative(forms: Forms, value: Node) -> Node:
+    return forms.apply("maximum", forms.apply("minimum", value, 0), -1)
+
+
+def _flip(forms: Forms, bits: Node) -> Node:
+    """Flips the top bit, which puts uint32 in the order of int32."""
+    return forms.apply("add", bits, -(2**31))
+
+
+def _where(forms: Forms, condition: Node, yes: Node, no: Node) -> Node:
+    if yes.dtype is not INT32:
+        chosen = forms.apply("where", condition, forms.cast(yes, FP32), forms.cast(no, FP32))
+        return narrowed(forms, forms.cast(chosen, INT16), yes.dtype)
+    one_or_zero = forms.cast(forms.apply("where", condition, forms.scalar(1, FP32), forms.scalar(0, FP32)), INT32)
+    return forms.apply("add", forms.apply("mul", one_or_zero, forms.apply("sub", yes, no)), no)
+
+
+def _comparison(forms: Forms, name: str, kind: DType, a: Node, b: Node) -> Node:
+    if FP32.holds(kind):
+        return forms.apply(name, value_of(forms, a, kind, FP32), value_of(forms, b, kind, FP32))
+    if name not in ("eq", "ne"):
+        a, b = (_flip(forms, a), _flip(forms, b)) if kind is UINT32 else (a, b)
+        # a < b where their maximum is not a, and a > b where their minimum is not.
+        b = forms.apply("maximum" if name in ("lt", "ge") else "minimum", a, b)
+        name = "ne" if name in ("lt", "gt") else "eq"
+    # Rounding to fp32 never turns a difference into zero.
+    return forms.apply(name, forms.cast(forms.apply("sub", a, b), FP32), 0)
+
+
+def _floor_div(forms: Forms, a: Node, b: Node) -> Node:
+    """Two rounds of fp32 division come within one of the quotient, and the remainder's sign settles it."""
+    divisor, remainder, steps = forms.cast(b, FP32), a, []
+    for _ in range(2):
+        guess = forms.apply(
+            "minimum", forms.apply("div", forms.cast(remainder, FP32), divisor), _GREATEST_FP32_IN_INT32
+        )
+        steps.append(forms.cast(guess, INT32, "rint"))
+        remainder = forms.apply("sub", remainder, forms.apply("mul", steps[-1], b))
+    agreement = forms.apply("mul", forms.cast(remainder, FP32), divisor)
+    overshoot = forms.cast(_minus_one_if_negative(forms, agreement), INT32)
+    return forms.apply("add", forms.apply("add", *steps), overshoot)

@@ -1,0 +1,120 @@
+"""The memory plan: where each buffer lies, and whether the on-chip ones fit."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from tileproof.errors import TilingError
+from tileproof.kernel.program import Apply, Matmul, Node, Program, Scalar, Stage
+from tileproof.kernel.soc import BLOCK_BYTES, Soc, align_up
+from tileproof.scalars.dtypes import Shape, format_shape
+from tileproof.targets.base import Allocation
+
+# PyPTO's docs allow a reduction at most 64 KB a tile.
+MOST_TILE_ELEMENTS = 16_384
+
+
+def plan_memory(program: Program) -> list[Allocation]:
+    """Every buffer in global memory, then the on-chip buffers of each stage."""
+    plan = []
+    ends: dict[str, int] = {}
+    for buffer in program.buffers:
+        start = align_up(ends.get(buffer.location, 0), BLOCK_BYTES)
+        size = math.prod(buffer.shape) * buffer.dtype.size
+        plan.append(Allocation(buffer.name, buffer.location, buffer.dtype, buffer.shape, start, size))
+        ends[buffer.location] = start + size
+    return plan + [allocation for stage in program.stages for allocation in plan_stage(stage)]
+
+
+def plan_stage(stage: Stage) -> list[Allocation]:
+    """The on-chip buffers of one tile. A buffer is reused once its last reader has run."""
+    last_use = stage.last_use
+    plan: list[Allocation] = []
+    live: dict[Node, Allocation] = {}
+    for step, node in enumerate(stage.nodes):
+        if isinstance(node, Matmul):
+            plan += _cube_buffers(stage, node)
+        if not _is_in_ub(stage, node):
+            continue
+        spent = _written_over(node, step, last_use)
+        live = {held: place for held, place in live.items() if last_use[held] >= step and held not in spent}
+        wanted, start = _in_ub(stage, node, 0), 0
+        for place in sorted(live.values(), key=lambda place: place.start):
+            if start + wanted.size > place.start:
+                start = place.end
+        live[node] = replace(wanted, start=start)
+        plan.append(live[node])
+    return plan
+
+
+def check_fits(stage: Stage, soc: Soc) -> None:
+    """PyPTO spills to global memory what an operation does not touch, so each need only fit by itself."""
+    places = list(_each_operation_alone(stage))
+    for place in places:
+        there = soc.memories[place.location]
+        if place.end > there:
+            needed = max(other.end for other in places if other.location == place.location)
+            raise TilingError(
+                f"the tile does not fit {place.location} on {soc.name}: "
+                f"it needs {needed:,} bytes and there are {there:,}. The first buffer that overflows is "
+                f"{place.name} ({place.dtype} {format_shape(place.shape)}, {place.size:,} bytes)"
+            )
+
+
+def vector_tile(stage: Stage) -> Shape:
+    """Returns the tile of the vector unit, which takes the large tile of a matrix product a few rows at a time."""
+    if not stage.has_matmul:
+        return stage.tile
+    *batches, rows, columns = stage.tile
+    return (*batches, min(rows, max(MOST_TILE_ELEMENTS // columns, 1)), columns)
+
+
+def _each_operation_alone(stage: Stage) -> Iterator[Allocation]:
+    last_use = stage.last_use
+    for step, node in enumerate(stage.nodes):
+        if isinstance(node, Matmul):
+            yield from _cube_buffers(stage, node)
+        end = 0
+        for held in dict.fromkeys(node.args if _written_over(node, step, last_use) else (*node.args, node)):
+            if _is_in_ub(stage, held):
+                # PyPTO writes out an operand that an elementwise operation broadcasts.
+                spread = replace(held, shape=node.shape) if isinstance(node, Apply) else held
+                yield (place := _in_ub(stage, spread, end))
+                end = place.end
+
+
+def _written_over(node: Node, step: int, last_use: dict[Node, int]) -> set[Node]:
+    """An elementwise operation may write over an argument that nothing reads after it. PyPTO's copysign can't."""
+    if not isinstance(node, Apply) or node.primitive.name == "copysign":
+        return set()
+    return {arg for arg in node.args if last_use[arg] == step and _alike(arg, node)}
+
+
+def _is_in_ub(stage: Stage, node: Node) -> bool:
+    if isinstance(node, Matmul):
+        return any(node in other.args for other in stage.nodes)
+    return not isinstance(node, Scalar)
+
+
+def _in_ub(stage: Stage, node: Node, start: int) -> Allocation:
+    shape = tuple(map(min, node.shape, stage.view, vector_tile(stage)))
+    size = math.prod(shape[:-1]) * align_up(shape[-1] * node.dtype.size, BLOCK_BYTES)
+    return Allocation(f"{stage.name}.{node.label}", "UB", node.dtype, shape, start, size)
+
+
+def _alike(one: Node, other: Node) -> bool:
+    return (one.shape, one.dtype) == (other.shape, other.dtype)
+
+
+def _cube_buffers(stage: Stage, node: Matmul) -> Iterator[Allocation]:
+    operand = node.left.buffer.dtype
+    fractal = 32 if operand.size == 1 else 16
+    rows, columns = (align_up(size, fractal) for size in map(min, stage.view[-2:], stage.tile[-2:]))
+    depth = align_up(min(node.depth, node.depth_tile), fractal)
+    left, right = f"{stage.name}.{node.left.buffer.name}", f"{stage.name}.{node.right.buffer.name}"
+    left_size, right_size = rows * depth * operand.size, depth * columns * operand.size
+    yield Allocation(left, "L1", operand, (rows, depth), 0, left_size)
+    yield Allocation(right, "L1", operand, (depth, columns), left_size, right_size)
+    yield Allocation(left, "L0A", operand, (rows, depth), 0, left_size)
+    yield Allocation(right, "L0B", operand, (depth, columns), 0, right_size)
+    yield Allocation(f"{stage.name}.accumulator", "L0C", node.dtype, (rows, columns), 0, rows * columns * 4)

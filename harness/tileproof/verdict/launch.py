@@ -1,0 +1,15 @@
+"""What one launch of a kernel left behind."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tileproof.scalars.dtypes import Array
+
+
+@dataclass(frozen=True)
+class Launch:
+    outputs: list[Array]
+    unwritten: list[Array | None]  # For each output, the mask of the elements that the kernel did not write.
+    changed_inputs: Sequence[int] = ()
+    varied: int = 0  # The number of elements whose bits differed in another launch.
+    out_of_bounds: str = ""
