@@ -174,7 +174,7 @@ def tables(folder: Path) -> Iterator[Row]:
 
 def _plain_row(entry, folder):
     call, tensors = entry.case.call, []
-    for x in entry.case.draw_inputs():
+    for x in entry.case.generate_inputs():
         kind = tp.dtype(x.dtype)
         low, high = (
             (float(end) for end in (widen(x).min(initial=0), widen(x).max(initial=0)))

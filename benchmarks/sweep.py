@@ -34,13 +34,13 @@ def cases(spec):
         attributes = dict(small.call.attributes)
         attributes |= {name: scaled(attributes[name]) for name in SIZE_ATTRIBUTES.get(spec.name, ())}
         large = reshaped(small, [scaled(x.shape) for x in small.call.inputs], attributes)
-        large.call.validate(large.draw_inputs())
+        large.call.validate(large.generate_inputs())
         if large.largest_tensor > 100 * small.largest_tensor:
             yield "large", large
 
 
 def times(case):
-    call, inputs, sim = case.call, case.draw_inputs(), open_backend("sim")
+    call, inputs, sim = case.call, case.generate_inputs(), open_backend("sim")
     tiling = type(case.tiling)()
 
     def plain():

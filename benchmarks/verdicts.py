@@ -44,7 +44,7 @@ def right_outputs(operator, kind, count, seed):
     choices = random.Random(f"{operator}/{kind}/{seed}")
     for number, case in enumerate(itertools.islice(random_cases(spec, kind, seed), count)):
         inputs, criteria = (
-            case.draw_inputs(),
+            case.generate_inputs(),
             Criteria(also=() if number % STANDARDS_EVERY else tuple(STANDARDS), benchmark=torch_on_the_cpu),
         )
         calls = {OUR_STANDARD: case.call} | ({TRACED: replace(case.call, spec=traced)} if traced else {})

@@ -42,8 +42,8 @@ def program_of(case, soc=DEFAULT_SOC):
 
 
 def verdict_on(case, kernel):
-    launched = launch(kernel, case.draw_inputs())
-    inputs = case.draw_inputs()
+    launched = launch(kernel, case.generate_inputs())
+    inputs = case.generate_inputs()
     return judge_launch(case.call, inputs, launched, compute_golden(case.call, inputs))
 
 

@@ -75,7 +75,7 @@ def elements_in(node):
 @pytest.mark.parametrize("element", [tp.Element("fp32", 0.1), tp.Element("int32", 2**24 + 1), tp.Element("int16", -7)])
 def test_pypto_dumps_the_element_that_went_in(pypto_cpu, element, tmp_path):
     case = case_of("add", element.dtype, (4, 32), element)
-    (x,) = case.draw_inputs()
+    (x,) = case.generate_inputs()
     (dump,) = interpreted(pypto_cpu, case, [x], tmp_path).glob("*/program.json")
     dumped = list(elements_in(json.loads(dump.read_text())))
     assert dumped and all(each.identical(element) and each == element for each in dumped)
@@ -85,7 +85,7 @@ def test_a_tiled_fault_in_an_early_view_reaches_the_output(pypto_cpu, tmp_path):
     """PyPTO's last dump holds the untiled result for every view but the last."""
     case = case_of("exp", tp.FP32, (37, 100), **TILED)
     out = poisoned((37, 100), tp.FP32, FIRST_POISON)
-    dumps = Dumps(interpreted(pypto_cpu, case, case.draw_inputs(), tmp_path))
+    dumps = Dumps(interpreted(pypto_cpu, case, case.generate_inputs(), tmp_path))
     first = dumps.folder / dumps.rows[2]["passName"] / dumps.rows[2]["outputTensor"]
     first.write_bytes(np.float32(-5).tobytes() + first.read_bytes()[4:])
     dumps.read_output(1, out)
@@ -101,7 +101,7 @@ def test_a_failed_pass_gives_its_cause_and_the_next_case_runs(pypto_cpu):
     kernel = generated(case)
     too_big = type(kernel)(kernel.program, kernel.source.replace("(8, 32)", "(512, 512)"), kernel.kernel, "exp")
     with pytest.raises(tp.KernelError, match="exceeds MEM_UB"):
-        pypto_cpu.kernel_of(case.call, too_big)(case.draw_inputs(), FIRST_POISON)
+        pypto_cpu.kernel_of(case.call, too_big)(case.generate_inputs(), FIRST_POISON)
     assert tp.execute("exp", np.zeros(3, np.float32), backend="pypto-cpu").tolist() == [1, 1, 1]
 
 

@@ -28,12 +28,15 @@ def test_inputs_keep_their_bits():
     """Stored goldens go stale if this changes."""
     kinds = (tp.data.UNIFORM, tp.data.SPECIAL, tp.data.WIDE, tp.data.SORTED, tp.data.ALTERNATING)
     cases = [case_of("add", kind, (300, 200), (200,), data=data) for kind in tp.NUMBERS for data in kinds]
-    assert checksum(*(array for case in cases for array in case.draw_inputs())) == "543def90c22e0c8528f2f1f20d740c52"
+    assert (
+        checksum(*(array for case in cases for array in case.generate_inputs())) == "543def90c22e0c8528f2f1f20d740c52"
+    )
 
 
 def test_the_seed_changes_the_inputs_and_the_tiling_does_not():
     plain, tiled, reseeded = (
-        case_of("exp", tp.FP32, (9, 9), **options).draw_inputs()[0] for options in ({}, {"tile": (2, 8)}, {"seed": 1})
+        case_of("exp", tp.FP32, (9, 9), **options).generate_inputs()[0]
+        for options in ({}, {"tile": (2, 8)}, {"seed": 1})
     )
     assert np.array_equal(plain, tiled) and not np.array_equal(plain, reseeded)
 

@@ -28,7 +28,7 @@ BY_NAME = {fault.name: fault for fault in FAULTS}
 def verdict_with(fault, case, repeat=1):
     program = program_of(case)
     kernel = BY_NAME[fault].plant(case.call, program) if isinstance(fault, str) else fault
-    return kernel and judge_kernel(case, kernel, case.draw_inputs(), None, Criteria(), lambda: program, repeat)
+    return kernel and judge_kernel(case, kernel, case.generate_inputs(), None, Criteria(), lambda: program, repeat)
 
 
 def test_a_diagnosis_gives_elements_tiles_map_and_cause():

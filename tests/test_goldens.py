@@ -219,7 +219,7 @@ def test_regen_survives_kills_and_a_twin(project):
 @pytest.mark.parametrize("form", ["npy", "bin", "manifest"])
 def test_export(project, form):
     folder = project.root / project.run("golden", "export", "exp", "--dtype=bf16", "--shape=3x5", "--format", form)[:-1]
-    (x,) = case_of("exp", tp.BF16, (3, 5)).draw_inputs()
+    (x,) = case_of("exp", tp.BF16, (3, 5)).generate_inputs()
     assert json.loads((folder / "case.json").read_text())["tensors"]["x"] == {"dtype": "bf16", "shape": [3, 5]}
     for name, wanted in (("x", x), ("expected", tp.reference("exp", x))):
         if form == "manifest":
@@ -282,7 +282,7 @@ def test_four_bit_goldens_are_packed_and_read_back(tmp_path, count):
     case, store = case_of("quantize", tp.FP32, (count,), (), tp.TensorType((), tp.dtype("int4"))), Store(tmp_path)
     store.save(case, {})
     assert read_manifest(store.manifest_path(case)).tensors["expected0"].byteLength == (count + 1) // 2
-    assert store.load(case)[0].values.tolist() == tp.reference("quantize", *case.draw_inputs()).tolist()
+    assert store.load(case)[0].values.tolist() == tp.reference("quantize", *case.generate_inputs()).tolist()
 
 
 RELEASED_DRAWS = {
@@ -312,7 +312,7 @@ def test_a_users_released_golden_has_todays_budget_or_is_stale(spec):
             Store(RELEASED / "golden").load(entry.case)
         return
     (stored,) = Store(RELEASED / "golden").load(entry.case)
-    (today,) = compute_golden(entry.case.call, entry.case.draw_inputs())
+    (today,) = compute_golden(entry.case.call, entry.case.generate_inputs())
     np.testing.assert_allclose(stored.values, today.values, rtol=1e-14)
     if stored.slack is not None or today.slack is not None:
         np.testing.assert_allclose(stored.slack, today.slack, rtol=1e-12)
@@ -321,6 +321,6 @@ def test_a_users_released_golden_has_todays_budget_or_is_stale(spec):
 def test_the_traced_budget_keeps_its_values_while_it_keeps_its_version():
     """It counts by name and version in a digest, so a change to what it gives has to raise the version."""
     case = case_of("attention", tp.BF16, (5, 8), (40, 8), (40, 8))
-    (block,) = compute_golden(case.call, case.draw_inputs())
+    (block,) = compute_golden(case.call, case.generate_inputs())
     found = tp.budgets.Traced().version, block.slack.sum(), block.groups.sum()
     assert found == pytest.approx((1, 0.40575, 1.70714), rel=1e-3)

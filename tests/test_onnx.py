@@ -95,20 +95,20 @@ PRODUCT = "(float[n, 5] x) => (float[n, 7] y) { y = MatMul(x, w) }"
 def test_weights_keep_their_values_and_decide_what_is_merged(rows_of):
     graph = "(float[3, 5] x) => (float[3, 7] a) { a = MatMul(x, u) b = MatMul(x, same) c = MatMul(x, other) }"
     rows = rows_of(graph, u=floats(5, 7), same=floats(5, 7), other=floats(5, 7, seed=1))
-    assert [row.case.draw_inputs()[1].tolist() for row in rows] == [floats(5, 7, seed=n).tolist() for n in (0, 1)]
+    assert [row.case.generate_inputs()[1].tolist() for row in rows] == [floats(5, 7, seed=n).tolist() for n in (0, 1)]
     assert {row.remark for row in rows} == {"net.onnx: 3 nodes: 2 covered, 1 merged, 0 folded, 0 unsupported"}
 
 
 def test_a_value_computed_from_weights_is_real_too(rows_of):
     graph = "(float[3, 5] x) => (float[3, 7] y) { t = Transpose(w) y = MatMul(x, t) }"
-    assert np.array_equal(rows_of(graph, w=floats(7, 5))[1].case.draw_inputs()[1], floats(7, 5).T)
+    assert np.array_equal(rows_of(graph, w=floats(7, 5))[1].case.generate_inputs()[1], floats(7, 5).T)
 
 
 def test_a_constant_is_not_tamed_and_a_scalar_is_an_element(rows_of):
     by_tensor, by_scalar = rows_of(
         "(int64[20, 2] x) => (int64[20, 2] y) { y = Div(x, d) z = Add(x, s) }", d=ints(-1, 5), s=np.int64(2**53 + 1)
     )
-    assert by_tensor.case.draw_inputs()[1].tolist() == [-1, 5]
+    assert by_tensor.case.generate_inputs()[1].tolist() == [-1, 5]
     assert by_scalar.case.given[1].identical(tp.Element("int64", 2**53 + 1))
 
 
@@ -121,7 +121,7 @@ def test_drawn_inputs_suit_their_nodes(rows_of):
         low=np.float32(0),
         high=np.float32(6),
     )
-    root, power, gather, clip, quantize = (row.case.draw_inputs() for row in rows)
+    root, power, gather, clip, quantize = (row.case.generate_inputs() for row in rows)
     assert root[0].min() >= 0 and power[0].min() >= 0
     assert gather[1].min() >= -50 and gather[1].max() < 50
     assert clip[0].min() < 0 and clip[0].max() > 6
@@ -261,7 +261,7 @@ def test_a_folder_runs_on_its_own_inputs_and_its_outputs_check_the_handlers(tmp_
     model = model_of("(float[n, 3, 4] x) => (float[n, 3, 4] y) { a = Atan(x) b = Neg(a) y = Exp(b) }")
     folder = saved_folder(tmp_path, model, *(([x], [np.exp(-np.arctan(x))]) for x in (X, X[:1])))
     assert [result.status for result in results_of(folder)] == ["unsupported", "passed", "passed"] * 2
-    assert np.array_equal(select([str(folder)], CaseOptions())[2].case.draw_inputs()[0], -np.arctan(X))
+    assert np.array_equal(select([str(folder)], CaseOptions())[2].case.generate_inputs()[0], -np.arctan(X))
     monkeypatch.setitem(HANDLERS, "Neg", HANDLERS["Abs"])
     entries_of.cache_clear()
     misread = results_of(folder)[1]
@@ -327,7 +327,7 @@ def test_external_data_gives_the_same_case_even_through_a_caches_links(tmp_path,
     for path in (with_external_data, tmp_path / "links" / "net.onnx"):
         (row,) = read_model(path, {"n": 3})
         assert row.case.description == rows_of(PRODUCT, dims={"n": 3}, w=floats(5, 7))[0].case.description
-        assert np.array_equal(row.case.draw_inputs()[1], floats(5, 7))
+        assert np.array_equal(row.case.generate_inputs()[1], floats(5, 7))
 
 
 @pytest.mark.parametrize(
@@ -381,7 +381,7 @@ def test_a_damaged_model_gives_only_clean_errors(tmp_path_factory, at, byte):
     path.write_bytes(WHOLE[:at] + bytes([byte]) + WHOLE[at + 1 :])
     try:
         for row in read_model(path, {}):
-            assert len(row.case.draw_inputs()) > 0 if row.case else "damaged.onnx" in row.reason
+            assert len(row.case.generate_inputs()) > 0 if row.case else "damaged.onnx" in row.reason
     except tp.BadInput as error:
         assert "damaged.onnx" in str(error)
 

@@ -319,7 +319,7 @@ def test_stored_indices_may_differ_among_near_equal_scores(tmp_path):
     def kernel(inputs, poison):
         return list(map(to_numpy, route(*map(to_torch, inputs))))
 
-    stored, inputs = store.load(case), case.draw_inputs()
+    stored, inputs = store.load(case), case.generate_inputs()
     assert not np.array_equal(kernel(inputs, 0)[1].ravel(), stored[1].values)
     assert judge_kernel(case, kernel, inputs, stored, Criteria(may_compute=False), lambda: None)
 

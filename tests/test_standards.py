@@ -126,7 +126,7 @@ def test_the_traced_budget_allows_cancellation_but_no_narrow_step():
 @pytest.mark.parametrize("data", ["CONSTANT", "NARROW", "SORTED", "ALTERNATING"])
 def test_the_traced_budget_allows_a_sequential_sum(data):
     spec = replace(find_spec("reduce_sum"), budget=tp.budgets.Traced())
-    (x,) = case_of(spec, tp.FP32, (4, 30_000), data=getattr(tp.data, data)).draw_inputs()
+    (x,) = case_of(spec, tp.FP32, (4, 30_000), data=getattr(tp.data, data)).generate_inputs()
     assert tp.judge(spec, x, axis=1, actual=np.cumsum(x, 1)[:, -1])
 
 

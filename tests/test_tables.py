@@ -209,7 +209,7 @@ def test_what_the_columns_mean(tmp_path, operation, shapes, kinds, columns, mean
 
 def test_a_scale_keeps_the_19_bits_that_the_hardware_reads(tmp_path):
     scaled = row_with(tmp_path, "Matmul", "[4,8],[8,4]", "int8", fixpipe_info="{quant_type: 1, scale_value: 1.001}")
-    assert scaled.case.draw_inputs()[2] == np.float32(1 + 2**-10)
+    assert scaled.case.generate_inputs()[2] == np.float32(1 + 2**-10)
     unknown = row_with(tmp_path, "Matmul", "[4,8],[8,4]", "int8", fixpipe_info="{offset: 3}")
     assert unknown.status == "unsupported" and "column fixpipe_info: key offset" in unknown.reason
 

@@ -37,7 +37,7 @@ def test_right_matmuls_pass_and_a_10_bit_one_fails():
 
 @pytest.mark.parametrize("data", ["CONSTANT", "NARROW", "SORTED", "ALTERNATING", "POSITIVE"])
 def test_a_sequential_sum_passes_on_awkward_data(data):
-    (x,) = case_of("reduce_sum", tp.FP32, (4, 30_000), data=getattr(tp.data, data)).draw_inputs()
+    (x,) = case_of("reduce_sum", tp.FP32, (4, 30_000), data=getattr(tp.data, data)).generate_inputs()
     for ordered in (x, x[:, ::-1]):
         assert tp.judge("reduce_sum", x, axis=1, actual=np.cumsum(ordered, 1)[:, -1])
 

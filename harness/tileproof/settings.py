@@ -172,14 +172,14 @@ def load_settings(given: Mapping[str, Any], prefix: str = "") -> Settings:
     for name in ("golden", "report"):
         if name in values and values[name].is_file():
             raise BadInput(f"--{prefix}{name} must be a folder, and {values[name]} is a file")
-    drawing = CaseOptions(**{name: values.pop(name) for name in CASE_OPTIONS if name in values})
-    if drawing.random_count and drawing.random_seed is None:
+    options = CaseOptions(**{name: values.pop(name) for name in CASE_OPTIONS if name in values})
+    if options.random_count and options.random_seed is None:
         for name in (name for name in ("shard", "frozen") if values.get(name)):
             raise BadInput(f"with --{prefix}{name}, random cases need a --{prefix}random-seed that each step shares")
-        drawing = replace(drawing, random_seed=int.from_bytes(given.get("fresh_seed") or os.urandom(4)))
+        options = replace(options, random_seed=int.from_bytes(given.get("fresh_seed") or os.urandom(4)))
     values["project_targets"] = values.get("targets", ())
     values["targets"] = tuple(given.get("targets") or values["project_targets"])
-    return Settings(drawing, keyword=given.get("keyword"), **values)
+    return Settings(options, keyword=given.get("keyword"), **values)
 
 
 def recorded(settings: Settings) -> dict[str, Any]:

@@ -31,15 +31,15 @@ from tileproof_ops.unary import erf_of
 Ulps = tp.budgets.Ulps
 
 
-def _where_samples(kind: tp.DType) -> Iterator[tp.Sample]:
-    for shape, options in one_shape(kind):
+def _where_samples(dtype: tp.DType) -> Iterator[tp.Sample]:
+    for shape, options in one_shape(dtype):
         yield tp.sample(shape, shape, shape, **options)
     yield tp.sample((37, 1), (100,), RAGGED, **TILED)
     yield tp.sample((3, 1, 9, 1), (5, 1, 35), (), **TILED)
-    for scalar in tp.suites.scalars(kind):
+    for scalar in tp.suites.scalars(dtype):
         yield tp.sample(RAGGED, scalar, RAGGED, **TILED)
         yield tp.sample(RAGGED, RAGGED, scalar, **TILED)
-    yield tp.sample(RAGGED, tp.Element(kind, 1), tp.Element(kind, 0), **TILED)
+    yield tp.sample(RAGGED, tp.Element(dtype, 1), tp.Element(dtype, 0), **TILED)
 
 
 def _selected_type(condition: tp.TensorType, a: Any, b: Any) -> tp.TensorType:
@@ -92,17 +92,17 @@ def _clamp(x: tp.Array, low: Any, high: Any) -> Any:
     return np.where(x != x, x, bounded)
 
 
-def _clamp_samples(kind: tp.DType) -> Iterator[tp.Sample]:
+def _clamp_samples(dtype: tp.DType) -> Iterator[tp.Sample]:
     low, high = (
         (tp.Element(tp.FP32, bound) for bound in (-1.1, 2.3))
-        if kind.is_float
-        else (tp.Element(kind, bound) for bound in (kind.min // 2 + 3, kind.max - kind.max // 3))
+        if dtype.is_float
+        else (tp.Element(dtype, bound) for bound in (dtype.min // 2 + 3, dtype.max - dtype.max // 3))
     )
-    for shape, options in one_shape(kind):
+    for shape, options in one_shape(dtype):
         yield tp.sample(shape, low, high, **options)
     for bounds in ((low,), (None, high), (high, low), ((100,), (37, 1)), (RAGGED, RAGGED)):
         yield tp.sample(RAGGED, *bounds, data=tp.data.SPECIAL, **TILED)
-    yield from (tp.sample(RAGGED, scalar, **TILED) for scalar in tp.suites.scalars(kind))
+    yield from (tp.sample(RAGGED, scalar, **TILED) for scalar in tp.suites.scalars(dtype))
 
 
 # torch lets a NaN bound through, so none is drawn.
@@ -186,7 +186,7 @@ sigmoid = tp.elementwise(
     budget=_sigmoid_budget(lambda x: 1),
     equivalent_faults={
         **BOUNDED,
-        NO_SUBNORMALS: lambda kind: None if kind is tp.FP16 else "1 / (1 + exp(-x)) gives 0 there too",
+        NO_SUBNORMALS: lambda dtype: None if dtype is tp.FP16 else "1 / (1 + exp(-x)) gives 0 there too",
     },
 )
 silu = tp.elementwise(
@@ -241,9 +241,11 @@ def _gelu_cancels(x: tp.Array, approximate: str) -> Any:
     return (LIMITS["tanh" if approximate == "tanh" else "erf"] / 2 + 4) * np.clip(x, -10, 10)
 
 
-def _gelu_samples(kind: tp.DType) -> Iterator[tp.Sample]:
-    yield from tp.suites.unary(kind)
-    yield from (replace(each, smoke=each.data is tp.data.SPECIAL) for each in tp.suites.unary(kind, approximate="tanh"))
+def _gelu_samples(dtype: tp.DType) -> Iterator[tp.Sample]:
+    yield from tp.suites.unary(dtype)
+    yield from (
+        replace(each, smoke=each.data is tp.data.SPECIAL) for each in tp.suites.unary(dtype, approximate="tanh")
+    )
 
 
 gelu = tp.elementwise(

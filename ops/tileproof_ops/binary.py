@@ -221,10 +221,10 @@ shift_right = _shift("shift_right", operator.rshift, np.right_shift, "bitwise_ri
 
 def _often_equal(request: tp.data.Request) -> tp.Array:
     """Drawn at random, a number is hardly ever zero, or equal or next to the other operand."""
-    kind, values = request.tensor.dtype, [0, 1]
+    dtype, values = request.tensor.dtype, [0, 1]
     for scalar in (each for each in request.operands if isinstance(each, tp.Element)):
-        values += [scalar.value, *(scalar.cast(narrow).item() for narrow in tp.FLOATS if kind.is_float)]
-    return tp.data.planted(request, np.array([tp.convert(value, kind) for value in values]), 2)
+        values += [scalar.value, *(scalar.cast(narrow).item() for narrow in tp.FLOATS if dtype.is_float)]
+    return tp.data.planted(request, np.array([tp.convert(value, dtype) for value in values]), 2)
 
 
 TESTED = [tp.Operand(name, scalar=True, data=tp.data.Data("", _often_equal)) for name in "ab"]

@@ -17,9 +17,9 @@ _WEIGHTS = 1 << np.arange(8, dtype=np.int32)
 _RAGGED, _RAGGED_BYTES = (37, 104), (37, 13)
 
 
-def _byte_shapes(kind: tp.DType) -> Iterator[tuple[tp.Shape, tp.Shape, dict[str, Any]]]:
+def _byte_shapes(dtype: tp.DType) -> Iterator[tuple[tp.Shape, tp.Shape, dict[str, Any]]]:
     """The usual shapes, with the last axis in bytes and in bits."""
-    for shape, options in one_shape(kind, 1):
+    for shape, options in one_shape(dtype, 1):
         count = -(-shape[-1] // 8)
         yield (*shape[:-1], count), (*shape[:-1], 8 * count), options
 
@@ -47,12 +47,12 @@ def _torch_packed(a: Any, b: Any, relation: str) -> Any:
     return (bits.unflatten(-1, (bits.shape[-1] // 8, 8)) * bits.new_tensor(_WEIGHTS.tolist())).sum(-1, dtype=bits.dtype)
 
 
-def _comparing_samples(kind: tp.DType) -> Iterator[tp.Sample]:
-    yield from (tp.sample(shape, shape, **options) for _, shape, options in _byte_shapes(kind))
+def _comparing_samples(dtype: tp.DType) -> Iterator[tp.Sample]:
+    yield from (tp.sample(shape, shape, **options) for _, shape, options in _byte_shapes(dtype))
     for relation in _RELATIONS:
         yield tp.sample(_RAGGED, _RAGGED, relation=relation, data=tp.data.SPECIAL, **TILED)
     yield tp.sample((37, 1), (1, 104), relation="lt", **TILED)
-    yield from (tp.sample(_RAGGED, scalar, relation="le", **TILED) for scalar in tp.suites.scalars(kind))
+    yield from (tp.sample(_RAGGED, scalar, relation="le", **TILED) for scalar in tp.suites.scalars(dtype))
 
 
 compare_bits = tp.Spec(
@@ -94,10 +94,10 @@ def _torch_selected(mask: Any, a: Any, b: Any) -> Any:
     return where.torch((mask[..., None] & mask.new_tensor(_WEIGHTS.tolist())).flatten(-2), a, b)
 
 
-def _selecting_samples(kind: tp.DType) -> Iterator[tp.Sample]:
-    yield from (tp.sample(mask, shape, shape, **options) for mask, shape, options in _byte_shapes(kind))
+def _selecting_samples(dtype: tp.DType) -> Iterator[tp.Sample]:
+    yield from (tp.sample(mask, shape, shape, **options) for mask, shape, options in _byte_shapes(dtype))
     yield tp.sample((13,), (37, 1), _RAGGED, **TILED)
-    yield from (tp.sample(_RAGGED_BYTES, _RAGGED, scalar, **TILED) for scalar in tp.suites.scalars(kind))
+    yield from (tp.sample(_RAGGED_BYTES, _RAGGED, scalar, **TILED) for scalar in tp.suites.scalars(dtype))
 
 
 where_bits = tp.Spec(

@@ -109,21 +109,21 @@ def _torch_cast(x: Any, to: tp.DType, mode: str, saturate: bool) -> Any:
     return x.to(tp.torch_dtype(to), copy=True)
 
 
-def _samples(kind: tp.DType) -> Iterator[tp.Sample]:
-    usual, ties = tp.FP16 if kind is tp.FP32 else tp.FP32, tp.data.Data("ties", _ties)
+def _samples(dtype: tp.DType) -> Iterator[tp.Sample]:
+    usual, ties = tp.FP16 if dtype is tp.FP32 else tp.FP32, tp.data.Data("ties", _ties)
     for shape, options in tp.suites.shapes():
         yield tp.sample(shape, to=usual, **options)
     for to in _TYPES:
         yield tp.sample(RAGGED, to=to, smoke=to in (tp.BF16, tp.INT16), **TILED)
         yield tp.sample(RAGGED, to=to, data=tp.data.SPECIAL, saturate=True, **TILED)
-        if not (kind.is_float and to.is_integer):
+        if not (dtype.is_float and to.is_integer):
             yield tp.sample(RAGGED, to=to, data=tp.data.SPECIAL, smoke=to is usual, **TILED)
             yield tp.sample(RAGGED, to=to, data=tp.data.WIDE, **TILED)
-        if to.is_float and not to.holds(kind):
-            yield tp.sample(RAGGED, to=to, data=ties, smoke=kind is tp.FP32, **TILED)
+        if to.is_float and not to.holds(dtype):
+            yield tp.sample(RAGGED, to=to, data=ties, smoke=dtype is tp.FP32, **TILED)
             for mode, values in itertools.product(_MODES[1:], (ties, tp.data.SPECIAL)):
                 yield tp.sample(RAGGED, to=to, mode=mode, data=values, **TILED)
-        elif kind.is_float and to in (tp.INT8, tp.INT32):
+        elif dtype.is_float and to in (tp.INT8, tp.INT32):
             yield from (tp.sample(RAGGED, to=to, mode=mode, **TILED) for mode in _MODES)
 
 
@@ -158,10 +158,10 @@ cast = tp.Spec(
     samples=_samples,
     any_data=False,
     equivalent_faults={
-        NO_INFINITY: lambda kind: "no value of it overflows a type that has infinity" if kind.max <= 2**15 else None,
+        NO_INFINITY: lambda dtype: "no value of it overflows a type that has infinity" if dtype.max <= 2**15 else None,
         **dict.fromkeys(
             (NO_NAN, NO_SUBNORMALS, "sign of zero lost"),
-            lambda kind: None if kind.is_float else "no integer becomes NaN, a subnormal or -0",
+            lambda dtype: None if dtype.is_float else "no integer becomes NaN, a subnormal or -0",
         ),
     },
     expected_failures=[

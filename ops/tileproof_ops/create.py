@@ -22,11 +22,11 @@ from tileproof_ops.shared import (
 )
 
 
-def _full_samples(kind: tp.DType) -> Iterator[tp.Sample]:
-    usual = tp.Element(kind, 0.1 if kind.is_float else min(kind.max, 2**24 + 1))
+def _full_samples(dtype: tp.DType) -> Iterator[tp.Sample]:
+    usual = tp.Element(dtype, 0.1 if dtype.is_float else min(dtype.max, 2**24 + 1))
     yield from (tp.sample(usual, shape=shape, **options) for shape, options in tp.suites.shapes())
-    for value in (-math.inf, math.nan, -0.0, kind.smallest_subnormal) if kind.is_float else (kind.min, kind.max):
-        yield tp.sample(tp.Element(kind, value), shape=RAGGED, **TILED)
+    for value in (-math.inf, math.nan, -0.0, dtype.smallest_subnormal) if dtype.is_float else (dtype.min, dtype.max):
+        yield tp.sample(tp.Element(dtype, value), shape=RAGGED, **TILED)
 
 
 def _scalars_only(*operands: Any) -> None:
@@ -44,7 +44,7 @@ full = tp.Spec(
     operands=[tp.Operand("value", scalar=True)],
     dtypes=EVERY_TYPE,
     attributes={"shape": tp.attributes.shape(RAGGED)},
-    compute=lambda kind: kind,
+    compute=lambda dtype: dtype,
     output=_filled,
     reference=lambda value, shape: np.full(shape, value),
     budget=MOVED,
@@ -88,15 +88,15 @@ def _torch_arange(start: Any, stop: Any, step: Any) -> Any:
     return torch_function("arange")(*bounds, dtype=start.dtype, device=start.device)
 
 
-def _arange_samples(kind: tp.DType) -> Iterator[tp.Sample]:
-    bounds = [(1, 100, 1), (0, 0, 1), (3, 4, 7), (2, 127, 3)] + [(100, -27, -1)] * (kind.min < 0)
-    if kind.is_float:
-        bounds += [(-1.7, 3.3, 0.01), (0, 5000, 1), (0, 60 * kind.smallest_subnormal, kind.smallest_subnormal)]  # type: ignore[list-item]
+def _arange_samples(dtype: tp.DType) -> Iterator[tp.Sample]:
+    bounds = [(1, 100, 1), (0, 0, 1), (3, 4, 7), (2, 127, 3)] + [(100, -27, -1)] * (dtype.min < 0)
+    if dtype.is_float:
+        bounds += [(-1.7, 3.3, 0.01), (0, 5000, 1), (0, 60 * dtype.smallest_subnormal, dtype.smallest_subnormal)]  # type: ignore[list-item]
     else:
-        bounds += [(int(kind.max) - 100, int(kind.max), 1)] + [(0, 5000, 1)] * (kind.bits > 8)
+        bounds += [(int(dtype.max) - 100, int(dtype.max), 1)] + [(0, 5000, 1)] * (dtype.bits > 8)
     for at, each in enumerate(bounds):
         yield tp.sample(
-            *(tp.Element(kind, value) for value in each), smoke=at < 2, **({} if each[1] == 5000 else TILED)
+            *(tp.Element(dtype, value) for value in each), smoke=at < 2, **({} if each[1] == 5000 else TILED)
         )
 
 
@@ -104,7 +104,7 @@ arange = tp.Spec(
     name="arange",
     operands=[tp.Operand(name, scalar=True) for name in ("start", "stop", "step")],
     dtypes=tp.NUMBERS,
-    compute=lambda kind: kind,
+    compute=lambda dtype: dtype,
     output=_counted,
     reference=_arange,
     # The product and the sum each round in fp32, and a vector kernel adds its lanes' offsets after that.

@@ -103,11 +103,11 @@ def _shapes(shape: tp.Shape, transpose_a: bool = False, transpose_b: bool = Fals
     return [(k, m) if transpose_a else (m, k), (n, k) if transpose_b else (k, n)]
 
 
-def _samples(kind: tp.DType) -> Iterator[tp.Sample]:
+def _samples(dtype: tp.DType) -> Iterator[tp.Sample]:
     tiled, data, ragged = _CUBE_TILED, tp.data, _shapes((37, 100, 70))
     for values in (None, data.WHOLE, data.RARE):
         yield tp.sample(*ragged, data=values, smoke=True, **tiled)
-    yield tp.sample(*ragged, data=[data.SUBNORMAL if kind.is_float else None, None])
+    yield tp.sample(*ragged, data=[data.SUBNORMAL if dtype.is_float else None, None])
     yield tp.sample(*ragged, view=(20, 50), tile=(16, 64, 32))
     for sizes in itertools.product((1, 15, 17), (1, 31, 32, 33), (1, 33)):
         yield tp.sample(*_shapes(sizes), **tiled)
@@ -119,13 +119,13 @@ def _samples(kind: tp.DType) -> Iterator[tp.Sample]:
         yield tp.sample((*left, 37, 50), (*right, 50, 70), **tiled)
     yield tp.sample((100, 37), (100, 70), transpose_a=True, view=(32, 64), tile=(32, 32, 32))
     yield tp.sample((2, 37, 100), (70, 100), transpose_b=True, **tiled)
-    yield tp.sample((37, 96), (2, 6, 16, 32 // kind.size), b_layout="nz", **tiled)
-    yield tp.sample((kind.size * 3, 3, 16, 32 // kind.size), (96, 70), a_layout="nz", **tiled)
-    bias = tp.TensorType((70,), kind if kind.is_float else tp.INT32)
+    yield tp.sample((37, 96), (2, 6, 16, 32 // dtype.size), b_layout="nz", **tiled)
+    yield tp.sample((dtype.size * 3, 3, 16, 32 // dtype.size), (96, 70), a_layout="nz", **tiled)
+    bias = tp.TensorType((70,), dtype if dtype.is_float else tp.INT32)
     yield tp.sample(*ragged, bias, smoke=True, **tiled)
-    if kind.bits == 16:
+    if dtype.bits == 16:
         yield tp.sample(*ragged, wide=True, **tiled)
-    if not kind.is_float:
+    if not dtype.is_float:
         yield tp.sample(*ragged, bias, (70,), smoke=True, **tiled)
         yield tp.sample(*ragged, None, (), **tiled)
         yield tp.sample(*ragged, tp.TensorType((37, 70), tp.INT32), data=[None, None, data.SPECIAL], **tiled)
@@ -192,7 +192,7 @@ def _attention_kernel(q: tl.Tensor, k: tl.Tensor, v: tl.Tensor, causal: bool, sc
     return tl.contraction(tl.rows(softmax, scores, *at, axis=[scores.ndim - 1]), v, lambda product: product.to(q.dtype))
 
 
-def _attention_samples(kind: tp.DType) -> Iterator[tp.Sample]:
+def _attention_samples(dtype: tp.DType) -> Iterator[tp.Sample]:
     tiled: dict[str, Any] = {"view": (32, 64), "tile": (16, 32)}
     for causal in (False, True):
         yield tp.sample((37, 40), (70, 40), (70, 50), causal=causal, smoke=True, **tiled)
@@ -263,8 +263,8 @@ def _rope_kernel(x: tl.Tensor, cos: tl.Tensor, sin: tl.Tensor, interleaved: bool
     return tl.map(body, x, tl.move(x, [*[None] * (x.ndim - 1), partner]), cos, sin, signs)
 
 
-def _rope_samples(kind: tp.DType) -> Iterator[tp.Sample]:
-    for shape, options in one_shape(kind, 1):
+def _rope_samples(dtype: tp.DType) -> Iterator[tp.Sample]:
+    for shape, options in one_shape(dtype, 1):
         even = (*shape[:-1], shape[-1] + shape[-1] % 2)
         yield tp.sample(even, even[-2:], even[-2:], **{**options, "data": [options.get("data"), None, None]})
     yield tp.sample(RAGGED, (100,), (100,), interleaved=True, **TILED)

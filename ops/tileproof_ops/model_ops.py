@@ -45,8 +45,8 @@ def _torch_slice(x: Any, sizes: tp.Shape, starts: tp.Shape, steps: tp.Shape) -> 
     return x.clone().contiguous()
 
 
-def _slice_samples(kind: tp.DType) -> Iterator[tp.Sample]:
-    for shape, options in one_shape(kind):
+def _slice_samples(dtype: tp.DType) -> Iterator[tp.Sample]:
+    for shape, options in one_shape(dtype):
         starts = [size // 9 for size in shape]
         yield tp.sample(shape, sizes=[size - size // 9 * 2 for size in shape], starts=starts, **options)
     yield tp.sample(RAGGED, sizes=(18, 33), starts=(1, 2), steps=(2, 3), **TILED)

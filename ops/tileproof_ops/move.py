@@ -45,8 +45,8 @@ def _check_order(value: Any, x: tp.TensorType) -> Axes:
     return order
 
 
-def _transpose_samples(kind: tp.DType) -> Iterator[tp.Sample]:
-    yield from (tp.sample(shape, **options) for shape, options in one_shape(kind))
+def _transpose_samples(dtype: tp.DType) -> Iterator[tp.Sample]:
+    yield from (tp.sample(shape, **options) for shape, options in one_shape(dtype))
     for order in ((0, 1, 3, 2), (0, 2, 1, 3), (2, 3, 0, 1), (1, 3, 0, 2), (0, 1, 2, 3)):
         yield tp.sample((3, 5, 9, 35), order=order, **TILED)
 
@@ -76,8 +76,8 @@ def _joined(*parts: tp.TensorType, axis: Axes) -> tp.TensorType:
     return tp.TensorType(_with_size(parts[0].shape, axis, sum(part.shape[axis[0]] for part in parts)), parts[0].dtype)
 
 
-def _concat_samples(kind: tp.DType) -> Iterator[tp.Sample]:
-    yield from (tp.sample(shape, (*shape[:-1], 5), axis=-1, **options) for shape, options in one_shape(kind, 1))
+def _concat_samples(dtype: tp.DType) -> Iterator[tp.Sample]:
+    yield from (tp.sample(shape, (*shape[:-1], 5), axis=-1, **options) for shape, options in one_shape(dtype, 1))
     yield tp.sample(RAGGED, (0, 100), (1, 100), (9, 100), **TILED)
     yield tp.sample((3, 5, 9), (3, 2, 9), axis=1)
     yield tp.sample(RAGGED)
@@ -100,8 +100,8 @@ def _expanded(x: tp.TensorType, shape: tp.Shape) -> tp.TensorType:
     return tp.broadcast(x, tp.TensorType(shape, x.dtype))
 
 
-def _expand_samples(kind: tp.DType) -> Iterator[tp.Sample]:
-    for shape, options in one_shape(kind):
+def _expand_samples(dtype: tp.DType) -> Iterator[tp.Sample]:
+    for shape, options in one_shape(dtype):
         yield tp.sample(shape[-1:], shape=shape, **options)
         yield tp.sample((*shape[:-1], 1), shape=shape, **{**options, "smoke": False})
     yield tp.sample((), shape=(3, 5, 40))
@@ -158,8 +158,8 @@ def _torch_gather(x: Any, indices: Any, axis: Axes, clamp: bool) -> Any:
     return x.index_select(*axis, positions).reshape(_with_size(x.shape, axis, *indices.shape))
 
 
-def _gather_samples(kind: tp.DType) -> Iterator[tp.Sample]:
-    for shape, options in one_shape(kind, 1):
+def _gather_samples(dtype: tp.DType) -> Iterator[tp.Sample]:
+    for shape, options in one_shape(dtype, 1):
         for axis in {0, len(shape) - 1}:
             yield tp.sample(shape, (shape[axis] * 5 // 4,), axis=axis, **{**options, "smoke": "data" in options})
     for indices in ((), (2, 3), tp.TensorType((41,), tp.INT64), tp.TensorType((41,), tp.UINT32)):
@@ -226,8 +226,8 @@ def _gather_elements(x: tp.Array, indices: tp.Array, axis: Axes) -> Any:
     return np.take_along_axis(corner, indices.astype(np.int64), *axis)
 
 
-def along_samples(kind: tp.DType) -> Iterator[tuple[tp.Shape, tp.Shape, dict[str, Any]]]:
-    for shape, options in one_shape(kind, 1):
+def along_samples(dtype: tp.DType) -> Iterator[tuple[tp.Shape, tp.Shape, dict[str, Any]]]:
+    for shape, options in one_shape(dtype, 1):
         for axis in {0, len(shape) - 1}:
             yield shape, shape, options | {"axis": axis, "smoke": "data" in options}
     yield (3, 9, 35), (2, 11, 33), {"axis": 1, **TILED}
@@ -242,7 +242,7 @@ gather_elements = _moving(
     reference=_gather_elements,
     kernel=lambda x, indices, axis: gather_along(x, indices, *axis),
     torch=lambda x, indices, axis: x.gather(*axis, indices.long() % max(x.shape[axis[0]], 1)),
-    samples=lambda kind: (tp.sample(shape, indices, **options) for shape, indices, options in along_samples(kind)),
+    samples=lambda dtype: (tp.sample(shape, indices, **options) for shape, indices, options in along_samples(dtype)),
 )
 
 
@@ -264,7 +264,7 @@ def _one_hot_kernel(indices: tl.Tensor, classes: int, to: tp.DType) -> Any:
     return tl.map(lambda index, at: (index.to(tp.INT32) == at).to(to), column, positions((classes,), 0))
 
 
-def _one_hot_samples(kind: tp.DType) -> Iterator[tp.Sample]:
+def _one_hot_samples(dtype: tp.DType) -> Iterator[tp.Sample]:
     for shape, options in tp.suites.shapes():
         yield tp.sample(shape[:-1], classes=max((1, *shape[-1:])), **options)
     yield from (tp.sample((37,), classes=100, to=to, **TILED) for to in (tp.FP16, tp.INT32, tp.BOOL))
@@ -311,8 +311,8 @@ def _triangle(name: str, lower: bool) -> tp.Spec:
 
         return tl.map(body, x, positions(x.shape[-2:], 0), positions(x.shape[-2:], 1))
 
-    def samples(kind: tp.DType) -> Iterator[tp.Sample]:
-        yield from (tp.sample(shape, **options) for shape, options in one_shape(kind, 2))
+    def samples(dtype: tp.DType) -> Iterator[tp.Sample]:
+        yield from (tp.sample(shape, **options) for shape, options in one_shape(dtype, 2))
         yield from (tp.sample(RAGGED, diagonal=diagonal, **TILED) for diagonal in (-40, -3, 1, 70, 100))
 
     return _moving(
@@ -350,8 +350,8 @@ def _every_nth(x: Any, pattern: int) -> Any:
     return x if pattern == 7 else x[..., pattern - 1 :: 2] if pattern < 3 else x[..., pattern - 3 :: 4]
 
 
-def _thinning_samples(kind: tp.DType) -> Iterator[tp.Sample]:
-    yield from (tp.sample((*shape[:-1], 2 * shape[-1]), **options) for shape, options in one_shape(kind, 1))
+def _thinning_samples(dtype: tp.DType) -> Iterator[tp.Sample]:
+    yield from (tp.sample((*shape[:-1], 2 * shape[-1]), **options) for shape, options in one_shape(dtype, 1))
     yield from (tp.sample((37, 400), pattern=pattern, **TILED) for pattern in _PATTERNS)
 
 

@@ -45,8 +45,8 @@ def _torch_along(name: str, x: Any, axis: Axes) -> Any:
     return getattr(moved[..., None].flatten(x.ndim - len(axis)), name)(-1).reshape(moved.shape).movedim(last, axis)
 
 
-def _samples(kind: tp.DType) -> Iterator[tp.Sample]:
-    yield from tp.suites.rows(kind)
+def _samples(dtype: tp.DType) -> Iterator[tp.Sample]:
+    yield from tp.suites.rows(dtype)
     masked = tp.data.Data("masked", lambda request: tp.data.planted(request, np.array([-np.inf]), 3))
     yield tp.sample(RAGGED, data=masked, smoke=True, **TILED)
     yield tp.sample(RAGGED, data=tp.data.between(-100, 100), **TILED)
@@ -214,8 +214,8 @@ def _norm(name: str, parameters: list[str], centred: bool) -> tp.Spec:
         result = torch_function(f"nn.functional.{name}")(moved, moved.shape[x.ndim - len(axis) :], *given, eps=eps)
         return result[..., 0].movedim(last, axis)
 
-    def samples(kind: tp.DType) -> Iterator[tp.Sample]:
-        for each in tp.suites.rows(kind):
+    def samples(dtype: tp.DType) -> Iterator[tp.Sample]:
+        for each in tp.suites.rows(dtype):
             shape: Any = each.operands[0]
             sizes = tuple(shape[at] for at in np.atleast_1d(each.attributes["axis"])) if shape else ()
             data = [each.data, *[None] * len(parameters)] if isinstance(each.data, tp.data.Data) else None

@@ -85,8 +85,8 @@ def _torch_pad(x: Any, pads: Pads, mode: str, value: tp.Element) -> Any:
     return x.clone()
 
 
-def _samples(kind: tp.DType) -> Iterator[tp.Sample]:
-    fill = tp.suites.scalars(kind)[0]
+def _samples(dtype: tp.DType) -> Iterator[tp.Sample]:
+    fill = tp.suites.scalars(dtype)[0]
     for shape, options in tp.suites.shapes():
         yield tp.sample(shape, pads=[(1, 2), (3, 5)][: len(shape)], value=fill, **options)
     for mode in _MODES:
@@ -98,7 +98,7 @@ def _samples(kind: tp.DType) -> Iterator[tp.Sample]:
         yield tp.sample((3, 1, 5), pads=[(7, 8), (2, 1), (0, 0)], mode=mode)
         yield tp.sample((2, 3, 4, 5, 6), pads=[(1, 0), (0, 0), (0, 0), (0, 0), (2, 2)], mode=mode)
     yield tp.sample(RAGGED, pads=[(-37, 2), (0, 0)])
-    for value in (-np.inf, np.nan, -0.0) if kind.is_float else (kind.min, 1):
+    for value in (-np.inf, np.nan, -0.0) if dtype.is_float else (dtype.min, 1):
         yield tp.sample(RAGGED, pads=[(0, 3), (1, 0)], value=value, **TILED)
 
 
@@ -144,12 +144,12 @@ def _torch_fill_pad(x: Any, valid: tp.Shape, shape: tp.Shape, value: tp.Element)
     )
 
 
-def _fill_pad_samples(kind: tp.DType) -> Iterator[tp.Sample]:
-    fill = tp.suites.scalars(kind)[0]
-    for shape, options in one_shape(kind, 1):
+def _fill_pad_samples(dtype: tp.DType) -> Iterator[tp.Sample]:
+    fill = tp.suites.scalars(dtype)[0]
+    for shape, options in one_shape(dtype, 1):
         yield tp.sample(shape, valid=tuple(size - size // 5 for size in shape), shape=shape, value=fill, **options)
     for shape in ((20, 50), (40, 130)):
-        yield tp.sample(RAGGED, valid=(30, 70), shape=shape, value=-np.inf if kind.is_float else 1, **TILED)
+        yield tp.sample(RAGGED, valid=(30, 70), shape=shape, value=-np.inf if dtype.is_float else 1, **TILED)
 
 
 fill_pad = tp.Spec(

@@ -60,20 +60,20 @@ def _in_blocks(x: tl.Tensor, parameter: Any, axis: int | None) -> Any:
 
 
 def _typed(
-    x: tp.TensorType, scale: tp.TensorType, zero_point: tp.TensorType, axis: int | None, kind: tp.DType
+    x: tp.TensorType, scale: tp.TensorType, zero_point: tp.TensorType, axis: int | None, dtype: tp.DType
 ) -> tp.TensorType:
     for parameter in _tensors(scale, zero_point):
         _lined_up(x, parameter, axis)
-    return tp.TensorType(x.shape, kind)
+    return tp.TensorType(x.shape, dtype)
 
 
 def _parameter_samples(first: Any, zero_types: tuple[tp.DType, ...]) -> Iterator[tp.Sample]:
     """`first(shape, type)` gives the first operand for a type of zero point."""
     for shape, options in tp.suites.shapes():
         yield tp.sample(first(shape, tp.INT8), (), (), **options)
-    for kind in zero_types:
+    for dtype in zero_types:
         for parameters, axis in (((), None), ((37,), 0), ((100,), None), ((37, 5), None)):
-            yield tp.sample(first(RAGGED, kind), parameters, tp.TensorType(parameters, kind), axis=axis, **TILED)
+            yield tp.sample(first(RAGGED, dtype), parameters, tp.TensorType(parameters, dtype), axis=axis, **TILED)
 
 
 def _quantize(x: tp.Array, scale: tp.Array, zero_point: tp.Array, axis: int | None, zero_first: bool) -> Any:
@@ -120,7 +120,7 @@ def _torch_quantize(x: Any, scale: Any, zero_point: Any, axis: int | None, zero_
     return whole.nan_to_num(0, to.max, to.min).clamp(to.min, to.max).to(zero_point.dtype)
 
 
-def _quantize_samples(kind: tp.DType) -> Iterator[tp.Sample]:
+def _quantize_samples(dtype: tp.DType) -> Iterator[tp.Sample]:
     yield from _parameter_samples(lambda shape, _: shape, _QUANTISED)
     yield tp.sample(RAGGED, tp.Element(tp.FP32, 0.03), (), **TILED)
     halves = tp.data.Data("ties", lambda request: request.stream.integers(-99, 99, request.tensor.size) / 8)
@@ -138,7 +138,7 @@ def _quantize_samples(kind: tp.DType) -> Iterator[tp.Sample]:
         RAGGED,
         (),
         (),
-        data=[tp.data.SUBNORMAL, tp.data.between(kind.smallest_normal / 64, kind.smallest_normal / 64), None],
+        data=[tp.data.SUBNORMAL, tp.data.between(dtype.smallest_normal / 64, dtype.smallest_normal / 64), None],
     )
 
 
@@ -200,7 +200,7 @@ dequantize = tp.Spec(
     torch=_torch_dequantize,
     shapes_for=lambda shape: [shape, (), ()],
     any_data=False,
-    samples=lambda kind: [
+    samples=lambda dtype: [
         *_parameter_samples(tp.TensorType, (*_QUANTISED, tp.INT32)),
         tp.sample(RAGGED, (37, 100), (), data=tp.data.SPECIAL, **TILED),
     ],
@@ -235,8 +235,8 @@ def _requantize_kernel(x: tl.Tensor, multiplier: int, shift: int, zero_point: in
     return tl.map(body, x)
 
 
-def _requantize_samples(kind: tp.DType) -> Iterator[tp.Sample]:
-    fixed = tp.FixedMul.of(150 / kind.max, max_shift=62)
+def _requantize_samples(dtype: tp.DType) -> Iterator[tp.Sample]:
+    fixed = tp.FixedMul.of(150 / dtype.max, max_shift=62)
     for shape, options in tp.suites.shapes():
         yield tp.sample(shape, multiplier=fixed.rounded_mul, shift=fixed.shift, zero_point=-3, **options)
     for banker in (False, True):

@@ -31,8 +31,8 @@ def _reduced(x: tp.TensorType, axis: Axes, keepdims: bool, **_: Any) -> tp.Tenso
     return tp.TensorType(shape, x.dtype)
 
 
-def _samples(kind: tp.DType, several_axes: bool = True, **attributes: Any) -> Iterator[tp.Sample]:
-    yield from tp.suites.rows(kind, several_axes, **attributes)
+def _samples(dtype: tp.DType, several_axes: bool = True, **attributes: Any) -> Iterator[tp.Sample]:
+    yield from tp.suites.rows(dtype, several_axes, **attributes)
     yield tp.sample(RAGGED, **TILED, **attributes)
     yield tp.sample((3, 9, 33), axis=1, keepdims=True, **attributes)
 
@@ -143,10 +143,10 @@ variance = _reduction(
     attributes={"correction": tp.attributes.integer(0)},
     reference=_variance,
     budget=tp.budgets.Propagated(_variance_error),
-    samples=lambda kind: [
-        *_samples(kind),
+    samples=lambda dtype: [
+        *_samples(dtype),
         tp.sample(RAGGED, axis=1, correction=1, **TILED),
-        tp.sample(RAGGED, axis=1, data=tp.data.between(0, 2.0 ** (kind.min_exponent // 2))),
+        tp.sample(RAGGED, axis=1, data=tp.data.between(0, 2.0 ** (dtype.min_exponent // 2))),
     ],
 )
 
@@ -249,8 +249,8 @@ def _arg_extreme(name: str, extreme: Any) -> tp.Spec:
         counter = tp.FP32 if x.shape[along] <= 2**24 else tp.INT32
         return tl.rows(lambda x, at: body(x, at.to(counter)), x, positions(x.shape, along), axis=[along])
 
-    def samples(kind: tp.DType) -> Iterator[tp.Sample]:
-        for each in _samples(kind, several_axes=False):
+    def samples(dtype: tp.DType) -> Iterator[tp.Sample]:
+        for each in _samples(dtype, several_axes=False):
             shape: Any = each.operands[0]
             if not shape or shape[each.attributes.get("axis", -1)]:
                 yield each
@@ -331,8 +331,8 @@ argsort = _along_one_axis(
     reference=_order,
     kernel=_argsort_kernel,
     torch=lambda x, axis, descending: x.argsort(*axis or [0], descending),
-    samples=lambda kind: [
-        *tp.suites.rows(kind, False),
+    samples=lambda dtype: [
+        *tp.suites.rows(dtype, False),
         tp.sample(RAGGED, descending=True, data=tp.data.SPECIAL, **TILED),
     ],
 )
@@ -360,8 +360,8 @@ def _topk_kernel(x: tl.Tensor, axis: Axes, k: int, largest: bool, index_type: tp
     return gather_along(x, first, *axis), tl.map(lambda tile: tile.to(index_type), first)
 
 
-def _topk_samples(kind: tp.DType) -> Iterator[tp.Sample]:
-    for each in tp.suites.rows(kind, several_axes=False):
+def _topk_samples(dtype: tp.DType) -> Iterator[tp.Sample]:
+    for each in tp.suites.rows(dtype, several_axes=False):
         shape: Any = each.operands[0]
         if shape:
             size, options = (

@@ -130,8 +130,8 @@ def _torch_resize(
     )
 
 
-def _samples(kind: tp.DType) -> Iterator[tp.Sample]:
-    modes = ("bilinear", "nearest")[not kind.is_float :]
+def _samples(dtype: tp.DType) -> Iterator[tp.Sample]:
+    modes = ("bilinear", "nearest")[not dtype.is_float :]
     for shape, options in tp.suites.shapes():
         if len(shape) > 1 and all(shape):
             size = (shape[-2] * 3 // 2 + 1, shape[-1] * 2 // 3 + 1)

@@ -149,11 +149,11 @@ def _in_16_bits_on_torch(name: str, writes: Any, applies: Callable[..., bool]) -
         places, values = writes(data, *more, **attributes)
         if not applies(data, **attributes) or _counts(data, places).max(initial=0) < 2:
             return False
-        narrow, exact, kind = data.flatten(), tp.convert(data, tp.FP64).flatten(), tp.dtype(data.dtype)
+        narrow, exact, dtype = data.flatten(), tp.convert(data, tp.FP64).flatten(), tp.dtype(data.dtype)
         with np.errstate(all="ignore"):
             np.add.at(narrow, places, values)
             np.add.at(exact, places, tp.convert(values, tp.FP64))
-            astray = np.abs(tp.convert(narrow, tp.FP64) - exact) > 16 * tp.ulp(exact, kind)
+            astray = np.abs(tp.convert(narrow, tp.FP64) - exact) > 16 * tp.ulp(exact, dtype)
         return True if np.count_nonzero(astray & np.isfinite(narrow)) >= 16 else None
 
     reason = "torch adds repeated updates in 16 bits: 3,000 ones give 2,048 in fp16, and 256 in bf16"
@@ -162,8 +162,8 @@ def _in_16_bits_on_torch(name: str, writes: Any, applies: Callable[..., bool]) -
 
 def _scatter_rows(data: tl.Tensor, updates: tl.Tensor, indices: tl.Tensor, row_of: Any, reduction: str) -> tl.Tensor:
     """Sums and products of 16-bit floats go through a copy in fp32, since a store combines in its own type."""
-    kind = data.dtype
-    if reduction not in ("add", "mul") or not kind.is_float or kind is kind.accumulator:
+    dtype = data.dtype
+    if reduction not in ("add", "mul") or not dtype.is_float or dtype is dtype.accumulator:
         return tl.scatter(data, updates, indices, row_of, _IN_TILES[reduction])
 
     def converted(x: tl.Tensor, to: tp.DType) -> tl.Tensor:
@@ -171,8 +171,8 @@ def _scatter_rows(data: tl.Tensor, updates: tl.Tensor, indices: tl.Tensor, row_o
             result: tl.Tensor = tl.map(lambda tile: tile.to(to), x)
         return result
 
-    wide_data, wide_updates = converted(data, kind.accumulator), converted(updates, kind.accumulator)
-    return converted(tl.scatter(wide_data, wide_updates, indices, row_of, _IN_TILES[reduction]), kind)
+    wide_data, wide_updates = converted(data, dtype.accumulator), converted(updates, dtype.accumulator)
+    return converted(tl.scatter(wide_data, wide_updates, indices, row_of, _IN_TILES[reduction]), dtype)
 
 
 def _scatter(name: str, writes: Any, reduction_of: Callable[..., str], **fields: Any) -> tp.Spec:
@@ -301,7 +301,7 @@ def _nd(name: str, attribute: str, declared: tp.attributes.Attribute, values: li
         torch=lambda data, indices, updates, **how: _torch_nd(data, indices, updates, reduction_of(**how)),
         expected_failures=[_in_16_bits_on_torch(name, _nd_writes, lambda data, **how: reduction_of(**how) == "add")],
         shapes_for=_nd_shapes,
-        samples=lambda kind: _nd_samples([{attribute: value} for value in values]),
+        samples=lambda dtype: _nd_samples([{attribute: value} for value in values]),
     )
 
 
@@ -348,8 +348,8 @@ def _torch_elements(data: Any, indices: Any, updates: Any, axis: Axes, reduction
     return data.scatter_reduce(*axis, index, updates, _IN_TORCH[reduction])
 
 
-def _elements_samples(kind: tp.DType) -> Iterator[tp.Sample]:
-    yield from (tp.sample(shape, indices, indices, **options) for shape, indices, options in along_samples(kind))
+def _elements_samples(dtype: tp.DType) -> Iterator[tp.Sample]:
+    yield from (tp.sample(shape, indices, indices, **options) for shape, indices, options in along_samples(dtype))
     for reduction in _COMBINE:
         yield tp.sample(RAGGED, (5, 100), (5, 100), reduction=reduction, **TILED)
     yield from (tp.sample(_FEW_ROWS, _MANY_UPDATES, _MANY_UPDATES, data=each, reduction="add") for each in _LONG_SUMS)
@@ -395,14 +395,14 @@ def _added_kernel(data: tl.Tensor, indices: tl.Tensor, updates: tl.Tensor, axis:
     return _scatter_rows(*operands, lambda row: row, "add")
 
 
-def _added_samples(kind: tp.DType) -> Iterator[tp.Sample]:
+def _added_samples(dtype: tp.DType) -> Iterator[tp.Sample]:
     distinct = tp.data.Data(
         "distinct",
         lambda request: np.resize(request.stream.permutation(tensor_at(request, 0).shape[0]), request.tensor.size),
     )
     for values in (None, tp.data.SPECIAL):
         yield tp.sample(RAGGED, (19,), (19, 100), data=[values, distinct, values], smoke=True, **TILED)
-    for shape, _, options in along_samples(kind):
+    for shape, _, options in along_samples(dtype):
         if "data" not in options:
             yield tp.sample(shape, (shape[options["axis"]],), shape, **options)
     yield from (tp.sample(_FEW_ROWS, _MANY_UPDATES[:1], _MANY_UPDATES, data=each) for each in _LONG_SUMS)
@@ -488,8 +488,8 @@ def _torch_scaled(data: Any, indices: Any, updates: Any, alpha: float, axis: Axe
     return data.float().index_add(*axis, index, updates.float(), alpha=alpha).to(data.dtype)
 
 
-def _scaled_samples(kind: tp.DType) -> Iterator[tp.Sample]:
-    for each in _added_samples(kind):
+def _scaled_samples(dtype: tp.DType) -> Iterator[tp.Sample]:
+    for each in _added_samples(dtype):
         yield replace(each, operands=(*each.operands, tp.Element(tp.FP32, 1.01165)))  # almost a tie in bf16
     yield tp.sample(RAGGED, (19,), (19, 100), tp.Element(tp.FP32, 65521), data=[None, None, tp.data.POSITIVE], **TILED)
 
@@ -543,11 +543,11 @@ def _torch_sourced(data: Any, indices: Any, source: Any, axis: Axes, reduction: 
     return _torch_elements(data, indices, updates, axis, reduction)
 
 
-def _sourced_samples(kind: tp.DType) -> Iterator[tp.Sample]:
-    for shape, indices, options in along_samples(kind):
+def _sourced_samples(dtype: tp.DType) -> Iterator[tp.Sample]:
+    for shape, indices, options in along_samples(dtype):
         yield tp.sample(shape, indices, tuple(size + 1 for size in indices), **options)
     for reduction in ("none", "add", "mul"):
-        for source in ((7, 103), tp.suites.scalars(kind)[0]):
+        for source in ((7, 103), tp.suites.scalars(dtype)[0]):
             yield tp.sample(RAGGED, (5, 100), source, reduction=reduction, **TILED)
     yield from (tp.sample(_FEW_ROWS, _MANY_UPDATES, _MANY_UPDATES, data=each, reduction="add") for each in _LONG_SUMS)
 
@@ -559,7 +559,7 @@ scatter = _scatter(
     dtypes=tp.FLOATS,
     operands=[*scatter_elements.operands[:2], tp.Operand("source", scalar=True)],
     attributes=scatter_elements.attributes,
-    compute=lambda kind: kind,
+    compute=lambda dtype: dtype,
     output=_sourced_type,
     validate=_on_the_axis,
     kernel=_sourced_kernel,

@@ -9,7 +9,7 @@ import tileproof as tp
 from tileproof import tl
 
 EVERY_TYPE = (*tp.NUMBERS, tp.BOOL)
-SIGNED = tuple(kind for kind in tp.NUMBERS if kind.min < 0)
+SIGNED = tuple(dtype for dtype in tp.NUMBERS if dtype.min < 0)
 INDEX_TYPES = (tp.INT32, tp.INT64, tp.UINT32, tp.INT16)
 RAGGED, TILED = tp.suites.RAGGED, tp.suites.TILED
 LIMITS = tp.budgets.ULP_LIMITS
@@ -22,7 +22,7 @@ ONLY_THE_SIGN = dict.fromkeys(
     ("integers through fp32", "10-bit step in fp32"), "rounding keeps a sign, and keeps zero apart"
 )
 PICKS_THE_SCALAR = {
-    "scalar narrowed": lambda kind: "the result is the scalar in that type anyway" if kind in tp.FLOATS[1:] else None
+    "scalar narrowed": lambda dtype: "the result is the scalar in that type anyway" if dtype in tp.FLOATS[1:] else None
 }
 
 
@@ -72,10 +72,10 @@ def half_a_subnormal(r: tp.budgets.Rounding) -> float:
     return r.output.smallest_subnormal * (0.5 + 2.0**-16)
 
 
-def positions(shape: tp.Shape, axis: int, kind: tp.DType = tp.INT32) -> tl.Tensor:
+def positions(shape: tp.Shape, axis: int, dtype: tp.DType = tp.INT32) -> tl.Tensor:
     """0, 1, 2... along one axis of `shape`, to be broadcast along the others."""
     sizes = [size if at == axis % len(shape) else 1 for at, size in enumerate(shape)]
-    return tl.constant(f"positions{axis % len(shape)}", np.arange(shape[axis], dtype=kind.numpy).reshape(sizes))
+    return tl.constant(f"positions{axis % len(shape)}", np.arange(shape[axis], dtype=dtype.numpy).reshape(sizes))
 
 
 def from_the_end(index: tl.Tile, size: int) -> tl.Tile:
@@ -108,7 +108,7 @@ def _along_axis(request: tp.data.Request) -> tp.Array:
 ALONG_AXIS = tp.data.Data("", _along_axis)
 
 
-def one_shape(kind: tp.DType, least_rank: int = 0) -> Iterator[tuple[tp.Shape, dict[str, Any]]]:
+def one_shape(dtype: tp.DType, least_rank: int = 0) -> Iterator[tuple[tp.Shape, dict[str, Any]]]:
     """The usual shapes, and special values on the ragged one."""
     yield RAGGED, {"data": tp.data.SPECIAL, "smoke": True, **TILED}
     yield from ((shape, options) for shape, options in tp.suites.shapes() if len(shape) >= least_rank)

@@ -65,13 +65,13 @@ sign = _unary(
 bitwise_not = _unary("bitwise_not", lambda x: ~x, np.invert, EXACT, dtypes=(*tp.INTEGERS, tp.BOOL))
 
 
-def _with_ties(kind: tp.DType) -> Iterator[tp.Sample]:
+def _with_ties(dtype: tp.DType) -> Iterator[tp.Sample]:
     def draw(request: tp.data.Request) -> tp.Array:
         halves = request.stream.integers(-40, 40, request.tensor.size) / 2
-        return np.asarray(halves + request.stream.integers(-1, 1, halves.size) * tp.ulp(halves, kind))
+        return np.asarray(halves + request.stream.integers(-1, 1, halves.size) * tp.ulp(halves, dtype))
 
-    yield from tp.suites.unary(kind)
-    if kind.is_float:
+    yield from tp.suites.unary(dtype)
+    if dtype.is_float:
         yield tp.sample(RAGGED, data=tp.data.Data("ties", draw), smoke=True, **TILED)
 
 
@@ -96,8 +96,8 @@ def _signbit(x: tl.Tile) -> tl.Tile:
     return (tl.copysign(1, x) if x.dtype.is_float else x) < 0
 
 
-def _only_for_integers(kind: tp.DType) -> str | None:
-    return None if kind.is_float else "every integer is finite, so it does not matter which one is read"
+def _only_for_integers(dtype: tp.DType) -> str | None:
+    return None if dtype.is_float else "every integer is finite, so it does not matter which one is read"
 
 
 _KEPT = _LIKE_ZERO | dict.fromkeys([*ONLY_THE_SIGN, "bf16 step in fp32"], "rounding keeps a sign, and keeps NaN apart")
@@ -144,8 +144,8 @@ def _check_decimals(value: Any, _: tp.TensorType) -> int:
     return int(value)
 
 
-def _decimals_samples(kind: tp.DType) -> Iterator[tp.Sample]:
-    yield from tp.suites.unary(kind)
+def _decimals_samples(dtype: tp.DType) -> Iterator[tp.Sample]:
+    yield from tp.suites.unary(dtype)
     for decimals in (-2, 0, 3, 7):
         yield tp.sample(RAGGED, data=tp.data.WIDE, decimals=decimals, **TILED)
     yield tp.sample(RAGGED, data=tp.data.SUBNORMAL, decimals=38)
@@ -195,7 +195,7 @@ exp2 = _unary(
     np.exp2,
     Ulps(LIMITS["exp2"], lambda x: 2 * x),
     domain=(-10, 10),
-    samples=lambda kind: [*tp.suites.unary(kind), tp.sample(RAGGED, data=tp.data.between(-160, 130))],
+    samples=lambda dtype: [*tp.suites.unary(dtype), tp.sample(RAGGED, data=tp.data.between(-160, 130))],
 )
 expm1 = _unary("expm1", tl.expm1, np.expm1, Ulps(_own_or_through("expm1", "exp"), lambda x: 2 * np.maximum(x, 0)))
 log = _unary("log", tl.log, np.log, Ulps(_own_or_through("log", "log2")), domain=_POSITIVE)

@@ -9,7 +9,7 @@ import numpy as np
 from tileproof.api.plain_references import Begun
 from tileproof.errors import BadInput
 from tileproof.golden.compute import task_of
-from tileproof.scalars.dtypes import Array, dtype
+from tileproof.scalars.dtypes import Array, as_dtype
 from tileproof.scalars.rounding import convert, to_fp64
 from tileproof.spec.call import Call
 from tileproof.trace.runs import Run
@@ -42,7 +42,7 @@ def _is_harmless(call: Call, inputs: Sequence[Array], at: int, output: int) -> b
     x, position = inputs[at], call.arguments(range(1, len(inputs) + 1), lambda _: None).index(at + 1)
     ramp = np.linspace(-3, 3, x.size).reshape(x.shape)
     found, are_views = [], []
-    for values in (convert(each, dtype(x.dtype)) for each in (ramp, 1 - ramp)):
+    for values in (convert(each, as_dtype(x.dtype)) for each in (ramp, 1 - ramp)):
         run = Run(task_of(call, [*inputs[:at], values, *inputs[at + 1 :]]).trace())
         run.trace.shares_inputs = False
         try:

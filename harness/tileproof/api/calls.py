@@ -17,7 +17,7 @@ from tileproof.kernel.tracing import TensorType
 from tileproof.process_state import FLOATING_POINT, usual_arithmetic
 from tileproof.run.context import criteria_of
 from tileproof.run.launching import launch
-from tileproof.scalars.dtypes import FP32, FP64, Array, Shape, dtype
+from tileproof.scalars.dtypes import FP32, FP64, Array, Shape, as_dtype
 from tileproof.scalars.element import Element
 from tileproof.scalars.tensors import is_tensor, to_numpy
 from tileproof.settings import Settings
@@ -108,7 +108,7 @@ def assert_matches(operator: str | Spec | Callable[..., Any], /, *operands: Any,
 def compare(actual: Any, expected: Any, rtol: float | None = None, atol: float = 0) -> Verdict:
     """The verdict on |actual - expected| <= atol + rtol * |expected|. By default rtol is the type's epsilon."""
     actual, expected = to_numpy(actual), to_numpy(expected)
-    rtol = dtype(expected.dtype).epsilon if rtol is None else rtol
+    rtol = as_dtype(expected.dtype).epsilon if rtol is None else rtol
     if not (0 <= rtol < math.inf and 0 <= atol < math.inf):
         raise BadInput(f"rtol and atol must be finite and not negative, not {rtol} and {atol}")
     return judge_plainly(actual, expected, rtol, atol)
@@ -140,11 +140,11 @@ def bind_values(
         number = Element.of(operand)
         if type(operand) is float and not tensor_sets_the_type and FP64 not in spec.dtypes:
             number = Element(FP32, operand)
-        kind = declared[at].tensor_type_for(number) if at < len(declared) else None
-        return number.as_operand(kind) if kind else number
+        dtype = declared[at].tensor_type_for(number) if at < len(declared) else None
+        return number.as_operand(dtype) if dtype else number
 
     given = [read(at, operand) for at, operand in enumerate(operands)]
-    types = [TensorType(each.shape, dtype(each.dtype)) if isinstance(each, np.ndarray) else each for each in given]
+    types = [TensorType(each.shape, as_dtype(each.dtype)) if isinstance(each, np.ndarray) else each for each in given]
     call, inputs = bind(spec, types, attributes), [each for each in given if isinstance(each, np.ndarray)]
     call.validate(inputs)
     return call, inputs

@@ -15,7 +15,7 @@ from tileproof.budget.traced.budget import Traced
 from tileproof.budget.traced.trials import Recording
 from tileproof.errors import running_spec_code
 from tileproof.kernel.tracing import TensorType
-from tileproof.scalars.dtypes import FP32, FP64, Array, DType, dtype
+from tileproof.scalars.dtypes import FP32, FP64, Array, DType, as_dtype
 from tileproof.scalars.tensors import is_tensor, to_numpy
 from tileproof.spec.call import Call
 from tileproof.spec.libraries import libraries_named
@@ -70,15 +70,15 @@ def bind_function(
 ) -> tuple[Call, list[Array], list[Any]]:
     """Returns the call, its inputs as arrays, and the tensors that those came from."""
     bound, name = _Bound(function, args, kwargs), name_of(function)
-    types = [TensorType(x.shape, dtype(x.dtype)) for x in bound.inputs]
+    types = [TensorType(x.shape, as_dtype(x.dtype)) for x in bound.inputs]
     trace: Trace = trace_of(bound, bound.inputs, {}, [each.dtype for each in types])
     with running_spec_code(name if name == "reference" else f"the reference {name}"):
         exact = Recording(trace)
     floats = [each.dtype for each in types if each.dtype.is_float]
-    kind = trace.narrow or (trace.work if floats or not types else types[0].dtype)
+    dtype = trace.narrow or (trace.work if floats or not types else types[0].dtype)
     # A numpy reference computes in fp64, and its results are to have the type of its operands.
-    kinds = exact.output_types or [_of_result(dtype(x.dtype), floats) for x in exact.golden]
-    outputs = tuple(TensorType(x.shape, each) for x, each in zip(exact.golden, kinds, strict=True))
+    dtypes = exact.output_types or [_of_result(as_dtype(x.dtype), floats) for x in exact.golden]
+    outputs = tuple(TensorType(x.shape, each) for x, each in zip(exact.golden, dtypes, strict=True))
     declared = tuple(Operand(each) for each in bound.names)
     budget = Begun(exact, bound.inputs)
     spec = Spec(
@@ -89,7 +89,7 @@ def bind_function(
         budget=budget,
         output_names=exact.output_names,
     )
-    call = Call(spec, kind, trace.work, declared, tuple(types), {}, outputs)
+    call = Call(spec, dtype, trace.work, declared, tuple(types), {}, outputs)
     return call, bound.inputs, bound.originals
 
 
@@ -108,8 +108,8 @@ def _identifier(text: str) -> str:
     )
 
 
-def _of_result(kind: DType, floats: Sequence[DType]) -> DType:
-    return (floats or [FP32])[0] if kind is FP64 else kind
+def _of_result(dtype: DType, floats: Sequence[DType]) -> DType:
+    return (floats or [FP32])[0] if dtype is FP64 else dtype
 
 
 def _by_name(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[tuple[str, Any]]:

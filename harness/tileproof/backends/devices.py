@@ -16,7 +16,7 @@ from tileproof.errors import BackendUnavailable, BadInput, KernelError, Unsuppor
 from tileproof.kernel.soc import DEFAULT_SOC, Soc, soc_of_card
 from tileproof.kernel.tracing import TensorType
 from tileproof.process_state import ENVIRONMENT, FLOATING_POINT, undone
-from tileproof.scalars.dtypes import FP64, Array, dtype
+from tileproof.scalars.dtypes import FP64, Array, as_dtype
 from tileproof.scalars.rounding import widen
 from tileproof.scalars.tensors import import_torch, import_torch_npu, to_torch
 from tileproof.spec.call import Call
@@ -56,7 +56,7 @@ class Device:
 
     def check_values(self, inputs: Sequence[Array]) -> None:
         for array in () if self.has_inf_nan else inputs:
-            if dtype(array.dtype).is_float and not np.isfinite(widen(array)).all():
+            if as_dtype(array.dtype).is_float and not np.isfinite(widen(array)).all():
                 raise Unsupported("the card is in saturation mode, which has no NaN or infinity")
 
     def upload(self, array: Array) -> Any:

@@ -17,7 +17,7 @@ from tileproof.kernel.tracing import TensorType
 from tileproof.scalars.dtypes import BOOL, INT32, INT64
 from tileproof.scalars.tensors import import_torch
 
-_INDEX_TYPES = {f"torch.{kind.torch}" for kind in (INT32, INT64, BOOL)}
+_INDEX_TYPES = {f"torch.{dtype.torch}" for dtype in (INT32, INT64, BOOL)}
 
 
 @dataclass

@@ -8,7 +8,7 @@ import numpy as np
 
 from tileproof.backends.poison import PAD_POISON, poison_bits
 from tileproof.errors import OutOfBounds
-from tileproof.scalars.dtypes import Array, bits_of, dtype
+from tileproof.scalars.dtypes import Array, as_dtype, bits_of
 from tileproof.scalars.tensors import to_numpy
 
 # Wide enough to hold a whole tile, and a multiple of every alignment that a card asks for.
@@ -29,9 +29,9 @@ class Guarded:
         guard = _GUARD_BYTES // array.itemsize
         self._start = guard + (layout == "offset")
         self._stop = self._start + array.size * self._step
-        kind = dtype(array.dtype)
-        self._band = _FINITE_BYTES >> 64 - kind.bits if written else poison_bits(kind, PAD_POISON)
-        host = np.full(self._stop + guard, self._band, f"u{kind.size}").view(array.dtype)
+        dtype = as_dtype(array.dtype)
+        self._band = _FINITE_BYTES >> 64 - dtype.bits if written else poison_bits(dtype, PAD_POISON)
+        host = np.full(self._stop + guard, self._band, f"u{dtype.size}").view(array.dtype)
         host[self._start : self._stop : self._step] = array.reshape(-1)
         self._memory = upload(host)
         strides = [self._step * math.prod(array.shape[axis + 1 :]) for axis in range(array.ndim)]

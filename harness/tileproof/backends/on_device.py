@@ -11,8 +11,7 @@ from tileproof.backends.devices import Device
 from tileproof.backends.guarded import Guarded
 from tileproof.backends.poison import FIRST_POISON, poisoned
 from tileproof.errors import BadInput, KernelError, TileproofError
-from tileproof.scalars import dtypes
-from tileproof.scalars.dtypes import Array, Shape
+from tileproof.scalars.dtypes import Array, Shape, as_dtype
 from tileproof.scalars.tensors import is_tensor, to_numpy
 from tileproof.spec.call import Call
 from tileproof.trace.references import in_order
@@ -47,9 +46,7 @@ def workspace(shape: int | Shape, dtype: Any = "uint8") -> Any:
         raise BadInput("tp.workspace works only in a kernel that tileproof is launching")
     device, made = launching
     sizes = tuple(np.atleast_1d(shape).tolist())
-    made.append(
-        Guarded("its workspace", poisoned(sizes, dtypes.dtype(dtype), FIRST_POISON), device.upload, written=True)
-    )
+    made.append(Guarded("its workspace", poisoned(sizes, as_dtype(dtype), FIRST_POISON), device.upload, written=True))
     return made[-1].tensor
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from tileproof.budget.base import Budget, Problem, Suspects
 from tileproof.errors import BadInput
-from tileproof.scalars.dtypes import Array, dtype
+from tileproof.scalars.dtypes import Array, as_dtype
 from tileproof.scalars.rounding import convert, to_fp64
 
 _SWITCHES = ("hf32", "flush-subnormals", "saturation", "16-bit-steps")
@@ -51,33 +51,33 @@ class Acceptance:
         return any(getattr(self, name) is not None for name in _AMOUNTS)
 
     def widen(self, budget: Budget, problem: Problem, suspects: Suspects) -> tuple[Array, Array]:
-        expected, actual, kind = suspects.expected, suspects.actual, problem.output
+        expected, actual, dtype = suspects.expected, suspects.actual, problem.output
         size = np.abs(to_fp64(expected))
         slack = np.fmax(suspects.slack, (self.atol or 0) + (self.rtol or 0) * size)
-        if not kind.is_float:
+        if not dtype.is_float:
             return expected, slack
         if self.approximation is not None:
             slack = slack + 2.0**-self.approximation * size
-        if "hf32" in self.switches and budget.on_the_cube and dtype(problem.operands[0].dtype).bits == 32:
+        if "hf32" in self.switches and budget.on_the_cube and as_dtype(problem.operands[0].dtype).bits == 32:
             terms = budget.terms(problem, suspects.index)
             slack = slack + 2.01 * _HF32_ROUNDOFF * (0 if terms is None else np.abs(terms).sum(1))
         if "flush-subnormals" in self.switches:
-            slack = slack + (budget.second_look_cost(problem) - 1) * kind.accumulator.smallest_normal
-            expected = np.where((actual == 0) & (size - slack < kind.smallest_normal), actual, expected)
+            slack = slack + (budget.second_look_cost(problem) - 1) * dtype.accumulator.smallest_normal
+            expected = np.where((actual == 0) & (size - slack < dtype.smallest_normal), actual, expected)
         if "saturation" in self.switches:
-            overflows = np.isinf(to_fp64(convert(np.copysign(size + np.nan_to_num(slack, posinf=0), expected), kind)))
-            expected = np.where(overflows & (actual == np.copysign(kind.max, expected)), actual, expected)
+            overflows = np.isinf(to_fp64(convert(np.copysign(size + np.nan_to_num(slack, posinf=0), expected), dtype)))
+            expected = np.where(overflows & (actual == np.copysign(dtype.max, expected)), actual, expected)
         return expected, slack
 
 
 def flushed(values: Array) -> Array:
     """`values` with zeros in place of its subnormals; the same array if it has none."""
-    kind = dtype(values.dtype)
-    if not kind.is_float:
+    dtype = as_dtype(values.dtype)
+    if not dtype.is_float:
         return values
     wide = to_fp64(values)
-    subnormal = (np.abs(wide) < kind.smallest_normal) & (wide != 0)
-    return convert(np.where(subnormal, np.copysign(0, wide), wide), kind) if subnormal.any() else values
+    subnormal = (np.abs(wide) < dtype.smallest_normal) & (wide != 0)
+    return convert(np.where(subnormal, np.copysign(0, wide), wide), dtype) if subnormal.any() else values
 
 
 def _amount(name: str, text: str) -> float:

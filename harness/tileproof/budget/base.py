@@ -8,7 +8,7 @@ import numpy as np
 
 from tileproof.compiling import jit
 from tileproof.errors import BadInput
-from tileproof.scalars.dtypes import Array, DType, Shape, dtype
+from tileproof.scalars.dtypes import Array, DType, Shape, as_dtype
 from tileproof.scalars.rounding import convert, scalar_ulp, to_fp64
 from tileproof.trace.runs import Trace
 
@@ -178,7 +178,7 @@ class Ulps(Budget):
     def slack(self, problem: Problem, expected: Array) -> Array | None:
         if not problem.output.is_float:
             return None
-        kind, slack = problem.compute if _has_a_finer_scalar(problem) else problem.output, np.empty(expected.shape)
+        dtype, slack = problem.compute if _has_a_finer_scalar(problem) else problem.output, np.empty(expected.shape)
 
         def values_of(formula: Callable[..., Any]) -> Array:
             found = formula(*problem.operands, **problem.attributes)
@@ -186,7 +186,7 @@ class Ulps(Budget):
 
         condition, cancels = (values_of(each) if each else _NONE for each in (self.condition, self.cancels))
         u = problem.compute.unit_roundoff if self.condition or self.cancels else 0.0
-        _fill_ulps(flat(expected), float(self.count), kind.spacing, u, condition, cancels, slack.reshape(-1))
+        _fill_ulps(flat(expected), float(self.count), dtype.spacing, u, condition, cancels, slack.reshape(-1))
         return slack
 
 
@@ -238,9 +238,9 @@ def _has_a_finer_scalar(problem: Problem) -> bool:
     """Then no 16-bit instruction can do the work, since the scalar must not be narrowed."""
     if len(problem.operands) < 2 or not problem.compute.is_float or problem.output.holds(problem.compute):
         return False
-    scalars = [x for x in problem.operands if x is not None and x.ndim == 0 and dtype(x.dtype).is_float]
+    scalars = [x for x in problem.operands if x is not None and x.ndim == 0 and as_dtype(x.dtype).is_float]
     return not all(_holds(problem.output, scalar) for scalar in scalars)
 
 
-def _holds(kind: DType, value: Array) -> bool:
-    return bool(np.array_equal(to_fp64(convert(value, kind)), to_fp64(value), equal_nan=True))
+def _holds(dtype: DType, value: Array) -> bool:
+    return bool(np.array_equal(to_fp64(convert(value, dtype)), to_fp64(value), equal_nan=True))

@@ -9,7 +9,7 @@ import numpy as np
 
 from tileproof.budget.base import Budget, Problem, Revised, Suspects, with_last_roundings
 from tileproof.budget.summation import SAFETY, moments, summation_error
-from tileproof.scalars.dtypes import Array, DType, dtype
+from tileproof.scalars.dtypes import Array, DType, as_dtype
 from tileproof.scalars.rounding import to_fp64
 
 
@@ -72,7 +72,7 @@ class Propagated(Budget):
         if not problem.output.is_float:
             return None
         if "bound" not in problem.memo:
-            operands = [x if x is None or not dtype(x.dtype).is_float else to_fp64(x) for x in problem.operands]
+            operands = [x if x is None or not as_dtype(x.dtype).is_float else to_fp64(x) for x in problem.operands]
             problem.memo["bound"] = self._bound(problem, operands, problem.reference(*operands), measured=True)
         if problem.memo["bound"] is None:
             return None

@@ -65,12 +65,12 @@ def check(arguments: Namespace) -> int:
 
 def prune(arguments: Namespace) -> int:
     settings = load_settings(vars(arguments))
-    store, drawing = Store(settings.golden), kept_by_prune(settings.case_options)
+    store, options = Store(settings.golden), kept_by_prune(settings.case_options)
     if not store.root.is_dir():
         raise BadInput(f"{store.root}: there is no golden store here")
     project, deleted = settings.project_targets, list(map(Path, arguments.deleted))
-    targets = origins_in(arguments.targets, drawing, project) if arguments.targets else []
-    in_use = [o for each in project if Path(each).exists() for o in origins_of(each, drawing)]
+    targets = origins_in(arguments.targets, options, project) if arguments.targets else []
+    in_use = [o for each in project if Path(each).exists() for o in origins_of(each, options)]
     with store.writing(_say_waiting):
         unused, awaited = orphans(store, in_use, targets, deleted)
         files = [path for path in unused + store.leftovers() if path.exists()]

@@ -10,7 +10,7 @@ from tileproof.golden.tensor_files import is_tensor_file, read_tensor
 from tileproof.kernel.tracing import TensorType
 from tileproof.readers.locating import origins_of
 from tileproof.run.context import criteria_of
-from tileproof.scalars.dtypes import Array, DType, dtype
+from tileproof.scalars.dtypes import Array, DType, as_dtype
 from tileproof.scalars.element import Element
 from tileproof.settings import load_settings
 from tileproof.spec.loading import catalogue
@@ -23,7 +23,7 @@ def judge(arguments: Namespace) -> int:
     target, *files = arguments.targets
     spec = _spec(target, settings.project_targets)
     attributes = dict(map(parse_attribute, settings.case_options.attr))
-    operands = _operands(spec, files, arguments.shape, arguments.dtype and dtype(arguments.dtype), attributes)
+    operands = _operands(spec, files, arguments.shape, arguments.dtype and as_dtype(arguments.dtype), attributes)
     call, inputs = bind_values(spec, operands, attributes)
     if len(arguments.actual) != len(call.outputs):
         raise BadInput(f"{spec.name} has {len(call.outputs)} outputs, and --actual names {len(arguments.actual)}")
@@ -47,7 +47,7 @@ def _spec(target: str, project: tuple[str, ...]) -> Spec:
 
 
 def _operands(
-    spec: Spec, texts: list[str], shapes: str | None, kind: DType | None, attributes: dict[str, Any]
+    spec: Spec, texts: list[str], shapes: str | None, dtype: DType | None, attributes: dict[str, Any]
 ) -> list[Any]:
     """`--shape` gives one shape for each file, or one from which the spec tells them all."""
     listed: list[Any] = parse_operands(shapes) if shapes else []
@@ -67,13 +67,15 @@ def _operands(
             operands.append(read_tensor(text, given.shape, given.dtype, strict=True))
         else:
             own = declared and declared.dtypes
-            operands.append(read_tensor(text, given, (own[0] if len(own) == 1 else None) if own else kind, strict=True))
+            operands.append(
+                read_tensor(text, given, (own[0] if len(own) == 1 else None) if own else dtype, strict=True)
+            )
     return operands
 
 
 def _scalar(text: str) -> Element | None:
     """As an attribute's value is written: `0.5`, `fp16:0.5` or `none`."""
-    kind, colon, value = text.partition(":")
+    dtype, colon, value = text.partition(":")
     if colon:
-        return Element.parse(kind, value)
+        return Element.parse(dtype, value)
     return None if text == "none" else Element.of(parse_attribute(f"_={text}")[1])

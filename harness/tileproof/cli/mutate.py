@@ -32,9 +32,9 @@ def mutate(arguments: Namespace) -> int:
 
     works, found = {key: partial(mutants_of, key[0], ids, settings) for key, ids in groups.items()}, list[Mutant]()
     with new_pool(settings.jobs) as pool:
-        for (_, operator, kind), answer in with_progress(pool.map(works), len(works), "kernels"):
+        for (_, operator, dtype), answer in with_progress(pool.map(works), len(works), "kernels"):
             if isinstance(answer, BaseException):
-                raise TileproofError(f"{operator} {kind}: {describe_error(answer)}")
+                raise TileproofError(f"{operator} {dtype}: {describe_error(answer)}")
             found += answer
     found.sort(key=lambda mutant: (mutant.operator, mutant.dtype))
     mutants = [mutant for mutant in found if not mutant.equivalent]

@@ -29,7 +29,7 @@ def ops(arguments: Namespace) -> int:
     soc, rows = find_soc(settings.soc), []
     for spec in sorted(specs, key=lambda spec: spec.name):
         own, *others = supported_types(spec, soc).values()
-        rows.append([_signature(spec), _spell(own), *(_relative(kinds, own) for kinds in others)])
+        rows.append([_signature(spec), _spell(own), *(_relative(dtypes, own) for dtypes in others)])
     if arguments.markdown:
         print(f"| {' | '.join(_HEADINGS)} |\n{'|---' * len(_HEADINGS)}|")
         print("\n".join(f"| `{signature}` | {' | '.join(cells)} |" for signature, *cells in rows))
@@ -45,17 +45,17 @@ def _signature(spec: Spec) -> str:
     return f"{spec.name}({', '.join(operands + attributes)})"
 
 
-def _spell(kinds: Sequence[DType]) -> str:
+def _spell(dtypes: Sequence[DType]) -> str:
     words: list[str] = []
-    left = list(kinds)
+    left = list(dtypes)
     for name, group in _GROUPS.items():
         if set(group) <= set(left):
-            words, left = [*words, name], [kind for kind in left if kind not in group]
+            words, left = [*words, name], [dtype for dtype in left if dtype not in group]
     return " ".join([*words, *map(str, left)]) or "none"
 
 
-def _relative(kinds: Sequence[DType], every: Sequence[DType]) -> str:
-    missing = [kind for kind in every if kind not in kinds]
-    if not set(kinds) <= set(every) or not kinds:
-        return _spell(kinds)
-    return min(_spell(kinds), f"all but {_spell(missing)}", key=len) if missing else "all"
+def _relative(dtypes: Sequence[DType], every: Sequence[DType]) -> str:
+    missing = [dtype for dtype in every if dtype not in dtypes]
+    if not set(dtypes) <= set(every) or not dtypes:
+        return _spell(dtypes)
+    return min(_spell(dtypes), f"all but {_spell(missing)}", key=len) if missing else "all"

@@ -14,7 +14,7 @@ from tileproof.budget.base import Look, Problem, Task
 from tileproof.errors import BadInput, running_spec_code
 from tileproof.kernel.tracing import TensorType
 from tileproof.parallel import in_parallel
-from tileproof.scalars.dtypes import FP64, Array, Shape, dtype, format_shape
+from tileproof.scalars.dtypes import FP64, Array, Shape, as_dtype, format_shape
 from tileproof.scalars.rounding import convert, to_fp64
 from tileproof.scalars.tensors import to_numpy
 from tileproof.spec.call import Call
@@ -97,7 +97,7 @@ def task_of(call: Call, inputs: Sequence[Array]) -> Task:
 
 
 def _task(call: Call, given: list[Any], shapes: list[Shape], look: Look) -> Task:
-    spec, kinds = call.spec, [output.dtype for output in call.outputs]
+    spec, dtypes = call.spec, [output.dtype for output in call.outputs]
 
     def in_fp64() -> list[Any]:
         return [None if x is None else for_reference(x) for x in given]
@@ -107,8 +107,8 @@ def _task(call: Call, given: list[Any], shapes: list[Shape], look: Look) -> Task
     def outputs(results: Sequence[Any]) -> list[Array]:
         if len(results) != len(shapes):
             raise BadInput(f"{spec.name}'s reference returns {len(results)} tensors, not {len(shapes)}")
-        kept = zip(call.masked(masks(), list(map(_as_array, results))), shapes, kinds, strict=True)
-        return [_checked(call, result, TensorType(shape, kind)) for result, shape, kind in kept]
+        kept = zip(call.masked(masks(), list(map(_as_array, results))), shapes, dtypes, strict=True)
+        return [_checked(call, result, TensorType(shape, dtype)) for result, shape, dtype in kept]
 
     def plainly() -> list[tuple[Array, Problem]]:
         operands = in_fp64()
@@ -122,10 +122,10 @@ def _task(call: Call, given: list[Any], shapes: list[Shape], look: Look) -> Task
         return made
 
     def checked(results: Sequence[Any]) -> list[Array]:
-        pairs = zip(outputs(results), kinds, strict=True)
-        return [convert(values, FP64 if kind.is_float else kind) for values, kind in pairs]
+        pairs = zip(outputs(results), dtypes, strict=True)
+        return [convert(values, FP64 if dtype.is_float else dtype) for values, dtype in pairs]
 
-    return Task(kinds, look, plainly, trace, checked)
+    return Task(dtypes, look, plainly, trace, checked)
 
 
 def _blocks(call: Call, task: Task, starts: list[int], budgeted: bool) -> list[Block]:
@@ -133,8 +133,11 @@ def _blocks(call: Call, task: Task, starts: list[int], budgeted: bool) -> list[B
     with np.errstate(all="ignore"), _small_buffer(), running_spec_code(f"{call.spec.name}'s reference"):
         if not budgeted:
             return [Block(at, starts[at], values.reshape(-1), None) for at, (values, _) in enumerate(task.plainly())]
-        for at, (each, kind) in enumerate(zip(call.spec.budget.expect(task), task.outputs, strict=True)):
-            values, slack = convert(each.values, FP64 if each.slack is not None and kind.is_float else kind), each.slack
+        for at, (each, dtype) in enumerate(zip(call.spec.budget.expect(task), task.outputs, strict=True)):
+            values, slack = (
+                convert(each.values, FP64 if each.slack is not None and dtype.is_float else dtype),
+                each.slack,
+            )
             if slack is not None:
                 slack = convert(slack, FP64)
                 slack = (slack if slack.shape == values.shape else np.broadcast_to(slack, values.shape)).reshape(-1)
@@ -176,9 +179,9 @@ def joined(blocks: Iterable[Block], outputs: Sequence[TensorType]) -> list[Block
         elif all(block.slack is None for block in own):
             whole.append(Block(at, 0, np.concatenate([block.values for block in own]), None))
         else:
-            kind = FP64 if output.dtype.is_float else output.dtype
+            dtype = FP64 if output.dtype.is_float else output.dtype
             slack = [np.zeros(block.values.size) if block.slack is None else block.slack for block in own]
-            values = [convert(block.values, kind) for block in own]
+            values = [convert(block.values, dtype) for block in own]
             whole.append(Block(at, 0, np.concatenate(values), np.concatenate(slack)))
     return whole
 
@@ -236,9 +239,9 @@ def _checked(call: Call, result: object, wanted: TensorType) -> Array:
             f"{name}'s reference gives shape {format_shape(values.shape)} where its output is "
             f"{format_shape(wanted.shape)}; check the spec's `output`"
         )
-    kind = dtype(values.dtype)
-    if kind.is_float and kind is not FP64:
-        raise BadInput(f"{name}'s reference gives {kind}; it must compute in fp64, as its operands are")
-    if kind.is_float and call.dtype.is_integer and wanted.dtype.is_integer and (np.abs(values) >= 2.0**53).any():
+    dtype = as_dtype(values.dtype)
+    if dtype.is_float and dtype is not FP64:
+        raise BadInput(f"{name}'s reference gives {dtype}; it must compute in fp64, as its operands are")
+    if dtype.is_float and call.dtype.is_integer and wanted.dtype.is_integer and (np.abs(values) >= 2.0**53).any():
         raise BadInput(f"{name}'s reference sends integers through fp64, which does not hold them past 2^53")
     return values

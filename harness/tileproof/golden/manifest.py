@@ -10,7 +10,7 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from tileproof.errors import BadInput
-from tileproof.scalars.dtypes import Array, dtype
+from tileproof.scalars.dtypes import Array, as_dtype
 
 HEADER = b"WGWT" + (1).to_bytes(4, "little")
 _MOST_ELEMENTS = 2**64 - 1
@@ -61,19 +61,19 @@ def map_tensors(manifest: Manifest, path: Path) -> dict[str, Array]:
     tensors = {}
     for name, entry in manifest.tensors.items():
         try:
-            kind = dtype(entry.dataType)
+            dtype = as_dtype(entry.dataType)
             count = min(math.prod(entry.shape), _MOST_ELEMENTS)
             # The first stored goldens gave each 4-bit value a byte.
-            packed = kind.bits == 4 and not (manifest.tileproof and entry.byteLength == count)
-            needed, end = -(-count // 2) if packed else count * kind.size, entry.byteOffset + entry.byteLength
+            packed = dtype.bits == 4 and not (manifest.tileproof and entry.byteLength == count)
+            needed, end = -(-count // 2) if packed else count * dtype.size, entry.byteOffset + entry.byteLength
             if needed != entry.byteLength:
-                raise BadInput(f"byteLength is {entry.byteLength}, and {count} {kind} elements take {needed}")
+                raise BadInput(f"byteLength is {entry.byteLength}, and {count} {dtype} elements take {needed}")
             if end > size:
                 raise BadInput(f"ends at byte {end}, and the file has {size}")
             raw = data[entry.byteOffset : end]
             if packed:  # two to a byte, the first in the low half
                 raw = np.stack([raw & 15, raw >> 4], -1).reshape(-1)[:count]
-            tensors[name] = raw.view(kind.numpy).reshape(entry.shape)
+            tensors[name] = raw.view(dtype.numpy).reshape(entry.shape)
         except ValueError as error:
             raise BadInput(f"{path}: tensor {name!r}: {error}") from None
     return tensors
@@ -84,7 +84,7 @@ def write_tensors(file: BinaryIO, tensors: Mapping[str, Array]) -> Manifest:
     offset, entries = file.write(HEADER), {}
     for name, array in sorted(tensors.items(), key=lambda item: -item[1].itemsize):
         raw: Array = array.reshape(-1).view(np.uint8)
-        if dtype(array.dtype).bits == 4:
+        if as_dtype(array.dtype).bits == 4:
             raw = raw[::2] & 15 | np.append(raw[1::2], np.zeros(raw.size % 2, np.uint8)) << 4
         entries[name] = Entry(
             dataType=array.dtype.name,

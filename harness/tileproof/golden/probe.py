@@ -70,34 +70,34 @@ def count_changed(case: Case, inputs: Sequence[Array], stored: Sequence[Block]) 
     return sum(int(np.count_nonzero(changed(old, new.values, output.dtype))) for old, new, output in triples)
 
 
-def changed(stored: Block, unrounded: Array, kind: DType) -> Array:
+def changed(stored: Block, unrounded: Array, dtype: DType) -> Array:
     """Returns the mask of the stored values that differ from the reference's by more than two hosts do."""
     if stored.values.size != unrounded.size:
         return np.ones(stored.values.size, bool)
     with np.errstate(all="ignore"):
         value, exact = to_fp64(stored.values), to_fp64(unrounded)
-        differs = bits_of(stored.values) != bits_of(convert(unrounded, FP64 if _is_unrounded(stored, kind) else kind))
+        differs = bits_of(stored.values) != bits_of(convert(unrounded, FP64 if _is_unrounded(stored, dtype) else dtype))
         # An integer has a budget only near a tie, and the budget of fp64 is itself a matter of last bits.
-        share = _SHARE_OF_BUDGET if kind.is_float and kind is not FP64 else 1
-        room = _LAST_BITS * np.abs(exact) if kind.is_float else 0
+        share = _SHARE_OF_BUDGET if dtype.is_float and dtype is not FP64 else 1
+        room = _LAST_BITS * np.abs(exact) if dtype.is_float else 0
         if stored.slack is not None:
             differs &= ~(np.abs(value - exact) <= room + share * stored.slack)
-        elif kind.is_float:
-            low, high = (to_fp64(convert(end, kind)) for end in (exact - room, exact + room))
+        elif dtype.is_float:
+            low, high = (to_fp64(convert(end, dtype)) for end in (exact - room, exact + room))
             differs &= ~((low <= value) & (value <= high))
         differs &= ~(np.isnan(value) & np.isnan(exact))
     return np.asarray(differs if stored.unproven is None else differs & ~stored.unproven)
 
 
-def _is_unrounded(block: Block, kind: DType) -> bool:
-    return kind.is_float and block.values.dtype == np.float64
+def _is_unrounded(block: Block, dtype: DType) -> bool:
+    return dtype.is_float and block.values.dtype == np.float64
 
 
 def _resized(case: Case, sizes: Mapping[int, int]) -> Case | None:
     """Returns None where the operator, or a kind of data such as a model's weights, does not take those sizes."""
     with suppress(Exception):
         smaller = reshaped(case, [tuple(sizes.get(size, size) for size in x.shape) for x in case.call.inputs])
-        inputs = smaller.draw_inputs()
+        inputs = smaller.generate_inputs()
         smaller.call.validate(inputs)
         list(compute_golden(smaller.call, inputs, budgeted=False))
         return smaller
@@ -105,8 +105,8 @@ def _resized(case: Case, sizes: Mapping[int, int]) -> Case | None:
 
 
 def _samples(case: Case) -> list[Case]:
-    spec, kind, found = case.call.spec, case.call.dtype, []
-    for each in spec.samples(kind):
+    spec, dtype, found = case.call.spec, case.call.dtype, []
+    for each in spec.samples(dtype):
         with suppress(BadInput):  # A table's row may give the spec other types than its samples have.
-            found.append(make_case(spec, kind, each))
+            found.append(make_case(spec, dtype, each))
     return found

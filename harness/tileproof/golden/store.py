@@ -89,16 +89,16 @@ class Store:
             raise Unusable("damaged", str(error)) from None
         if _checksums(tensors) != provenance.checksums:
             raise Unusable("damaged", f"a checksum differs in {provenance.data_path(path)}")
-        _check_fresh(case, provenance, case.draw_inputs() if inputs is None else inputs, tensors)
+        _check_fresh(case, provenance, case.generate_inputs() if inputs is None else inputs, tensors)
         return _blocks(case, tensors)
 
     def save(self, case: Case, origin: Mapping[str, Any]) -> int:
         """Computes and writes the golden. Returns its size in bytes."""
-        code, inputs = _golden_code(case.call.spec), case.draw_inputs()
+        code, inputs = _golden_code(case.call.spec), case.generate_inputs()
         case.call.validate(inputs)
         # The probe comes first: if the reference changes meanwhile, the probe is then the one that is out of date.
         small = (probe := choose_probe(case)).of(case)
-        tensors = {} if small is case else _tensors(small, small.draw_inputs(), _PROBE)
+        tensors = {} if small is case else _tensors(small, small.generate_inputs(), _PROBE)
         tensors |= _tensors(case, inputs)
         provenance = Provenance(
             format_version=1,
@@ -215,7 +215,7 @@ def _write_manifest(path: Path, manifest: Manifest, provenance: Provenance) -> N
 def _check_values(case: Case, probe: Probe, inputs: Sequence[Array], tensors: Mapping[str, Array]) -> None:
     try:
         small = probe.of(case)
-        given = inputs if small is case else small.draw_inputs()
+        given = inputs if small is case else small.generate_inputs()
         count = count_changed(small, given, _blocks(small, tensors, "" if small is case else _PROBE))
     except (ValueError, LookupError) as error:
         cause = error if isinstance(error, BadInput) else first_line(error)

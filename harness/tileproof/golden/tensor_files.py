@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tileproof.errors import BadInput, TileproofError, first_line
-from tileproof.scalars.dtypes import BF16, FP32, Array, DType, Shape, dtype, format_shape
+from tileproof.scalars.dtypes import BF16, FP32, Array, DType, Shape, as_dtype, format_shape
 from tileproof.scalars.rounding import convert, widen
 from tileproof.scalars.tensors import import_torch, is_tensor, to_numpy
 
@@ -23,7 +23,7 @@ def is_tensor_file(text: str) -> bool:
     return not _SCALAR.fullmatch(text) or Path(text).is_file()
 
 
-def read_tensor(text: str, shape: Shape | None, kind: DType | None, strict: bool = False) -> Array:
+def read_tensor(text: str, shape: Shape | None, dtype: DType | None, strict: bool = False) -> Array:
     """From `FILE`, or `FILE:NAME` where it holds several. A raw file is read as `shape` and `kind`.
 
     A file that states its own shape and type keeps them; if `strict`, they must be those given.
@@ -31,16 +31,16 @@ def read_tensor(text: str, shape: Shape | None, kind: DType | None, strict: bool
     path, name = _split(text)
     try:
         read = _READERS.get(path.suffix.lower())
-        array = _raw(path, shape, kind) if read is None else to_numpy(_as_meant(_one_of(read(path), name), kind))
+        array = _raw(path, shape, dtype) if read is None else to_numpy(_as_meant(_one_of(read(path), name), dtype))
     except TileproofError as error:
         raise BadInput(str(error) if str(path) in str(error) else f"{path}: {error}") from None
     except Exception as error:  # each library has errors of its own for a damaged file
         raise BadInput(f"{path}: can't be read ({first_line(error)[:200]})") from None
     if shape is not None and array.ndim == 1 and array.size == math.prod(shape):
         array = array.reshape(shape)
-    if strict and (shape not in (None, array.shape) or kind not in (None, dtype(array.dtype))):
-        wanted = f"{kind or dtype(array.dtype)} {format_shape(array.shape if shape is None else shape)}"
-        raise BadInput(f"{path}: holds {dtype(array.dtype)} {format_shape(array.shape)}, where {wanted} is expected")
+    if strict and (shape not in (None, array.shape) or dtype not in (None, as_dtype(array.dtype))):
+        wanted = f"{dtype or as_dtype(array.dtype)} {format_shape(array.shape if shape is None else shape)}"
+        raise BadInput(f"{path}: holds {as_dtype(array.dtype)} {format_shape(array.shape)}, where {wanted} is expected")
     return array
 
 
@@ -52,14 +52,14 @@ def _split(text: str) -> tuple[Path, str | None]:
     raise BadInput(f"{text}: no such file")
 
 
-def _raw(path: Path, shape: Shape | None, kind: DType | None) -> Array:
-    if shape is None or kind is None:
+def _raw(path: Path, shape: Shape | None, dtype: DType | None) -> Array:
+    if shape is None or dtype is None:
         raise BadInput("is raw data, so it needs --shape and --dtype; an operand's own type is given as 37x1:int64")
     size, count = path.stat().st_size, math.prod(shape)
-    if size != count * kind.size:
+    if size != count * dtype.size:
         hint = f"; that is {size // count} bytes an element" if count and size and size % count == 0 else ""
-        raise BadInput(f"has {size:,} bytes, and {kind} {format_shape(shape)} takes {count * kind.size:,}{hint}")
-    return np.fromfile(path, kind.numpy).reshape(shape)
+        raise BadInput(f"has {size:,} bytes, and {dtype} {format_shape(shape)} takes {count * dtype.size:,}{hint}")
+    return np.fromfile(path, dtype.numpy).reshape(shape)
 
 
 def _one_of(loaded: Any, name: str | None) -> Any:
@@ -75,17 +75,17 @@ def _one_of(loaded: Any, name: str | None) -> Any:
     raise BadInput(f"{f'has no tensor {name!r}' if name else 'name one of its tensors, as FILE:NAME'}; it has {listed}")
 
 
-def _as_meant(tensor: Any, kind: DType | None) -> Any:
+def _as_meant(tensor: Any, dtype: DType | None) -> Any:
     """.npy has no bf16 or fp8: such a tensor is saved as raw bits, or widened to fp32."""
     if not isinstance(tensor, np.ndarray):
         return tensor
     array = tensor if tensor.dtype.isnative else tensor.astype(tensor.dtype.newbyteorder())
-    foreign = kind is not None and kind.numpy.type.__module__ != "numpy"
-    if kind and foreign and array.itemsize == kind.size and array.dtype.kind in "Vui" and array.dtype != kind.numpy:
-        return array.view(kind.numpy) if array.dtype.type.__module__ == "numpy" else array
-    if kind and foreign and array.dtype == FP32.numpy:
+    foreign = dtype is not None and dtype.numpy.type.__module__ != "numpy"
+    if dtype and foreign and array.itemsize == dtype.size and array.dtype.kind in "Vui" and array.dtype != dtype.numpy:
+        return array.view(dtype.numpy) if array.dtype.type.__module__ == "numpy" else array
+    if dtype and foreign and array.dtype == FP32.numpy:
         with suppress(BadInput):
-            if np.array_equal(widen(narrow := convert(array, kind)), array, equal_nan=True):
+            if np.array_equal(widen(narrow := convert(array, dtype)), array, equal_nan=True):
                 return narrow
     if array.dtype.type is np.void:
         raise BadInput(f"holds elements of {array.itemsize} bytes with no type; give one, such as --dtype {BF16}")

@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from tileproof.kernel.tracing import TensorType
-from tileproof.scalars.dtypes import DType, Shape, dtype
+from tileproof.scalars.dtypes import DType, Shape, as_dtype
 
 # The sizes of axes that are put in front of a shape that has too few.
 _LEADING_SIZES = (3, 2, 2, 2, 2, 2, 2, 2)
@@ -84,8 +84,8 @@ def declared_tensors(kernel: Callable[..., Any]) -> tuple[Declared, ...]:
             tensor = parameter.annotation.to_tensor(name)
             # The type that the user wrote, if any, is `status_dtype` in PyPTO 0.2.0 and `explicit_dtype` later.
             written = [vars(tensor).get(field) for field in ("status_dtype", "explicit_dtype")]
-            kind = None if all(each is None for each in written) else dtype(tensor.dtype)
-            declared = replace(Declared.of(name, tensor.shape), dtype=kind, layout=str(tensor.format)[-2:])
+            dtype = None if all(each is None for each in written) else as_dtype(tensor.dtype)
+            declared = replace(Declared.of(name, tensor.shape), dtype=dtype, layout=str(tensor.format)[-2:])
         if declared.more_axes and name in ranks:
             free = (None,) * (ranks[name] - len(declared.sizes))
             declared = replace(declared, sizes=declared.sizes + free, more_axes=False)

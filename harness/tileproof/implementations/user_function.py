@@ -23,7 +23,7 @@ from tileproof.implementations.signature import Signature
 from tileproof.kernel.soc import align_up
 from tileproof.kernel.tiling import Tiling
 from tileproof.kernel.tracing import TensorType
-from tileproof.scalars.dtypes import Array, DType, dtype
+from tileproof.scalars.dtypes import Array, DType, as_dtype
 from tileproof.scalars.element import Element
 from tileproof.spec.call import LAYOUTS, Call, bind
 from tileproof.spec.case import Case
@@ -113,7 +113,7 @@ class UserFunction(Implementation):
         if not any(2 in each for each in repeats) or max(x.size for x in inputs) > _MOST_DOUBLED_ELEMENTS:
             return
         doubled = [np.tile(x, each) for x, each in zip(inputs, repeats, strict=True)]
-        operands = call.arguments([TensorType(x.shape, dtype(x.dtype)) for x in doubled], lambda scalar: scalar)
+        operands = call.arguments([TensorType(x.shape, as_dtype(x.dtype)) for x in doubled], lambda scalar: scalar)
         with suppress(BadInput, Unsupported):
             try:
                 larger = bind(call.spec, operands, call.attributes)
@@ -122,11 +122,11 @@ class UserFunction(Implementation):
                 raise type(error)(f"{error} (in a first launch, with its dynamic axes doubled)") from None
 
 
-def _tensor_names(spec: Spec, kind: DType) -> set[str]:
+def _tensor_names(spec: Spec, dtype: DType) -> set[str]:
     """Returns the names of the operands that are tensors in any of the spec's samples."""
     pairs = (
         pair
-        for each in spec.samples(kind)
+        for each in spec.samples(dtype)
         for pair in zip(spec.operands_for(len(each.operands)), each.operands, strict=False)
     )
     return {declared.name for declared, operand in pairs if not isinstance(operand, Element | None)}

@@ -101,9 +101,9 @@ PRIMITIVES = {row[0]: Primitive(*row) for row in (
 )}
 
 REDUCTIONS = {row[0]: Reduction(*row) for row in (
-    ("sum",  np.add,      lambda kind: 0),
-    ("prod", np.multiply, lambda kind: 1),
-    ("max",  np.maximum,  lambda kind: -np.inf if kind.is_float else kind.min),
-    ("min",  np.minimum,  lambda kind: np.inf if kind.is_float else kind.max),
+    ("sum",  np.add,      lambda dtype: 0),
+    ("prod", np.multiply, lambda dtype: 1),
+    ("max",  np.maximum,  lambda dtype: -np.inf if dtype.is_float else dtype.min),
+    ("min",  np.minimum,  lambda dtype: np.inf if dtype.is_float else dtype.max),
 )}
 # fmt: on

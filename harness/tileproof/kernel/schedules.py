@@ -12,7 +12,7 @@ from tileproof.kernel.program import Expand, Load, Matmul, Node, Scalar, Stage, 
 from tileproof.kernel.tiles import Tile
 from tileproof.kernel.tiling import Tiling
 from tileproof.kernel.tracing import Tensor, current_trace
-from tileproof.scalars.dtypes import INT32, Array, Shape, dtype, format_shape
+from tileproof.scalars.dtypes import INT32, Array, Shape, as_dtype, format_shape
 from tileproof.scalars.element import Element
 
 Body: TypeAlias = Callable[..., Any]
@@ -20,7 +20,7 @@ Body: TypeAlias = Callable[..., Any]
 
 def constant(name: str, values: Array) -> Tensor:
     """A small tensor that is known when the kernel is made, such as the positions along an axis."""
-    return current_trace().allocate(name, "constant", dtype(values.dtype), values.shape, values)
+    return current_trace().allocate(name, "constant", as_dtype(values.dtype), values.shape, values)
 
 
 def map(body: Body, *operands: Tensor | Element, shape: Shape = ()) -> Any:

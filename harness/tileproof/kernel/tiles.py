@@ -11,8 +11,7 @@ import numpy as np
 from tileproof.errors import BadInput
 from tileproof.kernel.primitives import PRIMITIVES, REDUCTIONS, Trait
 from tileproof.kernel.program import Apply, Cast, Node, Reduce, Scalar, Scan, Sort
-from tileproof.scalars import dtypes
-from tileproof.scalars.dtypes import BOOL, INT32, DType
+from tileproof.scalars.dtypes import BOOL, INT32, DType, as_dtype
 from tileproof.scalars.element import Element
 from tileproof.scalars.rounding import Mode, convert
 
@@ -37,7 +36,7 @@ class Tile:
 
     def to(self, dtype: object, mode: Mode | None = None) -> Tile:
         """By default, floats round to nearest even, and a float becomes an integer by truncation."""
-        kind, node = dtypes.dtype(dtype), self.node
+        kind, node = as_dtype(dtype), self.node
         if kind is node.dtype:
             return self
         if isinstance(node, Scalar):
@@ -85,20 +84,20 @@ def scalar(value: Element | float, dtype: DType, rank: int) -> Scalar:
 
 def apply(name: str, *operands: Operand) -> Tile:
     primitive, tiles = PRIMITIVES[name], [operand for operand in operands if isinstance(operand, Tile)]
-    kinds = {tile.dtype for tile in tiles[name == "where" :]}
-    if len(kinds) != 1:
-        found = " and ".join(sorted(map(str, kinds))) or "no tile"
+    dtypes = {tile.dtype for tile in tiles[name == "where" :]}
+    if len(dtypes) != 1:
+        found = " and ".join(sorted(map(str, dtypes))) or "no tile"
         raise BadInput(f"{name} needs tiles of one type, and has {found}; convert with .to(dtype)")
-    kind, first = kinds.pop(), tiles[0]
-    needed = Trait.FLOAT if kind.is_float else Trait.INTEGER | Trait.BOOL if kind is BOOL else Trait.INTEGER
+    dtype, first = dtypes.pop(), tiles[0]
+    needed = Trait.FLOAT if dtype.is_float else Trait.INTEGER | Trait.BOOL if dtype is BOOL else Trait.INTEGER
     if not needed & primitive.traits:
-        raise BadInput(f"{name} is not defined for {kind} tiles")
+        raise BadInput(f"{name} is not defined for {dtype} tiles")
     if name == "where" and (first is not operands[0] or first.dtype is not BOOL):
         raise BadInput("where's condition must be a tile of bool")
     rank = len(first.node.shape)
-    nodes = tuple(each.node if isinstance(each, Tile) else scalar(each, kind, rank) for each in operands)
+    nodes = tuple(each.node if isinstance(each, Tile) else scalar(each, dtype, rank) for each in operands)
     shape = np.broadcast_shapes(*(node.shape for node in nodes))
-    result = BOOL if Trait.GIVES_BOOL in primitive.traits else kind
+    result = BOOL if Trait.GIVES_BOOL in primitive.traits else dtype
     if all(isinstance(node, Scalar) for node in nodes):
         with np.errstate(all="ignore"):
             value = primitive.numpy(*(node.value for node in nodes if isinstance(node, Scalar)))

@@ -14,10 +14,10 @@ from tileproof.spec.spec import Spec
 
 
 @cache
-def promoting(spec: Spec, kinds: tuple[DType, ...], to: DType) -> Spec:
+def promoting(spec: Spec, dtypes: tuple[DType, ...], to: DType) -> Spec:
     """`spec` on tensors of `kinds`, each of which is first converted to `to`."""
     reference, kernel, torch = spec.reference, spec.kernel, spec.torch
-    others = (replace(operand, dtypes=(kind,)) for operand, kind in zip(spec.operands[1:], kinds[1:], strict=True))
+    others = (replace(operand, dtypes=(dtype,)) for operand, dtype in zip(spec.operands[1:], dtypes[1:], strict=True))
 
     def promoted(x: Array) -> Array:
         return to_fp64(convert(x, to)) if to.is_float else convert(x, to)
@@ -25,7 +25,7 @@ def promoting(spec: Spec, kinds: tuple[DType, ...], to: DType) -> Spec:
     return replace(
         spec,
         operands=[replace(spec.operands[0], scalar=False), *others],
-        dtypes=kinds[:1],
+        dtypes=dtypes[:1],
         compute=lambda _: spec.compute(to),
         output=lambda *given, **how: spec.output(*(TensorType(x.shape, to) for x in given), **how),
         reference=lambda *given, **how: reference(*map(promoted, given), **how),

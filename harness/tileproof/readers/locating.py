@@ -17,29 +17,29 @@ _MOST_NAMED = 10
 
 
 def origins_in(
-    targets: Sequence[str], drawing: CaseOptions, project: Sequence[str], notes: list[str] | None = None
+    targets: Sequence[str], options: CaseOptions, project: Sequence[str], notes: list[str] | None = None
 ) -> list[Origin]:
     if not targets:
-        return [Origin(name, None, drawing) for name in catalogue()]
-    return list(dict.fromkeys(origin for each in targets for origin in origins_of(each, drawing, project, notes)))
+        return [Origin(name, None, options) for name in catalogue()]
+    return list(dict.fromkeys(origin for each in targets for origin in origins_of(each, options, project, notes)))
 
 
 def origins_of(
-    target: str, drawing: CaseOptions = _DEFAULTS, project: Sequence[str] = (), notes: list[str] | None = None
+    target: str, options: CaseOptions = _DEFAULTS, project: Sequence[str] = (), notes: list[str] | None = None
 ) -> list[Origin]:
     """A name means a folder of specs, or else an operator in the `project`'s targets, or else a built-in one."""
     path = Path(target)
     if target.isidentifier() and (not path.exists() or (target in catalogue() and not _spec_files(path))):
-        own = _in_the_project(target, drawing, project)
+        own = _in_the_project(target, options, project)
         if not own and (name := find_spec(target).name) != target:
-            return origins_of(name, drawing, project, notes)
-        return own or [Origin(target, None, drawing)]
+            return origins_of(name, options, project, notes)
+        return own or [Origin(target, None, options)]
     if path.is_dir():
-        found = _in_folder(path, drawing, [] if notes is None else notes)
+        found = _in_folder(path, options, [] if notes is None else notes)
     elif not path.exists():
         raise BadInput(f"{target}: no such file or folder")
     elif is_data_file(path) or path.suffix == ".py":
-        found = origins_in_file(path, drawing)
+        found = origins_in_file(path, options)
     else:
         *suffixes, last = (suffix for reader in READERS for suffix in reader.suffixes)
         raise BadInput(f"{target}: a target is an operator, a folder, or a {', '.join(suffixes)} or {last} file")
@@ -48,10 +48,10 @@ def origins_of(
     return found
 
 
-def origins_in_file(path: Path, drawing: CaseOptions) -> list[Origin]:
+def origins_in_file(path: Path, options: CaseOptions) -> list[Origin]:
     if is_data_file(path):
-        return [Origin(None, path, drawing)]
-    return [Origin(spec.title, path, drawing) for spec in specs_in_file(path)]
+        return [Origin(None, path, options)]
+    return [Origin(spec.title, path, options) for spec in specs_in_file(path)]
 
 
 def overridden(targets: Sequence[str], entries: Iterable[Entry]) -> list[str]:
@@ -71,18 +71,18 @@ def left_out_note(files: Sequence[Path], reason: str) -> str:
     return f"left out, since {reason}: {', '.join(map(str, files[:_MOST_NAMED]))}{more}"
 
 
-def _in_the_project(name: str, drawing: CaseOptions, project: Sequence[str]) -> list[Origin]:
+def _in_the_project(name: str, options: CaseOptions, project: Sequence[str]) -> list[Origin]:
     paths = map(Path, project)
     files = [
         file for path in paths for file in ([path] if path.suffix == ".py" and path.is_file() else _spec_files(path))
     ]
-    every = [origin for file in files for origin in origins_in_file(file, drawing)]
+    every = [origin for file in files for origin in origins_in_file(file, options)]
     for missing in set(project) - {*catalogue(), *(origin.spec().name for origin in every)}:
         if not Path(missing).exists():
             raise BadInput(f"{missing}, a target in pyproject.toml, is no file, folder or operator")
     found = [origin for origin in every if origin.spec().name == name]
     # The built-in with a kernel of the project's is no other operator, and --kernel replaces that kernel.
-    built_in = catalogue().get(name) if drawing.kernel else None
+    built_in = catalogue().get(name) if options.kernel else None
     return [origin for origin in found if not built_in or origin.spec().reference is not built_in.reference]
 
 
@@ -96,16 +96,16 @@ def _spec_files(folder: Path) -> list[Path]:
     return [path for path in _contents(folder) if path.is_file() and is_spec_file(path)]
 
 
-def _in_folder(folder: Path, drawing: CaseOptions, notes: list[str]) -> list[Origin]:
+def _in_folder(folder: Path, options: CaseOptions, notes: list[str]) -> list[Origin]:
     contents = _contents(folder)
     spec_files = [path for path in contents if path.is_file() and is_spec_file(path)]
-    found = [origin for file in spec_files for origin in origins_in_file(file, drawing)]
+    found = [origin for file in spec_files for origin in origins_in_file(file, options)]
     has_specs, imported = bool(found), list(filter(is_data_file, contents))
     left_out = {"they hold no spec at their top level": [f for f in spec_files if not specs_in_file(f)]}
-    if has_specs and (drawing.shape or drawing.attr):
+    if has_specs and (options.shape or options.attr):
         left_out["they give their own shapes and attributes"], imported = imported, []
     elif has_specs:
-        left_out["they are no case tables"] = others = [file for file in imported if _is_other_data(file, drawing)]
+        left_out["they are no case tables"] = others = [file for file in imported if _is_other_data(file, options)]
         imported = [file for file in imported if file not in others]
     # Importing any other Python file would run a script.
     loaded = {vars(module).get("__file__") for module in list(sys.modules.values()) if hasattr(module, "__dict__")}
@@ -118,15 +118,15 @@ def _in_folder(folder: Path, drawing: CaseOptions, notes: list[str]) -> list[Ori
     ]
     left_out["they are links to folders"] = [path for path in contents if path.is_symlink() and path.is_dir()]
     notes += [left_out_note(files, reason) for reason, files in left_out.items() if files]
-    return found + [Origin(None, file, drawing) for file in imported]
+    return found + [Origin(None, file, options) for file in imported]
 
 
-def _is_other_data(file: Path, drawing: CaseOptions) -> bool:
+def _is_other_data(file: Path, options: CaseOptions) -> bool:
     from tileproof.readers.tables.file import NotATable
 
     try:
         if file.suffix.lower() != ".onnx":  # A model is slow to read, and is never other data.
-            entries_or_none(Origin(None, file, drawing))
+            entries_or_none(Origin(None, file, options))
     except NotATable:
         return True
     return False

@@ -21,10 +21,10 @@ def entries_of(origin: Origin) -> dict[str, Entry]:
     assert reader is not None
     if reader is not SPECS and (options.shape or options.attr):
         raise BadInput(f"{origin.file}: gives its own shapes and attributes; pick cases with -k")
-    kinds, on_their_kernel, entries = dtypes_of(options), cache(with_kernel), dict[str, Entry]()
+    dtypes, on_their_kernel, entries = dtypes_of(options), cache(with_kernel), dict[str, Entry]()
     for entry in importlib.import_module(reader.module).read(origin):
         if case := entry.case:
-            if kinds and case.call.dtype not in kinds:
+            if dtypes and case.call.dtype not in dtypes:
                 continue
             if options.kernel and reader is not SPECS:  # A spec's cases are already fitted to the kernel.
                 case = replace(case, call=replace(case.call, spec=on_their_kernel(case.call.spec, options.kernel)))

@@ -11,7 +11,7 @@ from tileproof.implementations.registry import implementation_of
 from tileproof.kernel.tracing import TensorType
 from tileproof.readers.entry import Entry, Origin
 from tileproof.result import RANDOM
-from tileproof.scalars.dtypes import FLOATS, DType, dtype
+from tileproof.scalars.dtypes import FLOATS, DType, as_dtype
 from tileproof.scalars.element import Element
 from tileproof.settings import CaseOptions
 from tileproof.spec.case import Case, make_case
@@ -36,17 +36,17 @@ class DoesNotApply(BadInput):
 
 
 def dtypes_of(options: CaseOptions) -> list[DType]:
-    return [dtype(name) for names in options.dtype for name in names.split(",")]
+    return [as_dtype(name) for names in options.dtype for name in names.split(",")]
 
 
 def read(origin: Origin) -> list[Entry]:
-    options, kinds = origin.options, dtypes_of(origin.options)
+    options, dtypes = origin.options, dtypes_of(origin.options)
     spec = with_kernel(origin.spec(), options.kernel) if options.kernel else origin.spec()
-    taken = [kind for kind in spec.dtypes if not kinds or kind in kinds]
+    taken = [dtype for dtype in spec.dtypes if not dtypes or dtype in dtypes]
     if not taken:
-        raise DoesNotApply(f"{spec.name}: takes {', '.join(map(str, spec.dtypes))}, not {', '.join(map(str, kinds))}")
+        raise DoesNotApply(f"{spec.name}: takes {', '.join(map(str, spec.dtypes))}, not {', '.join(map(str, dtypes))}")
     maker = _CaseMaker(spec, options)
-    cases = [pair for kind in taken for pair in maker.suite(kind)]
+    cases = [pair for dtype in taken for pair in maker.suite(dtype)]
     left_out = "; ".join(f"{reason} ({count})" for reason, count in maker.left_out.most_common(5))
     if not cases:
         refusal = DoesNotApply(f"{spec.name}: no case suits: {left_out}" if left_out else maker.refusal)
@@ -57,7 +57,7 @@ def read(origin: Origin) -> list[Entry]:
     entries = [Entry("", "", spec.name, case, remark=remark, smoke=smoke) for case, smoke in cases]
     taken = list(dict.fromkeys(case.call.dtype for case, _ in cases))
     if options.suite == "nightly" and not options.shape:
-        large = (case for kind in [k for k in taken if k in FLOATS] or taken[:1] for case in maker.large(kind))
+        large = (case for dtype in [k for k in taken if k in FLOATS] or taken[:1] for case in maker.large(dtype))
         entries += [Entry("large", "", spec.name, case, round=1) for case in large]
     if options.random_count and not options.shape:
         entries += [Entry(RANDOM, "", spec.name, case, round=2 + at) for at, case in enumerate(maker.random(taken))]
@@ -74,34 +74,34 @@ class _CaseMaker:
         self.refusal = f"{spec.name}: has no case in the {options.suite} suite"
         self.left_out: Counter[str] = Counter()
 
-    def suite(self, kind: DType) -> list[tuple[Case, bool]]:
+    def suite(self, dtype: DType) -> list[tuple[Case, bool]]:
         """Returns each case, and whether it is in the smoke suite."""
         in_other_layouts = self.implementation.in_other_layouts
         if self.options.shape:
-            shaped = [self.case(kind, parse_operands(text)) for text in self.options.shape]
+            shaped = [self.case(dtype, parse_operands(text)) for text in self.options.shape]
             cases = [case for case in shaped if case and self.is_taken(case)]
             if cases and None in shaped:
                 self.left_out[f"a --shape is refused: {self.refusal}"] += 1
             return [(each, True) for case in cases for each in (case, *in_other_layouts(case))]
         with running_spec_code(f"{self.spec.name}'s samples"):
-            samples = list(self.spec.samples(kind))
+            samples = list(self.spec.samples(dtype))
         # A spec that marks none for the smoke suite has all of its samples there.
         chosen = [each for each in samples if each.smoke and self.options.suite == "smoke"] or samples
-        suite = [(case, each.smoke) for each in chosen if (case := self.fitted(self.case(kind, each), self.left_out))]
-        more = self.implementation.more_cases(filter(None, (self.fitted(self.case(kind, each)) for each in samples)))
+        suite = [(case, each.smoke) for each in chosen if (case := self.fitted(self.case(dtype, each), self.left_out))]
+        more = self.implementation.more_cases(filter(None, (self.fitted(self.case(dtype, each)) for each in samples)))
         return suite + [(case, True) for case in (*more, *(in_other_layouts(more[0]) if more else ()))]
 
-    def large(self, kind: DType) -> Iterator[Case]:
+    def large(self, dtype: DType) -> Iterator[Case]:
         for shape in _LARGE_PRODUCTS if self.spec.budget.on_the_cube else _LARGE_SHAPES:
-            case = self.fitted(self.case(kind, [shape]))
+            case = self.fitted(self.case(dtype, [shape]))
             if case and case.largest_tensor <= _MOST_LARGE_ELEMENTS:
                 yield replace(case, label="large")
 
-    def random(self, kinds: Sequence[DType]) -> list[Case]:
+    def random(self, dtypes: Sequence[DType]) -> list[Case]:
         """Returns the random cases. The dtypes take turns, starting from one that the seed picks."""
         seed, wanted, cases = self.options.random_seed or 0, self.options.random_count, list[Case]()
-        sources = [random_cases(self.spec, kind, seed) for kind in kinds]
-        for source in itertools.islice(itertools.cycle(sources), seed % len(kinds), seed % len(kinds) + 20 * wanted):
+        sources = [random_cases(self.spec, dtype, seed) for dtype in dtypes]
+        for source in itertools.islice(itertools.cycle(sources), seed % len(dtypes), seed % len(dtypes) + 20 * wanted):
             case = next(source, None)
             if case and self.attributes:
                 again = Sample(case.given, case.call.attributes, case.data, case.tiling, smoke=False)
@@ -112,12 +112,12 @@ class _CaseMaker:
                 break
         return cases
 
-    def case(self, kind: DType, given: Sample | list[SampleOperand], seed: int | None = None) -> Case | None:
+    def case(self, dtype: DType, given: Sample | list[SampleOperand], seed: int | None = None) -> Case | None:
         """None where it does not take the shapes or attributes that the user chose."""
         try:
             drawn = given if isinstance(given, Sample) else _sample_of_shapes(self.spec, given, self.attributes)
             drawn = replace(drawn, attributes={**drawn.attributes, **self.attributes})
-            return make_case(self.spec, kind, drawn, self.options.seed if seed is None else seed)
+            return make_case(self.spec, dtype, drawn, self.options.seed if seed is None else seed)
         except BadInput as error:
             if isinstance(given, Sample) and not self.attributes:
                 raise
@@ -148,8 +148,8 @@ def _sample_of_shapes(spec: Spec, operands: list[SampleOperand], attributes: Map
     required = {name: attribute.default for name, attribute in spec.attributes.items() if attribute.required}
     data: list[Data | None] = []
     for at, (declared, operand) in enumerate(zip(spec.operands_for(len(operands)), operands, strict=False)):
-        if isinstance(operand, Element) and (kind := declared.tensor_type_for(operand)):
-            operands[at] = TensorType((), kind)
+        if isinstance(operand, Element) and (dtype := declared.tensor_type_for(operand)):
+            operands[at] = TensorType((), dtype)
             data.append(between(operand.value, operand.value))
         elif isinstance(operand, tuple | TensorType):
             data.append(None)

@@ -10,7 +10,7 @@ from tileproof.backends.poison import FIRST_POISON, SECOND_POISON, long_runs, po
 from tileproof.compiling import jit
 from tileproof.errors import OutOfBounds
 from tileproof.parallel import in_parallel
-from tileproof.scalars.dtypes import Array, bits_of, dtype
+from tileproof.scalars.dtypes import Array, as_dtype, bits_of
 from tileproof.scalars.tensors import checksum
 from tileproof.verdict.launch import Launch
 
@@ -42,7 +42,7 @@ def differing(one: Launch, other: Launch) -> int:
 
 
 def _still_poisoned(output: Array, which: int) -> Array | None:
-    bits, poison = bits_of(output), poison_bits(dtype(output.dtype), which)
+    bits, poison = bits_of(output), poison_bits(as_dtype(output.dtype), which)
     return (
         np.asarray(bits == poison)
         if any(in_parallel(partial(_holds, bits.dtype.type(poison)), long_runs(bits)))

@@ -83,7 +83,7 @@ def judge_kernel(
     """Launches the kernel `repeat` times, and once more after a failure, to see whether it varies."""
     call, first = case.call, launch(kernel, inputs, may_change_inputs)
     if first.changed_inputs:
-        inputs = case.draw_inputs()
+        inputs = case.generate_inputs()
 
     def judged(launched: Launch) -> Verdict:
         return judge_launch(call, inputs, launched, stored, criteria, program)
@@ -116,7 +116,7 @@ def _run(
     if entry.check:
         entry.check()
     call, prepared = case.call, implementation.prepare(case.call, case.tiling, backend)
-    inputs = case.draw_inputs()
+    inputs = case.generate_inputs()
     call.validate(inputs)
     stored = _stored_golden(entry, inputs, settings)
 

@@ -19,17 +19,17 @@ from tileproof.spec.parsing import parse_keyword
 
 def select(
     targets: Sequence[str],
-    drawing: CaseOptions,
+    options: CaseOptions,
     keyword: str | None = None,
     project: Sequence[str] = (),
     notes: list[str] | None = None,
 ) -> list[Entry]:
     """With no targets, the installed catalogue. Selecting nothing is an error. `notes` gets what is left out."""
-    if drawing.kernel and not targets:
+    if options.kernel and not targets:
         raise BadInput("--kernel needs the operator that it computes, as in: tileproof run softmax --kernel my.py:name")
     drawn: list[Entry] = []
     refusals = {}
-    for origin in origins_in(targets, drawing, project, notes):
+    for origin in origins_in(targets, options, project, notes):
         try:
             drawn += entries_of(origin).values()
         except DoesNotApply as refusal:
@@ -43,12 +43,12 @@ def select(
     chosen = sorted((entry for entry in entries if matches(entry.id)), key=lambda entry: entry.round)
     if not chosen:
         raise BadInput(f"-k {keyword!r} matches none of {len(entries)} cases" if entries else "no case is selected")
-    if drawing.kernel and len(operators := {entry.operator for entry in chosen if entry.case}) > 1:
+    if options.kernel and len(operators := {entry.operator for entry in chosen if entry.case}) > 1:
         raise BadInput(f"--kernel is for one operator, and {len(operators)} are selected; pick one with -k")
-    if refusals and notes is not None and (targets or drawing.attr or drawing.shape):
+    if refusals and notes is not None and (targets or options.attr or options.shape):
         notes.append(f"left out, since the options don't suit them: {', '.join(refusals)}")
-        notes += [f"left out: {cause}" for name, cause in refusals.items() if "." in name or drawing.kernel]
-    asked = set(dtypes_of(drawing))
+        notes += [f"left out: {cause}" for name, cause in refusals.items() if "." in name or options.kernel]
+    asked = set(dtypes_of(options))
     if notes is not None and (unused := asked - {entry.case.call.dtype for entry in entries if entry.case}):
         notes.append(f"no case is of the type {' or '.join(sorted(map(str, unused)))}")
     return chosen

@@ -27,17 +27,17 @@ def supported_types(spec: Spec, soc: Soc) -> dict[str, list[DType]]:
     attempts: dict[str, Callable[[Case], object]] = {
         "sim": lambda case: PYPTO.program(case.call, soc, case.tiling),
         "pypto": lambda case: PYPTO.generate(case.call, soc, case.tiling),
-        "torch": lambda case: prepare(case.call, case.tiling, torch)(case.draw_inputs(), FIRST_POISON),
+        "torch": lambda case: prepare(case.call, case.tiling, torch)(case.generate_inputs(), FIRST_POISON),
     }
     return {
-        name: [kind for kind in spec.dtypes if _takes_one(spec, kind, attempt)] for name, attempt in attempts.items()
+        name: [dtype for dtype in spec.dtypes if _takes_one(spec, dtype, attempt)] for name, attempt in attempts.items()
     }
 
 
-def _takes_one(spec: Spec, kind: DType, attempt: Callable[[Case], object]) -> bool:
-    samples = list(spec.samples(kind))
+def _takes_one(spec: Spec, dtype: DType, attempt: Callable[[Case], object]) -> bool:
+    samples = list(spec.samples(dtype))
     for each in [each for each in samples if each.smoke] or samples:
-        case = make_case(spec, kind, each)
+        case = make_case(spec, dtype, each)
         # With one element or none there may be nothing to compute, whatever the type.
         if case.largest_tensor > 1 and all(output.size for output in case.call.outputs):
             with suppress(Unsupported):

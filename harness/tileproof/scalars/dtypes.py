@@ -37,7 +37,7 @@ class DType:
         return self.name
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return dtype, (self.name,)
+        return as_dtype, (self.name,)
 
     @cached_property
     def numpy(self) -> np.dtype[Any]:
@@ -177,6 +177,9 @@ def dtype(spelling: object) -> DType:
     return found
 
 
+as_dtype = dtype  # Other modules use this name, because `dtype` is their usual name for a variable.
+
+
 def dtype_from_code(library: Literal["pypto", "onnx", "nncase"], code: int) -> DType:
     """The type that one library's numeric code stands for."""
     for row in TABLE:
@@ -185,10 +188,10 @@ def dtype_from_code(library: Literal["pypto", "onnx", "nncase"], code: int) -> D
     raise BadInput(f"{code!r} is not one of {library}'s data type codes")
 
 
-FP16, BF16, FP32, FP64 = map(dtype, ("fp16", "bf16", "fp32", "fp64"))
-INT8, INT16, INT32, INT64 = map(dtype, ("int8", "int16", "int32", "int64"))
-UINT8, UINT16, UINT32, UINT64 = map(dtype, ("uint8", "uint16", "uint32", "uint64"))
-BOOL, BOTTOM = dtype("bool"), dtype("bottom")
+FP16, BF16, FP32, FP64 = map(as_dtype, ("fp16", "bf16", "fp32", "fp64"))
+INT8, INT16, INT32, INT64 = map(as_dtype, ("int8", "int16", "int32", "int64"))
+UINT8, UINT16, UINT32, UINT64 = map(as_dtype, ("uint8", "uint16", "uint32", "uint64"))
+BOOL, BOTTOM = as_dtype("bool"), as_dtype("bottom")
 
 FLOATS = (FP32, FP16, BF16)
 INTEGERS = (INT8, INT16, INT32, INT64, UINT8, UINT16, UINT32, UINT64)

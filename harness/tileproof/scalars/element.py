@@ -12,7 +12,7 @@ import numpy as np
 
 from tileproof.errors import BadInput
 from tileproof.scalars import dtypes
-from tileproof.scalars.dtypes import BOOL, BOTTOM, FP32, FP64, INT32, INT64, UINT64, Array, DType
+from tileproof.scalars.dtypes import BOOL, BOTTOM, FP32, FP64, INT32, INT64, UINT64, Array, DType, as_dtype
 from tileproof.scalars.rounding import convert
 
 EPSILON = 1e-9
@@ -27,7 +27,7 @@ class Element:
     __array_ufunc__ = None
 
     def __init__(self, dtype: object = BOTTOM, value: object = None) -> None:
-        self._dtype = dtypes.dtype(dtype)
+        self._dtype = as_dtype(dtype)
         self._value: Any = _hold(self._dtype, value)
 
     @property
@@ -55,7 +55,7 @@ class Element:
     @classmethod
     def parse(cls, dtype: object, text: str) -> Element:
         """Reads decimal text, or `min` or `max`. An integer never passes through a float."""
-        kind, word = dtypes.dtype(dtype), text.strip().lower()
+        kind, word = as_dtype(dtype), text.strip().lower()
         named = {"true": 1, "false": 0}.get(word) if word not in ("min", "max") else getattr(kind, word)
         try:
             return cls(kind, Decimal(word) if named is None else named)
@@ -64,7 +64,7 @@ class Element:
 
     def cast(self, dtype: object) -> Any:
         """A numpy scalar, by C's rules. What C leaves undefined is an error."""
-        to = dtypes.dtype(dtype)
+        to = as_dtype(dtype)
         if to is BOOL:
             return np.bool_(bool(self))
         value = self._in_lane()
@@ -104,10 +104,10 @@ class Element:
         for key in ("data_type", "value"):
             if not isinstance(obj, Mapping) or key not in obj:
                 raise BadInput(f"an Element's JSON needs the key {key!r}: {obj!r}")
-        kind, value = dtypes.dtype_from_code("pypto", obj["data_type"]), obj["value"]
+        dtype, value = dtypes.dtype_from_code("pypto", obj["data_type"]), obj["value"]
         if value is None:
             return cls()
-        return cls(kind, _NOT_FINITE.get(value, value) if isinstance(value, str) else value)
+        return cls(dtype, _NOT_FINITE.get(value, value) if isinstance(value, str) else value)
 
     @staticmethod
     def to_int_vector(elements: Iterable[Element]) -> list[int]:
@@ -180,22 +180,22 @@ class Element:
         return Element(self._dtype, result)
 
 
-def _lane(kind: DType) -> DType:
-    return FP64 if kind.is_float else UINT64 if kind.kind == "unsigned" else INT64
+def _lane(dtype: DType) -> DType:
+    return FP64 if dtype.is_float else UINT64 if dtype.kind == "unsigned" else INT64
 
 
-def _hold(kind: DType, value: Any) -> int | float | None:
-    if kind is BOTTOM and value is None:
+def _hold(dtype: DType, value: Any) -> int | float | None:
+    if dtype is BOTTOM and value is None:
         return None
     if isinstance(value, np.generic):
         value = value.item()
-    if kind is BOTTOM or not isinstance(value, int | float | Decimal):
-        raise BadInput(f"{value!r} can't be the value of a {kind} Element")
-    if kind.is_float:
+    if dtype is BOTTOM or not isinstance(value, int | float | Decimal):
+        raise BadInput(f"{value!r} can't be the value of a {dtype} Element")
+    if dtype.is_float:
         return float(Decimal(value) if isinstance(value, int) else value)
-    lane = _lane(kind)
+    lane = _lane(dtype)
     if value != value or not lane.min <= value <= lane.max or value != int(value):
-        raise BadInput(f"{value} is not a whole number that a {kind} Element can hold")
+        raise BadInput(f"{value} is not a whole number that a {dtype} Element can hold")
     return int(value)
 
 

@@ -4,8 +4,7 @@ import math
 from dataclasses import dataclass
 
 from tileproof.errors import BadInput
-from tileproof.scalars import dtypes
-from tileproof.scalars.dtypes import FP32
+from tileproof.scalars.dtypes import FP32, as_dtype
 
 
 @dataclass(frozen=True)
@@ -19,12 +18,12 @@ class ValueRange:
 
     @classmethod
     def full(cls, dtype: object) -> "ValueRange":
-        kind = dtypes.dtype(dtype)
+        kind = as_dtype(dtype)
         return cls(-math.inf, math.inf) if kind.is_float else cls(kind.min, kind.max)
 
     @classmethod
     def nonnegative(cls, dtype: object) -> "ValueRange":
-        return cls(0, dtypes.dtype(dtype).max)
+        return cls(0, as_dtype(dtype).max)
 
 
 @dataclass(frozen=True)
@@ -50,14 +49,14 @@ class QuantParam:
     @classmethod
     def from_range(cls, values: ValueRange, dtype: object) -> "QuantParam":
         """The range is widened to hold 0. One that holds nothing else gets the scale 1."""
-        kind, low, high = dtypes.dtype(dtype), min(values.min, 0), max(values.max, 0)
+        kind, low, high = as_dtype(dtype), min(values.min, 0), max(values.max, 0)
         if not kind.is_integer or not math.isfinite(high - low) or not values.min <= values.max:
             raise BadInput(f"{values} can't be quantised to {kind}")
         scale = (high - low) / (kind.max - kind.min) or 1.0
         return cls(round(-low / scale) + int(kind.min), scale)
 
     def range(self, dtype: object) -> ValueRange:
-        kind = dtypes.dtype(dtype)
+        kind = as_dtype(dtype)
         return ValueRange((kind.min - self.zero_point) * self.scale, (kind.max - self.zero_point) * self.scale)
 
     def almost_equal(self, other: "QuantParam") -> bool:

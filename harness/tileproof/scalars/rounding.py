@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tileproof.compiling import jit
-from tileproof.scalars.dtypes import BF16, FP16, FP32, FP64, INT8, Array, DType, bits_of, dtype
+from tileproof.scalars.dtypes import BF16, FP16, FP32, FP64, INT8, Array, DType, as_dtype, bits_of
 
 Mode: TypeAlias = Literal["rint", "round", "floor", "ceil", "trunc", "odd"]
 # PyPTO's modes, as roundings to a whole number.
@@ -29,11 +29,11 @@ _EXPONENT_FIELD = 0x7FF << 52
 
 def widen(values: Array) -> Array:
     """Floats narrower than fp32 as fp32 and 4-bit integers as int8, on which numpy is fast; others as they are."""
-    if dtype(values.dtype).bits < 8:
+    if as_dtype(values.dtype).bits < 8:
         return values.astype(np.int8)
     if values.dtype == np.float16:
         return _from_fp16(values, np.float32)
-    return values.astype(dtype(values.dtype).accumulator.numpy, copy=False)
+    return values.astype(as_dtype(values.dtype).accumulator.numpy, copy=False)
 
 
 def to_fp64(values: Array) -> Array:
@@ -113,9 +113,9 @@ def _round_to_narrow_float(array: Array, to: DType) -> Array:
 def _to_fp64_rounding_to_odd(integers: Array) -> Array:
     """Keeps a trace of the bits that fp64 drops, so that a second rounding is still right."""
     if integers.itemsize == 8:
-        kind = integers.dtype.type
-        low = integers & kind(0x7FF)
-        sticky = (integers - low) | np.where(low != 0, kind(0x800), kind(0))
+        dtype = integers.dtype.type
+        low = integers & dtype(0x7FF)
+        sticky = (integers - low) | np.where(low != 0, dtype(0x800), dtype(0))
         integers = np.where(np.abs(integers.astype(np.float64)) >= 2.0**53, sticky, integers)
     return integers.astype(FP64.numpy)
 

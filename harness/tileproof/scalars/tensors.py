@@ -14,7 +14,7 @@ import numpy as np
 import xxhash
 
 from tileproof.errors import BackendUnavailable, BadInput, first_line
-from tileproof.scalars.dtypes import Array, DType, dtype
+from tileproof.scalars.dtypes import Array, DType, as_dtype
 
 if TYPE_CHECKING:
     import torch
@@ -64,31 +64,31 @@ def is_tensor(value: object) -> bool:
     return isinstance(value, np.ndarray) or ("torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor))
 
 
-def torch_dtype(kind: DType) -> torch.dtype:
-    if kind.torch is None:
-        raise BadInput(f"torch has no type for {kind}")
-    return getattr(import_torch(), kind.torch)  # type: ignore[no-any-return]
+def torch_dtype(dtype: DType) -> torch.dtype:
+    if dtype.torch is None:
+        raise BadInput(f"torch has no type for {dtype}")
+    return getattr(import_torch(), dtype.torch)  # type: ignore[no-any-return]
 
 
 def to_numpy(tensor: Any) -> Array:
     """A numpy array or scalar, or a torch tensor on any device, as a contiguous array of the same type."""
     if isinstance(tensor, np.ndarray | np.generic):
-        dtype(tensor.dtype)
+        as_dtype(tensor.dtype)
         return np.asarray(tensor, order="C")
     if not is_tensor(tensor):
         raise BadInput(f"expected a numpy array or a torch tensor, not {type(tensor).__name__}")
     if tensor.layout is not import_torch().strided:
         raise BadInput(f"expected a dense tensor, not one of layout {tensor.layout}")
-    kind = dtype(tensor.dtype)
-    carrier = getattr(import_torch(), f"int{kind.bits}")
+    dtype = as_dtype(tensor.dtype)
+    carrier = getattr(import_torch(), f"int{dtype.bits}")
     host = tensor.detach().cpu().resolve_neg().contiguous()
-    return host.view(carrier).numpy().view(kind.numpy)  # type: ignore[no-any-return]
+    return host.view(carrier).numpy().view(dtype.numpy)  # type: ignore[no-any-return]
 
 
 def to_torch(array: Array) -> torch.Tensor:
     """A CPU tensor over the same memory."""
     carrier = array.view(f"i{array.itemsize}")
-    return import_torch().from_numpy(carrier).view(torch_dtype(dtype(array.dtype)))  # type: ignore[no-any-return]
+    return import_torch().from_numpy(carrier).view(torch_dtype(as_dtype(array.dtype)))  # type: ignore[no-any-return]
 
 
 def checksum(*arrays: Array) -> str:

@@ -9,7 +9,7 @@ import numpy as np
 
 from tileproof.errors import BadInput
 from tileproof.kernel.tracing import TensorType
-from tileproof.scalars.dtypes import FP32, DType, Shape, dtype
+from tileproof.scalars.dtypes import FP32, DType, Shape, as_dtype
 from tileproof.scalars.element import Element
 
 
@@ -109,9 +109,9 @@ def data_type(*options: DType) -> Attribute:
     """A required type, one of `options`."""
 
     def check(value: Any, _: TensorType) -> DType:
-        if dtype(value) not in options:
-            raise BadInput(f"{dtype(value)} is not one of {', '.join(map(str, options))}")
-        return dtype(value)
+        if as_dtype(value) not in options:
+            raise BadInput(f"{as_dtype(value)} is not one of {', '.join(map(str, options))}")
+        return as_dtype(value)
 
     return Attribute(options[0], check, required=True)
 

@@ -153,14 +153,16 @@ def leading_operand(
     return tensors[0] if tensors else TensorType((), own[0].dtype)
 
 
-def _check_operand(declared: Operand, given: TensorType | Element, kind: DType, compute: DType) -> TensorType | Element:
+def _check_operand(
+    declared: Operand, given: TensorType | Element, dtype: DType, compute: DType
+) -> TensorType | Element:
     if isinstance(given, Element):
         if not declared.scalar:
             raise BadInput(f"{declared.name} must be a tensor, not a scalar")
-        if not kind.is_float:
-            given.as_operand(kind)
+        if not dtype.is_float:
+            given.as_operand(dtype)
         return Element.of(given.as_operand(compute)[()])
-    allowed = declared.dtypes or (kind,)
+    allowed = declared.dtypes or (dtype,)
     if given.dtype not in allowed:
         raise BadInput(f"{declared.name} must be {' or '.join(map(str, allowed))}, not {given.dtype}")
     return given

@@ -54,7 +54,7 @@ class Case:
     def largest_tensor(self) -> int:
         return max(tensor.size for tensor in (*self.call.inputs, *self.call.outputs))
 
-    def draw_inputs(self) -> list[Array]:
+    def generate_inputs(self) -> list[Array]:
         call, inputs = self.call, []
         for at, (declared, tensor) in enumerate(_tensor_operands(call)):
             stream = Stream(f"{self.description}/{self.seed}/{at}")
@@ -72,7 +72,9 @@ class Case:
             on_device = known.device in (None, device.partition(":")[0])
             if known.backend == backend and on_device and fnmatchcase(unlabelled, known.pattern):
                 with np.errstate(all="ignore"):
-                    meets = not known.when or known.when(*self.call.arrays(self.draw_inputs()), **self.call.attributes)
+                    meets = not known.when or known.when(
+                        *self.call.arrays(self.generate_inputs()), **self.call.attributes
+                    )
                 if meets or meets is None:
                     return known.reason, bool(meets)
         return None
@@ -87,8 +89,8 @@ class Case:
         return False
 
 
-def make_case(spec: Spec, kind: DType, sample: Sample, seed: int = 0) -> Case:
-    own_types = [(declared.dtypes or (kind,))[0] for declared in spec.operands_for(len(sample.operands))]
+def make_case(spec: Spec, dtype: DType, sample: Sample, seed: int = 0) -> Case:
+    own_types = [(declared.dtypes or (dtype,))[0] for declared in spec.operands_for(len(sample.operands))]
     given = tuple(
         TensorType(tuple(operand), own_types[min(at, len(own_types) - 1)])
         if isinstance(operand, tuple | list)

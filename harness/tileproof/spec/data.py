@@ -28,16 +28,16 @@ class Request:
 
     def uniform(self, low: float, high: float) -> Array:
         """Values for the whole tensor. For an integer type, the bounds are clipped to its range."""
-        kind, count = self.tensor.dtype, self.tensor.size
-        if kind.is_float:
-            return self.stream.uniform(low, high, count, kind)
-        low, high = (min(max(bound, kind.min), kind.max) for bound in (low, high))
-        return self.stream.integers(math.ceil(low), max(math.floor(high), math.ceil(low)), count, kind)
+        dtype, count = self.tensor.dtype, self.tensor.size
+        if dtype.is_float:
+            return self.stream.uniform(low, high, count, dtype)
+        low, high = (min(max(bound, dtype.min), dtype.max) for bound in (low, high))
+        return self.stream.integers(math.ceil(low), max(math.floor(high), math.ceil(low)), count, dtype)
 
     def ordinary(self) -> Array:
         """Floats from the operand's domain; integers from the whole type."""
-        kind = self.tensor.dtype
-        return self.uniform(*(self.domain if kind.is_float else (kind.min, kind.max)))
+        dtype = self.tensor.dtype
+        return self.uniform(*(self.domain if dtype.is_float else (dtype.min, dtype.max)))
 
 
 @dataclass(frozen=True)
@@ -60,15 +60,15 @@ def between(low: float, high: float) -> Data:
     return Data(("all=" if len(bounds) == 1 else "range=") + "..".join(bounds), draw)
 
 
-def special_values(kind: DType, finite: bool = False) -> Array:
+def special_values(dtype: DType, finite: bool = False) -> Array:
     """The values at which kernels go wrong."""
-    if not kind.is_float:
+    if not dtype.is_float:
         past_a_float = [sign * (2**bits + 1) for bits in (8, 11, 24, 53) for sign in (1, -1)]
-        wanted = [0, 1, -1, kind.min, kind.min + 1, kind.max - 1, kind.max, *past_a_float]
-        return np.array([value for value in wanted if kind.min <= value <= kind.max], kind.numpy)
-    tiny, normal = kind.smallest_subnormal, kind.smallest_normal
-    sizes = [0.0, tiny, normal - tiny, normal, 1.0, 1 + kind.epsilon, kind.max] + [math.inf] * (not finite)
-    return convert(np.array(sizes + [-size for size in sizes] + [math.nan] * (not finite)), kind)
+        wanted = [0, 1, -1, dtype.min, dtype.min + 1, dtype.max - 1, dtype.max, *past_a_float]
+        return np.array([value for value in wanted if dtype.min <= value <= dtype.max], dtype.numpy)
+    tiny, normal = dtype.smallest_subnormal, dtype.smallest_normal
+    sizes = [0.0, tiny, normal - tiny, normal, 1.0, 1 + dtype.epsilon, dtype.max] + [math.inf] * (not finite)
+    return convert(np.array(sizes + [-size for size in sizes] + [math.nan] * (not finite)), dtype)
 
 
 def planted(request: Request, values: Array, one_in: int, among: Array | None = None) -> Array:
@@ -87,12 +87,12 @@ def _rare(request: Request) -> Array:
 
 def _wide(request: Request) -> Array:
     """Every exponent of the type."""
-    kind, count = request.tensor.dtype, request.tensor.size
-    if kind.kind == "bool":
+    dtype, count = request.tensor.dtype, request.tensor.size
+    if dtype.kind == "bool":
         return request.ordinary()
-    if not kind.is_float:
-        return request.ordinary() >> request.stream.integers(0, kind.bits - 1, count, kind)
-    exponents = request.stream.integers(kind.min_exponent - kind.mantissa_bits, -kind.min_exponent + 1, count)
+    if not dtype.is_float:
+        return request.ordinary() >> request.stream.integers(0, dtype.bits - 1, count, dtype)
+    exponents = request.stream.integers(dtype.min_exponent - dtype.mantissa_bits, -dtype.min_exponent + 1, count)
     return np.ldexp(request.stream.uniform(-1.99, 1.99, count), exponents)
 
 

@@ -11,7 +11,7 @@ from tileproof.errors import BadInput
 from tileproof.kernel import schedules
 from tileproof.kernel.tiles import Tile
 from tileproof.kernel.tracing import Tensor, TensorType
-from tileproof.scalars.dtypes import FLOATS, DType, dtype, format_shape
+from tileproof.scalars.dtypes import FLOATS, DType, as_dtype, format_shape
 from tileproof.scalars.element import Element
 from tileproof.scalars.tensors import is_tensor, torch_dtype
 from tileproof.spec import suites
@@ -63,8 +63,8 @@ def elementwise(
         return TensorType(broadcast(*operands).shape, result or tensors[0].dtype)
 
     def kernel(*operands: Tensor | Element | None, **attributes: Any) -> Any:
-        kind = leading_operand(declared, operands).dtype
-        compute = kind if native and not any(isinstance(each, Element) for each in operands) else spec.compute(kind)
+        dtype = leading_operand(declared, operands).dtype
+        compute = dtype if native and not any(isinstance(each, Element) for each in operands) else spec.compute(dtype)
 
         def widened(*tiles: Tile) -> Tile:
             remaining = iter(tiles)
@@ -72,7 +72,7 @@ def elementwise(
             arguments = [
                 t if t is None or d.dtypes else t.to(compute) for t, d in zip(arguments, declared, strict=True)
             ]
-            return body(*arguments, **attributes).to(result or kind)
+            return body(*arguments, **attributes).to(result or dtype)
 
         return schedules.map(widened, *(each for each in operands if each is not None))
 
@@ -82,7 +82,7 @@ def elementwise(
             return torch(*operands, **attributes)
         # torch would narrow a scalar to the tensor's type for some operators, and not for others.
         first = next(filter(is_tensor, own(operands)))
-        compute = torch_dtype(spec.compute(dtype(first.dtype)))
+        compute = torch_dtype(spec.compute(as_dtype(first.dtype)))
         arguments = [
             o if o is None or d.dtypes else o.to(compute) if is_tensor(o) else first.new_tensor(o, dtype=compute)
             for o, d in zip(operands, declared, strict=True)
@@ -90,8 +90,8 @@ def elementwise(
         returned = torch(*arguments, **attributes)
         return returned.to(first.dtype) if returned.dtype == compute and result is None else returned
 
-    def samples(kind: DType) -> Iterator[Sample]:
-        for each in suites.binary(kind) if len(declared) == 2 else suites.unary(kind):
+    def samples(dtype: DType) -> Iterator[Sample]:
+        for each in suites.binary(dtype) if len(declared) == 2 else suites.unary(dtype):
             operands = each.operands * (len(declared) // len(each.operands))
             yield replace(each, operands=tuple(map(_tamed, declared, operands)))
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from tileproof.errors import BadInput
 from tileproof.kernel.tracing import TensorType
-from tileproof.scalars.dtypes import FLOATS, Array, DType, dtype
+from tileproof.scalars.dtypes import FLOATS, Array, DType, as_dtype
 from tileproof.trace.references import TorchReference
 from tileproof.trace.runs import Run, trace_of
 
@@ -19,7 +19,7 @@ def in_its_library(
     trial: Sequence[Array],
     attributes: Mapping[str, Any],
     numbers: tuple[int, ...],
-    kind: DType,
+    dtype: DType,
 ) -> tuple[Callable[..., Any], list[str]]:
     """Returns the function as a spec's reference, and the names of its results. It tries both libraries on `trial`.
 
@@ -36,7 +36,7 @@ def in_its_library(
         return on_torch, with_torch[0].output_names
     pairs = list(zip(with_numpy[1], with_torch[1], strict=False))
     if len(with_numpy[1]) == len(with_torch[1]) and all(_agree(*pair) for pair in pairs):
-        same_types = _types(*with_numpy, kind) == _types(*with_torch, kind)
+        same_types = _types(*with_numpy, dtype) == _types(*with_torch, dtype)
         return (on_torch, with_torch[0].output_names) if same_types else (function, [])
     imported = _libraries_among(getattr(function, "__globals__", {}).values())
     if imported == {"numpy", "torch"}:
@@ -48,16 +48,16 @@ def in_its_library(
 
 
 def result_types(
-    reference: Callable[..., Any], trial: Sequence[Array], attributes: Mapping[str, Any], kind: DType
+    reference: Callable[..., Any], trial: Sequence[Array], attributes: Mapping[str, Any], dtype: DType
 ) -> list[TensorType]:
     run = Run(trace_of(reference, trial, attributes))
-    return _types(run, run.results(), kind)
+    return _types(run, run.results(), dtype)
 
 
 def weight_types(function: Any) -> list[DType]:
     """Returns the float type of a module's parameters, the narrowest if they have several, as a list."""
-    found = {dtype(each.dtype) for each in function.parameters()} if _is_module(function) else set()
-    return sorted(found & set(FLOATS), key=lambda kind: kind.bits)[:1]
+    found = {as_dtype(each.dtype) for each in function.parameters()} if _is_module(function) else set()
+    return sorted(found & set(FLOATS), key=lambda dtype: dtype.bits)[:1]
 
 
 def libraries_named(function: Callable[..., Any]) -> set[str]:
@@ -91,10 +91,10 @@ def _attempt(reference: Any, trial: Sequence[Array], attributes: Mapping[str, An
         return None
 
 
-def _types(run: Run, results: Sequence[Array], kind: DType) -> list[TensorType]:
+def _types(run: Run, results: Sequence[Array], dtype: DType) -> list[TensorType]:
     """A numpy reference computes in fp64, and its float results have the case's type."""
-    kinds = run.output_types or [kind if dtype(x.dtype).is_float else dtype(x.dtype) for x in results]
-    return [TensorType(x.shape, each) for x, each in zip(results, kinds, strict=True)]
+    dtypes = run.output_types or [dtype if as_dtype(x.dtype).is_float else as_dtype(x.dtype) for x in results]
+    return [TensorType(x.shape, each) for x, each in zip(results, dtypes, strict=True)]
 
 
 def _agree(one: Array, other: Array) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 
 from tileproof.errors import BadInput, running_spec_code
 from tileproof.kernel.tracing import TensorType
-from tileproof.scalars.dtypes import FLOATS, FP32, INT32, Array, DType, Shape, dtype, format_shape
+from tileproof.scalars.dtypes import FLOATS, FP32, INT32, Array, DType, Shape, as_dtype, format_shape
 from tileproof.scalars.element import Element
 from tileproof.scalars.rounding import convert
 from tileproof.spec import data
@@ -53,7 +53,7 @@ def indices(axes: str, *, below: str | int, dtype: Any = INT32, unique: bool = F
     return Shaped(axes, _dtype(dtype), below=str(below), unique=unique)
 
 
-_dtype = dtype
+_dtype = as_dtype
 
 
 def operator(
@@ -105,12 +105,12 @@ def operator(
         drawn = data.Data("", positions) if each.below else data.UNIFORM
         return Operand(key, dtypes=(each.dtype,) if each.dtype else None, domain=each.domain, data=drawn)
 
-    def trial(kind: DType, shapes: Sequence[Shape]) -> list[Array]:
-        return [_trial_value(each, shape, kind) for each, shape in zip(given.values(), shapes, strict=True)]
+    def trial(dtype: DType, shapes: Sequence[Shape]) -> list[Array]:
+        return [_trial_value(each, shape, dtype) for each, shape in zip(given.values(), shapes, strict=True)]
 
     @cache
-    def results(kind: DType, shapes: tuple[Shape, ...], *attributes: tuple[str, Any]) -> list[TensorType]:
-        return result_types(reference, trial(kind, shapes), dict(attributes), kind)
+    def results(dtype: DType, shapes: tuple[Shape, ...], *attributes: tuple[str, Any]) -> list[TensorType]:
+        return result_types(reference, trial(dtype, shapes), dict(attributes), dtype)
 
     def output(*tensors: Any, **attributes: Any) -> tuple[TensorType, ...]:
         found = sizes_of(tensors)
@@ -120,8 +120,8 @@ def operator(
                 if limit < (actual.size if each.unique else min(actual.size, 1)):
                     raise BadInput(f"{key} needs {actual.size} positions below {limit}")
         pairs = zip(given.values(), tensors, strict=True)
-        kind = next((x.dtype for each, x in pairs if isinstance(each, Shaped) and each.dtype is None), kinds[0])
-        made = results(kind, tuple(getattr(each, "shape", ()) for each in tensors), *attributes.items())
+        dtype = next((x.dtype for each, x in pairs if isinstance(each, Shaped) and each.dtype is None), kinds[0])
+        made = results(dtype, tuple(getattr(each, "shape", ()) for each in tensors), *attributes.items())
         chosen = [each and _dtype(each) for each in (*output_dtypes, *[None] * len(made))]
         return tuple(TensorType(own.shape, wanted or own.dtype) for own, wanted in zip(made, chosen, strict=False))
 
@@ -135,7 +135,7 @@ def operator(
         found |= dict(zip(axes[::-1], (last, second), strict=False))
         return found | {key: each[row % len(each)] for key, each in choices.items()} | {"": 0}
 
-    def samples(kind: DType) -> Iterator[Sample]:
+    def samples(dtype: DType) -> Iterator[Sample]:
         longest = max(map(len, choices.values()), default=0)
         drawn = [
             sample(*operands_at(sizes_at(row)), smoke=row < longest or _SIZES[row][-1])
@@ -143,8 +143,8 @@ def operator(
         ]
         crossed = enumerate(_remaining_pairs(choices))
         drawn += [sample(*operands_at(sizes_at(row % 3) | found), smoke=True) for row, found in crossed]
-        for values in (data.NEGATIVE, data.POSITIVE, data.WHOLE, data.CONSTANT) if kind.is_float else ():
-            takes_any = [(each.dtype or kind) is kind and each.domain == Shaped.domain for each in shaped.values()]
+        for values in (data.NEGATIVE, data.POSITIVE, data.WHOLE, data.CONSTANT) if dtype.is_float else ():
+            takes_any = [(each.dtype or dtype) is dtype and each.domain == Shaped.domain for each in shaped.values()]
             chosen = [values if at == 0 and fine else None for at, fine in enumerate(takes_any)]
             drawn.append(sample(*operands_at(sizes_at(0)), data=chosen))
         return iter([each for each in drawn if has_enough_positions(each)] or drawn)
@@ -165,7 +165,7 @@ def operator(
     def only_type(outputs: Sequence[Any]) -> list[DType]:
         """Where no operand takes the case's type, that is the first float type among the results and operands."""
         found = [_dtype(each) for each in (*outputs, *(operand.dtype for operand in given.values())) if each]
-        return sorted(found, key=lambda kind: not kind.is_float)[:1]
+        return sorted(found, key=lambda dtype: not dtype.is_float)[:1]
 
     kinds = list(map(_dtype, dtypes or (only_type(output_dtypes) if all_typed else weight_types(reference) or FLOATS)))
     first = trial(kinds[0], [each if isinstance(each, tuple) else () for each in operands_at(sizes_at(0))])
@@ -217,13 +217,13 @@ def _operand(name: str, key: str, given: object) -> Shaped | Element:
     return given
 
 
-def _trial_value(operand: Shaped | Element, shape: Shape, kind: DType) -> Array:
+def _trial_value(operand: Shaped | Element, shape: Shape, dtype: DType) -> Array:
     if isinstance(operand, Element):
         return np.array(operand.value)
-    kind = operand.dtype or kind
-    if kind.is_float:
-        return convert(np.resize(np.linspace(0.5, 1, 13), shape), kind)
-    return np.full(shape, int(operand.below is None), kind.numpy)
+    dtype = operand.dtype or dtype
+    if dtype.is_float:
+        return convert(np.resize(np.linspace(0.5, 1, 13), shape), dtype)
+    return np.full(shape, int(operand.below is None), dtype.numpy)
 
 
 def _parse(axis: str) -> tuple[int, str, int]:

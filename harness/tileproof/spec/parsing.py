@@ -8,7 +8,7 @@ from typing import Any
 
 from tileproof.errors import BadInput
 from tileproof.kernel.tracing import TensorType
-from tileproof.scalars.dtypes import Shape, dtype
+from tileproof.scalars.dtypes import Shape, as_dtype
 from tileproof.scalars.element import Element
 from tileproof.spec.sample import SampleOperand
 
@@ -34,7 +34,7 @@ def parse_operands(text: str) -> list[SampleOperand]:
         elif not colon:
             operands.append(parse_shape(head))
         elif head[:1].isdigit() or head == "scalar":
-            operands.append(TensorType(parse_shape(head), dtype(tail)))
+            operands.append(TensorType(parse_shape(head), as_dtype(tail)))
         else:
             operands.append(Element.parse(head, tail))
     return operands

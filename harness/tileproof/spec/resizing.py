@@ -31,7 +31,7 @@ def cut_down(case: Case, cuts: Cuts, tiling: Tiling) -> Case:
 
     def part(at: int) -> data.Data:
         def draw(_: data.Request) -> Array:
-            return np.array(case.draw_inputs()[at][tuple(slice(kept.start, kept.stop) for kept in cuts[at])])
+            return np.array(case.generate_inputs()[at][tuple(slice(kept.start, kept.stop) for kept in cuts[at])])
 
         return data.Data("shrunk", draw)
 
@@ -41,10 +41,10 @@ def cut_down(case: Case, cuts: Cuts, tiling: Tiling) -> Case:
     return replace(smaller, call=replace(smaller.call, layout=case.call.layout))
 
 
-def random_cases(spec: Spec, kind: DType, seed: int) -> Iterator[Case]:
+def random_cases(spec: Spec, dtype: DType, seed: int) -> Iterator[Case]:
     """While any can be drawn: the spec's samples with other sizes and data. Sizes that were equal stay equal."""
-    stream = Stream(f"random cases/{spec.name}/{kind}/{seed}")
-    samples = list(spec.samples(kind))
+    stream = Stream(f"random cases/{spec.name}/{dtype}/{seed}")
+    samples = list(spec.samples(dtype))
 
     def between(low: int, high: int) -> int:
         return int(stream.integers(low, high, 1)[0])
@@ -55,9 +55,9 @@ def random_cases(spec: Spec, kind: DType, seed: int) -> Iterator[Case]:
     misses = 0
     while samples and (misses := misses + 1) < _MOST_MISSES:
         drawn = samples[between(0, len(samples) - 1)]
-        if kind.is_float and drawn.data is None and between(0, 1) and spec.any_data:
+        if dtype.is_float and drawn.data is None and between(0, 1) and spec.any_data:
             drawn = replace(drawn, data=_FLOAT_DATA[between(0, len(_FLOAT_DATA) - 1)])
-        case = make_case(spec, kind, drawn, between(0, 2**31))
+        case = make_case(spec, dtype, drawn, between(0, 2**31))
         for _ in range(20):
             sizes = {old: size() for tensor in case.call.inputs for old in tensor.shape if old > 1 and between(0, 3)}
             with suppress(BadInput):
@@ -77,7 +77,7 @@ def reshaped(case: Case, shapes: Sequence[Shape], attributes: Mapping[str, Any] 
 def validated(case: Case) -> Case:
     """Raises BadInput if its values don't suit its new sizes, as an index may not."""
     if case.call.spec.validate:
-        case.call.validate(case.draw_inputs())
+        case.call.validate(case.generate_inputs())
     return case
 
 

@@ -12,7 +12,7 @@ from tileproof.budget.acceptance import Acceptance
 from tileproof.budget.base import Budget, EachOutput
 from tileproof.budget.traced.budget import Traced
 from tileproof.errors import BadInput, running_spec_code
-from tileproof.scalars.dtypes import FLOATS, Array, DType, Shape, dtype
+from tileproof.scalars.dtypes import FLOATS, Array, DType, Shape, as_dtype
 from tileproof.scalars.element import Element
 from tileproof.spec.attributes import Attribute
 from tileproof.spec.data import UNIFORM, Data
@@ -79,7 +79,7 @@ class Spec:
     output: Callable[..., Any] = _like_first
     output_names: Sequence[str] = ()
     validate: Callable[..., None] | None = None
-    compute: Callable[[DType], DType] = lambda kind: kind.accumulator
+    compute: Callable[[DType], DType] = lambda dtype: dtype.accumulator
     budget: Budget = field(default_factory=Traced)
     accept: Sequence[str] = ()
     kernel: Callable[..., Any] | None = None
@@ -94,7 +94,7 @@ class Spec:
     equivalent_faults: Mapping[str, str | Callable[[DType], str | None]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "dtypes", tuple(map(dtype, self.dtypes)))
+        object.__setattr__(self, "dtypes", tuple(map(as_dtype, self.dtypes)))
         object.__setattr__(self, "accept", (str(Acceptance.parse(self.accept)),))
         given: Any = self.budget
         if isinstance(given, list | tuple) and all(isinstance(each, Budget) for each in given):

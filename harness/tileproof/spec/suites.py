@@ -34,14 +34,14 @@ def shapes() -> Iterator[tuple[Shape, dict[str, Any]]]:
     yield (2, 1, 2, 3, 2, 2, 3, 5), {}
 
 
-def unary(kind: DType, **attributes: Any) -> Iterator[Sample]:
+def unary(dtype: DType, **attributes: Any) -> Iterator[Sample]:
     for shape, options in shapes():
         yield sample(shape, **options, **attributes)
     yield sample(RAGGED, data=data.SPECIAL, smoke=True, **TILED, **attributes)
     yield sample(RAGGED, data=data.WIDE, **attributes)
 
 
-def binary(kind: DType, **attributes: Any) -> Iterator[Sample]:
+def binary(dtype: DType, **attributes: Any) -> Iterator[Sample]:
     for shape, options in shapes():
         yield sample(shape, shape, **options, **attributes)
     for mixture in (data.SPECIAL, (data.SPECIAL, data.EDGES), data.WIDE):
@@ -56,17 +56,17 @@ def binary(kind: DType, **attributes: Any) -> Iterator[Sample]:
         ((2, 3, 4, 5, 6), (5, 1)),
     ):
         yield sample(left, right, **TILED, **attributes)
-    for at, scalar in enumerate(scalars(kind)):
+    for at, scalar in enumerate(scalars(dtype)):
         yield sample(RAGGED, scalar, smoke=at == 0, **TILED, **attributes)
         yield sample(scalar, RAGGED, smoke=at == 1, **TILED, **attributes)
 
 
-def scalars(kind: DType) -> list[Element]:
+def scalars(dtype: DType) -> list[Element]:
     """Elements of several types for a tensor of this one, with values that a narrower type can't hold."""
-    if kind is BOOL:
-        return [Element(kind, 1), Element(kind, 0)]
-    if not kind.is_float:
-        return [Element(kind, kind.max - 2), Element(INT8, 3), Element(kind, kind.min), Element(INT32, 0)]
+    if dtype is BOOL:
+        return [Element(dtype, 1), Element(dtype, 0)]
+    if not dtype.is_float:
+        return [Element(dtype, dtype.max - 2), Element(INT8, 3), Element(dtype, dtype.min), Element(INT32, 0)]
     return [
         Element(FP32, 0.1),
         Element(FP16, -0.1),
@@ -75,12 +75,12 @@ def scalars(kind: DType) -> list[Element]:
         Element(INT32, 2049),
         Element(FP32, 1e-7),
         Element(FP32, 65521),
-        Element(FP64, 1 + kind.epsilon / 2),  # a tie
-        Element(FP64, 1 + kind.epsilon * 33 / 64),  # which two roundings take for one
+        Element(FP64, 1 + dtype.epsilon / 2),  # a tie
+        Element(FP64, 1 + dtype.epsilon * 33 / 64),  # which two roundings take for one
     ]
 
 
-def rows(kind: DType, several_axes: bool = True, **attributes: Any) -> Iterator[Sample]:
+def rows(dtype: DType, several_axes: bool = True, **attributes: Any) -> Iterator[Sample]:
     """For an operator with an `axis` attribute."""
     for shape, options in shapes():
         yield sample(shape, axis=-1, **options, **attributes)
@@ -90,10 +90,10 @@ def rows(kind: DType, several_axes: bool = True, **attributes: Any) -> Iterator[
         yield sample((3, 5, 9, 35), axis=axis, view=(2, 4, 8, 64), tile=(2, 2, 4, 32), **attributes)
     for axis in (-1, 0):
         for values in (data.NEGATIVE, data.WHOLE, data.RARE):
-            yield sample(RAGGED, axis=axis, data=values, smoke=axis == -1 and kind.is_float, **TILED, **attributes)
-    if not kind.is_float:
+            yield sample(RAGGED, axis=axis, data=values, smoke=axis == -1 and dtype.is_float, **TILED, **attributes)
+    if not dtype.is_float:
         yield sample(RAGGED, axis=-1, data=data.SPECIAL, **TILED, **attributes)
-        yield sample(RAGGED, axis=-1, data=data.between(kind.max - 99, kind.max), **TILED, **attributes)
+        yield sample(RAGGED, axis=-1, data=data.between(dtype.max - 99, dtype.max), **TILED, **attributes)
         return
     yield sample(RAGGED, axis=-1, data=data.SUBNORMAL, **attributes)
     yield sample((200, 3), axis=-1, data=data.SPECIAL, **attributes)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tileproof.errors import BadInput
-from tileproof.scalars.dtypes import DType, dtype
+from tileproof.scalars.dtypes import DType, as_dtype
 from tileproof.spec.schemas import schema_of
 
 
@@ -39,7 +39,7 @@ def adapter(
         raise BadInput(f"`shapes` is {shapes!r}, but a shape is a tuple such as (None, 128), with one for each tensor")
 
     def decorate(function: Callable[..., Any]) -> UserKernel:
-        kinds = tuple(map(dtype, [dtypes] if isinstance(dtypes, str) else dtypes))
+        kinds = tuple(map(as_dtype, [dtypes] if isinstance(dtypes, str) else dtypes))
         return UserKernel(function, user_kernel(function).name, kinds, shapes, attributes or {}, broadcasts, strided)
 
     return decorate

@@ -16,9 +16,9 @@ _FLUSHING = """exp exp2 expm1 log log2 log10 log1p sqrt rsqrt reciprocal div pow
 class Flushing(Run):
     """Takes the operands and results of those functions as zero where they are subnormal in `kind`."""
 
-    def __init__(self, trace: Trace, kind: DType) -> None:
+    def __init__(self, trace: Trace, dtype: DType) -> None:
         super().__init__(trace)
-        self.kind = kind
+        self.kind = dtype
 
     def evaluate(self, step: Step) -> Any:
         if step.name not in _FLUSHING.split():

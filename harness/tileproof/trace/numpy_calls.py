@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tileproof.scalars.dtypes import FP64, Array, dtype
+from tileproof.scalars.dtypes import FP64, Array, as_dtype
 from tileproof.scalars.rounding import to_fp64, widen
 from tileproof.scalars.tensors import is_tensor, to_numpy
 from tileproof.trace.runs import ACTIVE, Run, flat_view
@@ -67,7 +67,7 @@ def run_numpy(
 
 def for_reference(operand: Array) -> Array:
     """Returns a copy, so that a reference can't change what the kernel reads. Floats become fp64."""
-    wide = to_fp64(operand) if dtype(operand.dtype).is_float else widen(operand)
+    wide = to_fp64(operand) if as_dtype(operand.dtype).is_float else widen(operand)
     return wide.copy() if wide is operand else wide
 
 
@@ -136,11 +136,11 @@ class Tracked(np.ndarray[Any, Any]):
     def argmin(self, axis: Any = None, *, keepdims: bool = False) -> Any:  # type: ignore[override]
         return self._extreme(np.argmin, axis, keepdims)
 
-    def argsort(self, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Any:  # type: ignore[override]
+    def argsort(self, axis: Any = -1, dtype: Any = None, *, stable: Any = None) -> Any:  # type: ignore[override]
         def order(x: Array, along: int) -> Array:
-            return x.argsort(along, kind, stable=stable)
+            return x.argsort(along, dtype, stable=stable)
 
-        return self._selected(order, axis, largest=False, stable=bool(stable) or kind in ("stable", "mergesort"))
+        return self._selected(order, axis, largest=False, stable=bool(stable) or dtype in ("stable", "mergesort"))
 
     def _extreme(self, find: Any, axis: int | None, keepdims: bool) -> Any:
         found = self._selected(lambda x, along: find(x, along, keepdims=True), axis, find is np.argmax, stable=False)
@@ -165,19 +165,19 @@ def _take(
     options = {key: _plain(run, each) for key, each in options.items()}
     if run is None:
         return call(*plain, **options)
-    kind = run.type_of(FP64) if any(map(_has_floats, plain)) or role is Role.FUNCTION else None
+    dtype = run.type_of(FP64) if any(map(_has_floats, plain)) or role is Role.FUNCTION else None
     if role is Role.PRODUCT and min(np.ndim(each) for each in plain) < 2:
         role = Role.CONTRACTION
-    step = Step(name, role, lambda *given, **more: _arrays(call(*given, **more)), plain, options, kind, axes)
+    step = Step(name, role, lambda *given, **more: _arrays(call(*given, **more)), plain, options, dtype, axes)
     for tensor, factor in (operands, operands[::-1]) if len(operands) == 2 else ():
         if isinstance(tensor, Tracked) and tensor.product and scales_by_a_constant(name, factor):
             step.scaled_product = tensor.product
     result = run.take(step)
     if role is Role.SELECTION:
         run.used_selections.add(step.key)
-    is_rounded = role in (Role.MOVE, Role.CLAMP) or step.result_held is kind
-    if kind and is_float_array(result) and not is_rounded and result.itemsize >= 8:
-        run.round(flat_view(result), kind)
+    is_rounded = role in (Role.MOVE, Role.CLAMP) or step.result_held is dtype
+    if dtype and is_float_array(result) and not is_rounded and result.itemsize >= 8:
+        run.round(flat_view(result), dtype)
     tracked = _tracked(result)
     if role in (Role.PRODUCT, Role.CONTRACTION) and isinstance(tracked, Tracked):
         tracked.product = step.site

@@ -11,7 +11,7 @@ import numpy as np
 
 from tileproof.errors import BadInput
 from tileproof.process_state import DEFAULT_DTYPE, undone
-from tileproof.scalars.dtypes import Array, dtype
+from tileproof.scalars.dtypes import Array, as_dtype
 from tileproof.scalars.tensors import import_torch, is_tensor, to_torch
 from tileproof.trace.numpy_calls import Tracked
 from tileproof.trace.runs import ACTIVE, Run, trace_of
@@ -116,7 +116,7 @@ def _run_torch(run: Run, function: Callable[..., Any], args: Sequence[Any], kwar
         if not results:
             raise BadInput(f"the reference returns {type(returned).__name__}, and no tensor")
         tensors = [mode.shadow(as_tensor(each)) for each in results.values()]
-    run.output_names, run.output_types = list(results), [dtype(each.dtype) for each in tensors]
+    run.output_names, run.output_types = list(results), [as_dtype(each.dtype) for each in tensors]
     return [each.traced_values() for each in tensors]
 
 

@@ -48,7 +48,7 @@ class Trace:
     @property
     def narrow(self) -> DType | None:
         """The 16-bit type of the case, if it has one."""
-        return next((kind for kind in (BF16, FP16) if kind in self.types), None)
+        return next((dtype for dtype in (BF16, FP16) if dtype in self.types), None)
 
 
 class Run:
@@ -91,11 +91,11 @@ class Run:
     def evaluate(self, step: Step) -> Any:
         return step.result()
 
-    def type_of(self, kind: DType) -> DType:
+    def type_of(self, dtype: DType) -> DType:
         """Returns the type in which a kernel holds a value that the reference holds in `kind`."""
-        return self.trace.work if kind is FP64 else kind
+        return self.trace.work if dtype is FP64 else dtype
 
-    def round(self, values: Array, kind: DType) -> bool:
+    def round(self, values: Array, dtype: DType) -> bool:
         """Rounds the results of a step in place, before another step reads them. Returns whether any changed."""
         return False
 

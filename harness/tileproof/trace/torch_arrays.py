@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tileproof.scalars.dtypes import Array, dtype
+from tileproof.scalars.dtypes import Array, as_dtype
 from tileproof.scalars.rounding import convert, to_fp64
 from tileproof.trace.steps import is_float_array
 from tileproof.trace.torch_tensors import as_array, wide_type
@@ -70,5 +70,5 @@ def is_not_zero(values: Array) -> Array:
 
 def quantiser(to: torch.dtype) -> Callable[[Array], Array]:
     if to.is_floating_point:
-        return lambda values: np.asarray(to_fp64(convert(values, dtype(to))))
+        return lambda values: np.asarray(to_fp64(convert(values, as_dtype(to))))
     return lambda values: torch.from_numpy(values).to(to).numpy()

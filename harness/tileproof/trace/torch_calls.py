@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
 
 from tileproof.errors import BadInput
-from tileproof.scalars.dtypes import Array, dtype
+from tileproof.scalars.dtypes import Array, as_dtype
 from tileproof.trace.runs import InputWritten, Run
 from tileproof.trace.steps import Role, Step, is_float_array, scales_by_a_constant
 from tileproof.trace.torch_arrays import is_not_zero, on_arrays, quantiser
@@ -126,10 +126,10 @@ class Tracing(TorchDispatchMode):
         def shown(wide: Any) -> Shadow:
             if wide.is_conj():
                 return new_shadow(as_array(wide), source.dtype)
-            kind = source.dtype
+            dtype = source.dtype
             if wide.dtype != source.wide.dtype:
-                kind = kind.to_real() if kind.is_complex else kind.to_complex()
-            return Shadow(wide, kind, source.memory)
+                dtype = dtype.to_real() if dtype.is_complex else dtype.to_complex()
+            return Shadow(wide, dtype, source.memory)
 
         wide = source.wide if func is aten.view.dtype else func(*_wide_tensors(args), **options)
         return list(map(shown, wide)) if isinstance(wide, list | tuple) else shown(wide)
@@ -179,7 +179,7 @@ class Tracing(TorchDispatchMode):
         if memory.is_input and self.run.trace.shares_inputs and same_values and is_dense and not copies:
             return Shadow(wide, to, memory)
         values = as_array(wide).copy("K") if wide.dtype == wide_type(to) else as_array(wide.to(wide_type(to)))
-        made = new_shadow(values, to, memory.held if old else dtype(source.dtype), memory.rounded and old is new)
+        made = new_shadow(values, to, memory.held if old else as_dtype(source.dtype), memory.rounded and old is new)
         made.memory.product, made.memory.selection = memory.product, memory.selection
         return made
 
@@ -202,16 +202,16 @@ class Tracing(TorchDispatchMode):
                 return result
         if (selection := selection_of(func, args, options)) is not None:
             return self.select(args[0], *selection)
-        kind = options.get("dtype") or _promoted(floats)
+        dtype = options.get("dtype") or _promoted(floats)
         options = options | ({"device": torch.device("cpu")} if "device" in options else {})
-        options = options | ({"dtype": wide_type(kind)} if kind and options.get("dtype") else {})
+        options = options | ({"dtype": wide_type(dtype)} if dtype and options.get("dtype") else {})
         call = on_arrays(func, zeroes=name in UNINITIALISED)
         role = role_of(func, args, options)
         reduces = role in (Role.SUM, Role.SCAN, Role.SOFTMAX, Role.VARIANCE) or name in ("amax", "amin")
         axes = axes_of(name, args, options) if reduces else ()
         if name == "_softmax" and args[2]:
-            args, kind = [*args[:2], False], torch.float32
-        return self.step(name, role, call, args, options, kind, axes)
+            args, dtype = [*args[:2], False], torch.float32
+        return self.step(name, role, call, args, options, dtype, axes)
 
     def step(
         self,
@@ -220,17 +220,17 @@ class Tracing(TorchDispatchMode):
         call: Callable[..., Any],
         args: list[Any],
         options: dict[str, Any],
-        kind: torch.dtype | None,
+        dtype: torch.dtype | None,
         axes: tuple[int, ...] = (),
     ) -> Any:
         """`kind` is the type of its float results, where the operands or the options tell it."""
         run, tensors = self.run, list(_tensors([*args, *options.values()]))
         floats = [each for each in tensors if each.memory.values is not None]
         # A move keeps its operands' values, so their rounding may as well come after it.
-        stays_pending = role is Role.MOVE and not any(each.memory.rounded or each.dtype != kind for each in floats)
+        stays_pending = role is Role.MOVE and not any(each.memory.rounded or each.dtype != dtype for each in floats)
         for each in () if stays_pending else floats:
             settle(run, each)
-        real = (our_type(kind) if kind else None) or (our_type(floats[0].dtype) if floats else None)
+        real = (our_type(dtype) if dtype else None) or (our_type(floats[0].dtype) if floats else None)
         if real is None and (role is Role.FUNCTION or any(isinstance(each, float) for each in args)):
             real = our_type(torch.get_default_dtype())
         arrays = {key: _arrays(each) for key, each in options.items()}
@@ -252,7 +252,7 @@ class Tracing(TorchDispatchMode):
             if stays_pending
             else step.kind
         )
-        rounded = is_moved and any(each.memory.rounded and each.dtype == kind for each in floats)
+        rounded = is_moved and any(each.memory.rounded and each.dtype == dtype for each in floats)
 
         def shown(values: Any) -> Any:
             if isinstance(values, list | tuple):
@@ -263,7 +263,7 @@ class Tracing(TorchDispatchMode):
                 made = new_shadow(values, torch.from_numpy(values).dtype)
                 made.memory.selection = step.key if role is Role.SELECTION and values is result[1] else None
                 return made
-            made = new_shadow(values, _float_type(kind, values), held, rounded)
+            made = new_shadow(values, _float_type(dtype, values), held, rounded)
             made.memory.product = step.site if role is Role.PRODUCT else None
             return made
 
@@ -352,10 +352,10 @@ def _tensors(values: Any) -> Iterator[Shadow]:
 
 def _promoted(floats: list[Shadow]) -> torch.dtype | None:
     """As in torch, a tensor of no axes counts only where no other is a float."""
-    kinds = {each.dtype for each in floats if each.ndim} or {each.dtype for each in floats}
-    return reduce(torch.promote_types, kinds) if kinds else None
+    dtypes = {each.dtype for each in floats if each.ndim} or {each.dtype for each in floats}
+    return reduce(torch.promote_types, dtypes) if dtypes else None
 
 
-def _float_type(kind: torch.dtype | None, values: Array) -> torch.dtype:
-    kind = kind if kind and our_type(kind) else torch.get_default_dtype()
-    return kind.to_complex() if values.dtype.kind == "c" else kind.to_real()
+def _float_type(dtype: torch.dtype | None, values: Array) -> torch.dtype:
+    dtype = dtype if dtype and our_type(dtype) else torch.get_default_dtype()
+    return dtype.to_complex() if values.dtype.kind == "c" else dtype.to_real()

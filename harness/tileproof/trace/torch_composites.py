@@ -90,16 +90,16 @@ def _with_gain(normal: Any, weight: Any, bias: Any) -> Any:
 def _group_norm(x: Any, weight: Any, bias: Any, batch: int, channels: int, area: int, groups: int, eps: float) -> Any:
     rows = _wide(x).reshape(batch, groups, channels // groups * area)
     variance, mean = _var_mean(rows, [2], correction=0, keepdim=True)
-    scale, kind = (variance + eps).rsqrt(), x.dtype if weight is None else weight.dtype
+    scale, dtype = (variance + eps).rsqrt(), x.dtype if weight is None else weight.dtype
     result = _with_gain(((rows - mean) * scale).reshape(x.shape), weight, bias).to(x.dtype)
-    return result, mean.squeeze(2).to(kind), scale.squeeze(2).to(kind)
+    return result, mean.squeeze(2).to(dtype), scale.squeeze(2).to(dtype)
 
 
 def _batch_norm(
     x: Any, weight: Any, bias: Any, means: Any, variances: Any, training: bool, step: float, eps: float
 ) -> Any:
     """Its mean and scale are results too, in the parameters' type, and torch normalises with those rounded values."""
-    kind = next(each.dtype for each in (weight, bias, means, x) if each is not None)
+    dtype = next(each.dtype for each in (weight, bias, means, x) if each is not None)
     if training:
         variance, mean = _var_mean(_wide(x), [0, *range(2, x.ndim)], correction=0)
         count = x.numel() // max(x.shape[1], 1)
@@ -108,16 +108,16 @@ def _batch_norm(
                 running.copy_(_wide(running) * (1 - step) + new * step)
     else:
         variance, mean = _wide(variances), means
-    mean, scale, shape = mean.to(kind), (variance + eps).rsqrt().to(kind), (-1, *[1] * (x.ndim - 2))
+    mean, scale, shape = mean.to(dtype), (variance + eps).rsqrt().to(dtype), (-1, *[1] * (x.ndim - 2))
     result = _with_gain((_wide(x) - _wide(mean).reshape(shape)) * _wide(scale).reshape(shape), weight, bias).to(x.dtype)
     return (result, mean, scale) if training else (result, mean[:0], scale[:0])
 
 
 def _scaled_mm(
-    a: Any, b: Any, a_scale: Any, b_scale: Any, bias: Any = None, _: Any = None, kind: Any = None, *__: Any
+    a: Any, b: Any, a_scale: Any, b_scale: Any, bias: Any = None, _: Any = None, dtype: Any = None, *__: Any
 ) -> Any:
     total = a.float().mm(b.float()) * a_scale * b_scale
-    return (total if bias is None else total + bias.float()).to(kind or a.dtype)
+    return (total if bias is None else total + bias.float()).to(dtype or a.dtype)
 
 
 def _divided(a: Any, b: Any, *, rounding_mode: str | None = None) -> Any:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tileproof.scalars.dtypes import FP32, FP64, Array, DType, dtype
+from tileproof.scalars.dtypes import FP32, FP64, Array, DType, as_dtype
 from tileproof.trace.numpy_calls import Tracked
 from tileproof.trace.runs import ACTIVE, Run, flat_view
 from tileproof.trace.steps import Site
@@ -38,9 +38,9 @@ class Shadow(torch.Tensor):
     memory: Memory
 
     @staticmethod
-    def __new__(cls: Any, wide: torch.Tensor, kind: torch.dtype, memory: Memory) -> "Shadow":
+    def __new__(cls: Any, wide: torch.Tensor, dtype: torch.dtype, memory: Memory) -> "Shadow":
         made: Any = torch.Tensor._make_wrapper_subclass(
-            cls, wide.shape, strides=wide.stride(), storage_offset=wide.storage_offset(), dtype=kind
+            cls, wide.shape, strides=wide.stride(), storage_offset=wide.storage_offset(), dtype=dtype
         )
         made.wide, made.memory = wide, memory
         if run := ACTIVE.get():
@@ -75,28 +75,28 @@ class Shadow(torch.Tensor):
         return np.asarray(self.numpy()).tolist()
 
 
-def new_shadow(values: Array, kind: torch.dtype, held: DType | None = None, rounded: bool = False) -> Shadow:
+def new_shadow(values: Array, dtype: torch.dtype, held: DType | None = None, rounded: bool = False) -> Shadow:
     """`values` are the result of a step, which nothing else holds."""
-    if not (kind.is_floating_point or kind.is_complex):
-        return Shadow(torch.from_numpy(values), kind, Memory(None))
+    if not (dtype.is_floating_point or dtype.is_complex):
+        return Shadow(torch.from_numpy(values), dtype, Memory(None))
     if not (values.flags.c_contiguous or np.may_share_memory(values, values.ravel("K"))):
         values = values.copy()
-    return Shadow(torch.from_numpy(values), kind, Memory(flat_view(values), held, rounded))
+    return Shadow(torch.from_numpy(values), dtype, Memory(flat_view(values), held, rounded))
 
 
 def shadow_of(run: Run, tensor: torch.Tensor, copies: dict[Any, Any]) -> Shadow:
     """Returns the stand-in for a real tensor, which is never written. Views of one storage stay views of one."""
-    storage, kind = tensor.untyped_storage(), tensor.dtype
-    key = storage.data_ptr(), storage.nbytes(), kind, tensor.device
+    storage, dtype = tensor.untyped_storage(), tensor.dtype
+    key = storage.data_ptr(), storage.nbytes(), dtype, tensor.device
     if key not in copies:
         whole = tensor.detach().as_strided((storage.nbytes() // tensor.element_size(),), (1,), 0).cpu()
         # numpy asks for huge pages, which fill several times faster than torch's memory does.
-        copy = torch.from_numpy(np.empty(whole.shape, wide_numpy_type(kind))).copy_(whole)
-        held = our_type(kind)
+        copy = torch.from_numpy(np.empty(whole.shape, wide_numpy_type(dtype))).copy_(whole)
+        held = our_type(dtype)
         run.trace.types |= {held} if held and whole.numel() > 1 and tensor.ndim else set()
         copies[key] = copy, Memory(flat_view(copy.numpy()) if held else None, held, is_input=True), tensor
     copy, memory, _ = copies[key]
-    return Shadow(copy.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()), kind, memory)
+    return Shadow(copy.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()), dtype, memory)
 
 
 def make_real(run: Run) -> None:
@@ -112,31 +112,31 @@ def settle(run: Run, tensor: Shadow) -> None:
     """Gives its values the rounding that they are still due, since a step is about to read them."""
     memory, real = tensor.memory, our_type(tensor.dtype)
     if real and memory.values is not None and not (memory.is_input and not memory.written):
-        kind = run.type_of(real)
-        if not holds(kind, memory.held):
-            memory.rounded, memory.held = run.round(memory.values, kind), kind
+        dtype = run.type_of(real)
+        if not holds(dtype, memory.held):
+            memory.rounded, memory.held = run.round(memory.values, dtype), dtype
 
 
 @cache
-def holds(kind: DType, other: DType | None) -> bool:
-    return other is not None and kind.holds(other)
+def holds(dtype: DType, other: DType | None) -> bool:
+    return other is not None and dtype.holds(other)
 
 
 @cache
-def our_type(kind: torch.dtype) -> DType | None:
+def our_type(dtype: torch.dtype) -> DType | None:
     """Returns the type of a float or of a complex number's parts, and None for an integer."""
-    if kind.is_complex:
-        return FP64 if kind is torch.complex128 else FP32
-    return dtype(kind) if kind.is_floating_point else None
+    if dtype.is_complex:
+        return FP64 if dtype is torch.complex128 else FP32
+    return as_dtype(dtype) if dtype.is_floating_point else None
 
 
-def wide_type(kind: torch.dtype) -> torch.dtype:
-    return torch.complex128 if kind.is_complex else torch.float64 if kind.is_floating_point else kind
+def wide_type(dtype: torch.dtype) -> torch.dtype:
+    return torch.complex128 if dtype.is_complex else torch.float64 if dtype.is_floating_point else dtype
 
 
 @cache
-def wide_numpy_type(kind: torch.dtype) -> np.dtype[Any]:
-    return np.dtype(str(wide_type(kind)).removeprefix("torch."))
+def wide_numpy_type(dtype: torch.dtype) -> np.dtype[Any]:
+    return np.dtype(str(wide_type(dtype)).removeprefix("torch."))
 
 
 def as_array(wide: torch.Tensor) -> Array:

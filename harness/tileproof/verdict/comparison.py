@@ -162,7 +162,7 @@ def _spread(count: int, most: int) -> slice:
     return slice(None, None, max(-(-count // most), 1))
 
 
-def _truncated(actual: Array, expected: Array, kind: DType) -> Array | None:
+def _truncated(actual: Array, expected: Array, dtype: DType) -> Array | None:
     """Truncating to 16 bits errs by less than the ULP that one element is allowed, so it shows only as a habit.
 
     Returns the elements that show it, if nearly all that plainly round away from zero went towards it.
@@ -170,7 +170,7 @@ def _truncated(actual: Array, expected: Array, kind: DType) -> Array | None:
     some = slice(None, None, actual.size // 4096 | 1)
     values = flat(expected[some])
     steps, (witnesses, cut) = np.empty(values.size), np.empty((2, values.size), bool)
-    found, gone = _find_cuts(flat(actual[some]), values, kind.spacing, steps, witnesses, cut)
+    found, gone = _find_cuts(flat(actual[some]), values, dtype.spacing, steps, witnesses, cut)
     if gone < max(0.97 * found, _TRUNCATION_WITNESSES):
         return None
     # A result that is merely biased would also fall a step short of those that round towards zero. And where the

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from tileproof.kernel.grid import Grid
-from tileproof.scalars.dtypes import Array, Shape, dtype
+from tileproof.scalars.dtypes import Array, Shape, as_dtype
 from tileproof.verdict.causes import CAUSES, Evidence
 from tileproof.verdict.region import Region
 
@@ -78,4 +78,4 @@ def _listed(index: Shape | tuple[np.intp, ...]) -> str:
 
 
 def _number(value: np.generic) -> str:
-    return f"{float(value):.9g}" if dtype(value.dtype).is_float else str(value)
+    return f"{float(value):.9g}" if as_dtype(value.dtype).is_float else str(value)

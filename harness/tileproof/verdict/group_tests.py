@@ -7,7 +7,7 @@ import numpy as np
 
 from tileproof.budget.traced.groups import RMS, SLOPE, Family, Groups
 from tileproof.golden.compute import Block
-from tileproof.scalars.dtypes import Array, Shape, dtype
+from tileproof.scalars.dtypes import Array, Shape, as_dtype
 from tileproof.scalars.rounding import to_fp64
 
 
@@ -23,7 +23,7 @@ def judge_groups(actual: Array, golden: Block, accepted_apart: Array | None = No
     """`accepted_apart` are the positions of elements that a second look accepted, whose errors don't count."""
     if golden.groups is None or golden.slack is None or not golden.groups.size:
         return GroupResult(0.0)
-    groups = Groups(golden.values, golden.slack, actual.shape, dtype(actual.dtype), golden.unproven)
+    groups = Groups(golden.values, golden.slack, actual.shape, as_dtype(actual.dtype), golden.unproven)
     errors = to_fp64(actual).reshape(-1) - to_fp64(golden.values)
     errors[~np.isfinite(errors)] = 0  # Those are right by each element's rule, as an overflow can be.
     if accepted_apart is not None:

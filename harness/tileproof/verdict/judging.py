@@ -10,7 +10,7 @@ from tileproof.budget.acceptance import Acceptance
 from tileproof.budget.base import Look
 from tileproof.budget.traced.budget import Traced
 from tileproof.golden.compute import Block, Golden, compute_golden
-from tileproof.scalars.dtypes import Array, dtype
+from tileproof.scalars.dtypes import Array, as_dtype
 from tileproof.scalars.rounding import convert, to_fp64
 from tileproof.spec.call import Call
 from tileproof.verdict.comparison import Comparison
@@ -43,7 +43,7 @@ class Judged:
         reason = admits_zeros(self.ordinary, self.informative)
         if reason and (whole := self.whole) and whole.slack is not None:
             zeroed = np.where(np.abs(to_fp64(whole.values)) > whole.slack, whole.values, 0).reshape(actual.shape)
-            reason = "" if judge_groups(convert(zeroed, dtype(actual.dtype)), whole).used > 1 else reason
+            reason = "" if judge_groups(convert(zeroed, as_dtype(actual.dtype)), whole).used > 1 else reason
         reason = reason or misses_unproven(leniency.missed_unproven, actual.size)
         return reason or overflows_too_much(leniency.overflowed, actual.size, leniency.inputs)
 

@@ -42,7 +42,7 @@ class Leniency:
         return problem_of(self.call, self.call.arrays(self.inputs), self.output)
 
     def __call__(self, suspects: Suspects) -> tuple[Array, Array] | None:
-        budget, kind = self.budget, self.problem.output
+        budget, dtype = self.budget, self.problem.output
         answer = budget.second_look(self.problem, suspects)
         if not (answer or self.accepted or self.flushes or self.unproven is not None):
             return None
@@ -52,10 +52,10 @@ class Leniency:
         slack, is_right = answer or Revised(suspects.slack)
         expected = np.where(is_right, suspects.actual, golden)  # An accepted value counts as having no error.
         # Unless several results are right, a value that a budget accepts outright is an overflow.
-        is_excused = (expected != golden) & kind.is_float & ~(budget.may_vary & np.isfinite(to_fp64(expected)))
+        is_excused = (expected != golden) & dtype.is_float & ~(budget.may_vary & np.isfinite(to_fp64(expected)))
         if self.accepted:
             expected, slack = self._accepting(replace(suspects, expected=expected, slack=slack), places)
-        for other in self._flushed_results if self.flushes and kind.is_float else ():
+        for other in self._flushed_results if self.flushes and dtype.is_float else ():
             # A kernel with another formula flushes only some of the values, and lies between the two.
             between = np.clip(suspects.actual, np.minimum(golden, other[places]), np.maximum(golden, other[places]))
             nearest = np.where(np.isnan(other[places]) & np.isnan(suspects.actual), np.nan, np.nan_to_num(between))
@@ -63,26 +63,26 @@ class Leniency:
             is_usable = np.isfinite(other[places] - golden) | np.isnan(nearest) | (nearest == other[places])
             expected = np.where(self._misses(suspects, expected, slack) & is_usable, nearest, expected)
         self.overflowed += int(
-            np.count_nonzero(is_excused & (np.abs(to_fp64(golden)) < min(kind.max, LARGEST_ORDINARY)))
+            np.count_nonzero(is_excused & (np.abs(to_fp64(golden)) < min(dtype.max, LARGEST_ORDINARY)))
         )
         if self.unproven is not None:
             is_unproven = self.unproven[places] & self._misses(suspects, expected, slack)
             expected = np.where(is_unproven, suspects.actual, expected)
             # Where the golden is NaN or infinite too, either will do.
-            is_finite = np.isfinite(to_fp64(convert(golden, kind))) | np.isfinite(suspects.actual)
+            is_finite = np.isfinite(to_fp64(convert(golden, dtype))) | np.isfinite(suspects.actual)
             self.missed_unproven += int(np.count_nonzero(is_unproven & is_finite))
         return expected, slack
 
     def _misses(self, suspects: Suspects, expected: Array, slack: Array) -> Array:
-        kind = self.problem.output
-        wrong = measure(convert(suspects.actual, kind), expected, slack, Rule(kind)).wrong
+        dtype = self.problem.output
+        wrong = measure(convert(suspects.actual, dtype), expected, slack, Rule(dtype)).wrong
         return np.zeros(expected.size, bool) if wrong is None else wrong
 
     def _accepting(self, suspects: Suspects, places: Array) -> tuple[Array, Array]:
-        budget, kind = self.budget, self.problem.output
+        budget, dtype = self.budget, self.problem.output
         expected, slack = self.accepted.widen(budget, self.problem, suspects)
         if "flush-subnormals" in self.accepted.switches and (other := self._golden_of_flushed_inputs):
-            values = convert(other.values[places], FP64 if kind.is_float else kind)
+            values = convert(other.values[places], FP64 if dtype.is_float else dtype)
             room = np.fmax(slack, 0 if other.slack is None else other.slack[places])
             widened = self.accepted.widen(budget, self.problem, replace(suspects, expected=values, slack=room))
             wrong = self._misses(suspects, expected, slack)
@@ -103,6 +103,6 @@ class Leniency:
         task = task_of(self.call, self.inputs)
         trace = task.trace()
         with running_spec_code(f"{self.call.spec.name}'s reference"):
-            runs = [Run(trace), *(Flushing(trace, kind) for kind in {trace.work, trace.narrow or trace.work})]
+            runs = [Run(trace), *(Flushing(trace, dtype) for dtype in {trace.work, trace.narrow or trace.work})]
             plain, *found = (task.checked(run.results())[self.output].reshape(-1) for run in runs)
         return [each for each in found if not np.array_equal(each, plain, equal_nan=True)]

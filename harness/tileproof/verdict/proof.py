@@ -7,7 +7,7 @@ import numpy as np
 from tileproof.budget.base import flat
 from tileproof.compiling import jit
 from tileproof.golden.compute import Block
-from tileproof.scalars.dtypes import Array, DType, dtype
+from tileproof.scalars.dtypes import Array, DType, as_dtype
 from tileproof.scalars.rounding import to_fp64
 from tileproof.spec.call import Call
 
@@ -17,12 +17,12 @@ _SAMPLE = 256
 _LEAST_INFORMATIVE = 1 / 3
 
 
-def count_informative(block: Block, kind: DType) -> tuple[int, int]:
+def count_informative(block: Block, dtype: DType) -> tuple[int, int]:
     """Returns how many of a sample of goldens are ordinary, and for how many of those the budget rules out zero."""
     some = slice(None, None, block.values.size // _SAMPLE | 1)
     if block.slack is None:
         return (int(np.count_nonzero(block.values[some])),) * 2
-    return _count(flat(block.values[some]), flat(block.slack[some]), kind.smallest_normal if kind.is_float else 0.5)
+    return _count(flat(block.values[some]), flat(block.slack[some]), dtype.smallest_normal if dtype.is_float else 0.5)
 
 
 @jit
@@ -69,5 +69,5 @@ def overflows_too_much(count: int, size: int, inputs: Sequence[Array]) -> str:
 
 def _holds_huge_values(values: Array) -> bool:
     """Minus infinity does not count, since an ordinary mask holds it."""
-    kind, wide = dtype(values.dtype), to_fp64(values)
-    return kind.is_float and bool(((np.abs(wide) >= min(kind.max, LARGEST_ORDINARY)) & (wide > -np.inf)).any())
+    dtype, wide = as_dtype(values.dtype), to_fp64(values)
+    return dtype.is_float and bool(((np.abs(wide) >= min(dtype.max, LARGEST_ORDINARY)) & (wide > -np.inf)).any())

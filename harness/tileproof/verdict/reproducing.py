@@ -9,7 +9,7 @@ import numpy as np
 from tileproof.budget.traced.spread import as_rows
 from tileproof.errors import BadInput, running_spec_code
 from tileproof.golden.compute import Block
-from tileproof.scalars.dtypes import Array, dtype
+from tileproof.scalars.dtypes import Array, as_dtype
 from tileproof.scalars.rounding import convert, to_fp64, ulp
 from tileproof.spec.call import Call
 from tileproof.trace.changes.precision import CAUSE as LOWER_PRECISION
@@ -40,11 +40,11 @@ class _Search:
 
     def __init__(self, actual: Sequence[Array], golden: Sequence[Block], wrong: Sequence[int]) -> None:
         self.golden, self.wrong, self.tried = [to_fp64(block.values) for block in golden], wrong, list[_Tried]()
-        self.kinds, self.actual = [dtype(each.dtype) for each in actual], [to_fp64(x).reshape(-1) for x in actual]
+        self.kinds, self.actual = [as_dtype(each.dtype) for each in actual], [to_fp64(x).reshape(-1) for x in actual]
         self.is_settled = False  # A change leaves nothing but a right kernel's errors.
         self.rooms = []
-        for a, g, block, kind in zip(self.actual, self.golden, golden, self.kinds, strict=True):
-            steps = ulp(np.fmax(np.abs(g), np.abs(a)), kind) if kind.is_float else np.ones(a.size)
+        for a, g, block, dtype in zip(self.actual, self.golden, golden, self.kinds, strict=True):
+            steps = ulp(np.fmax(np.abs(g), np.abs(a)), dtype) if dtype.is_float else np.ones(a.size)
             # A fault that makes the results larger makes their rounding errors larger too.
             growth = max(
                 _rms(np.nan_to_num(a, posinf=0, neginf=0)) / (_rms(np.nan_to_num(g, posinf=0, neginf=0)) or 1), 1
@@ -56,9 +56,9 @@ class _Search:
         self.before = [_rms(each) for each in self.unchanged]
 
     def _errors(self, at: int, result: Array) -> Array:
-        a, other, kind = self.actual[at], to_fp64(np.asarray(result)).reshape(-1), self.kinds[at]
-        if kind.is_float and not np.abs(other).max(initial=0) <= kind.max:
-            other = to_fp64(convert(other, kind))
+        a, other, dtype = self.actual[at], to_fp64(np.asarray(result)).reshape(-1), self.kinds[at]
+        if dtype.is_float and not np.abs(other).max(initial=0) <= dtype.max:
+            other = to_fp64(convert(other, dtype))
         shares = (a - other) / self.rooms[at]
         if not np.isfinite(shares).all():
             shares = np.where((a == other) | ((a != a) & (other != other)), 0, np.nan_to_num(shares, nan=1e9))
@@ -128,7 +128,7 @@ def reproducing_change(
         return None
 
     def scaled(by: float) -> list[Array]:
-        return [g * by if kind.is_float else g for g, kind in zip(search.golden, search.kinds, strict=True)]
+        return [g * by if dtype.is_float else g for g, dtype in zip(search.golden, search.kinds, strict=True)]
 
     factor = Hypothesis("constant factor", "every result is the right one times {:.6g}".format, scaled, (), True)
     is_small = sum(actual[at].size for at in wrong) < _FEWEST_ELEMENTS  # Then a fitted amount explains anything.

@@ -12,11 +12,11 @@ from typing import TypeAlias
 import numpy as np
 
 from tileproof.errors import BadInput
-from tileproof.scalars.dtypes import BF16, FP16, FP32, FP64, Array, DType, bits_of, dtype
+from tileproof.scalars.dtypes import BF16, FP16, FP32, FP64, Array, DType, as_dtype, bits_of
 from tileproof.scalars.rounding import convert, to_fp64, ulp
 from tileproof.verdict.webnn import webnn_tolerance
 
-_E4M3, _E5M2 = dtype("e4m3"), dtype("e5m2")
+_E4M3, _E5M2 = as_dtype("e4m3"), as_dtype("e5m2")
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Outputs:
 
     @cached_property
     def kind(self) -> DType:
-        return dtype(self.actual.dtype)
+        return as_dtype(self.actual.dtype)
 
     @cached_property
     def rounded(self) -> Array:

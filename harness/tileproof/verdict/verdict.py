@@ -16,7 +16,7 @@ from tileproof.kernel.program import Program
 from tileproof.kernel.soc import DEFAULT_SOC, Soc
 from tileproof.kernel.tracing import TensorType
 from tileproof.parallel import LONG_RUN, in_parallel
-from tileproof.scalars.dtypes import Array, dtype
+from tileproof.scalars.dtypes import Array, as_dtype
 from tileproof.spec.call import Call
 from tileproof.verdict.causes import CAUSES, Evidence, is_open_to_testing, what_cause, where_cause
 from tileproof.verdict.comparison import Comparison
@@ -171,12 +171,16 @@ def _of_output(call: Call, at: int, text: str) -> str:
 
 def judge_plainly(actual: Array, expected: Array, rtol: float, atol: float) -> Verdict:
     """Accepts |actual - expected| <= atol + rtol * |expected|."""
-    kind = dtype(expected.dtype)
+    dtype = as_dtype(expected.dtype)
     if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
-        return Verdict(False, {}, _type_mismatch([actual], [TensorType(expected.shape, kind)]) or "")
-    rule, a, g = Rule(kind, rounded=False, rtol=float(rtol), atol=float(atol)), actual.reshape(-1), expected.reshape(-1)
+        return Verdict(False, {}, _type_mismatch([actual], [TensorType(expected.shape, dtype)]) or "")
+    rule, a, g = (
+        Rule(dtype, rounded=False, rtol=float(rtol), atol=float(atol)),
+        actual.reshape(-1),
+        expected.reshape(-1),
+    )
     # The fused loops need no memory of their own, so they take longer runs than numpy does.
-    step, marks = LONG_RUN if kind.numpy in CODES else BLOCK_ELEMENTS, np.empty(g.size, bool)
+    step, marks = LONG_RUN if dtype.numpy in CODES else BLOCK_ELEMENTS, np.empty(g.size, bool)
     runs = [slice(at, at + step) for at in range(0, g.size, step)]
     looks = in_parallel(lambda run: measure(a[run], g[run], None, rule, marks[run]), runs)
     metrics = _metrics([each.totals for each in looks], g.size)
@@ -240,7 +244,7 @@ def _type_mismatch(outputs: Sequence[Array], wanted: Sequence[TensorType]) -> st
     if len(outputs) != len(wanted):
         return f"there are {len(outputs)} outputs where {len(wanted)} are expected"
     for output, expected in zip(outputs, wanted, strict=True):
-        found = TensorType(output.shape, dtype(output.dtype))
+        found = TensorType(output.shape, as_dtype(output.dtype))
         if found != expected:
             what = "shape" if found.dtype is expected.dtype else "type"
             return f"wrong {what}: the output is {found} where {expected} is expected"

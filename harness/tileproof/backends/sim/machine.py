@@ -29,7 +29,7 @@ from tileproof.kernel.program import (
     Window,
 )
 from tileproof.parallel import in_parallel
-from tileproof.scalars.dtypes import Array, Shape, bits_of, dtype, format_shape
+from tileproof.scalars.dtypes import Array, Shape, as_dtype, bits_of, format_shape
 from tileproof.scalars.rounding import convert, widen
 
 _BATCHES_AT_ONCE = 4
@@ -121,7 +121,7 @@ class Batch:
         for axis, run in self.ragged_axes(shape):
             wider = np.empty(_resized(block.shape, axis, run.count), block.dtype)
             past_the_data = slice(run.valid.stop if isinstance(run.valid, slice) else 0, None)
-            bits_of(wider)[_along(axis, past_the_data)] = poison_bits(dtype(block.dtype), PAD_POISON)
+            bits_of(wider)[_along(axis, past_the_data)] = poison_bits(as_dtype(block.dtype), PAD_POISON)
             wider[_along(axis, run.valid)] = block
             block = wider
         return block

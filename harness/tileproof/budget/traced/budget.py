@@ -85,7 +85,7 @@ def _allowed(task: Task, exact: Recording) -> tuple[list[Expected], dict[Hashabl
     """Returns what is allowed in each output, and the margin of each decision."""
     effort, golden = QUICK if task.look.quick else THOROUGH, task.checked(exact.golden)
     trials = Trials(exact, task.look.accepted, measures_sums=effort is THOROUGH)
-    outputs = [_Output(values, kind, exact.trace.work) for values, kind in zip(golden, task.outputs, strict=True)]
+    outputs = [_Output(values, dtype, exact.trace.work) for values, dtype in zip(golden, task.outputs, strict=True)]
 
     def deviations(runs: Iterable[Run]) -> Iterator[list[Array]]:
         for results in filter(None, (_results(task, run) for run in runs)):
@@ -124,9 +124,9 @@ def _jumping_runs(exact: Recording, margins: dict[Hashable, Array], effort: Effo
 
 
 class _Output:
-    def __init__(self, golden: Array, kind: DType, work: DType) -> None:
-        self.golden, self.kind, self.work, self.wide = golden, kind, work, flat(golden)
-        self.is_quantised = not kind.is_float or kind.bits < 16
+    def __init__(self, golden: Array, dtype: DType, work: DType) -> None:
+        self.golden, self.kind, self.work, self.wide = golden, dtype, work, flat(golden)
+        self.is_quantised = not dtype.is_float or dtype.bits < 16
         self.unstable, self.reach = np.zeros(golden.size, bool), np.zeros(golden.shape)
 
     def deviations(self, result: Array) -> Array:

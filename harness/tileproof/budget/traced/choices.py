@@ -11,7 +11,7 @@ import numpy as np
 
 from tileproof.budget.base import Expected
 from tileproof.budget.traced.trials import Recording, with_indices
-from tileproof.scalars.dtypes import Array, DType, dtype
+from tileproof.scalars.dtypes import Array, DType, as_dtype
 from tileproof.scalars.rounding import to_fp64, ulp
 from tileproof.trace.runs import Run
 from tileproof.trace.steps import Role, Step
@@ -88,7 +88,7 @@ def _search(
     rows = math.gcd(*(count for count in row_counts.values() if count > 1)) or 1
     best = {key: _rows(*hidden[key]).reshape(rows, -1).copy() for key, count in row_counts.items() if count % rows == 0}
     lined_up = [at for at, found in enumerate(actual) if found.size and found.size % rows == 0]
-    rooms = [_room(each, dtype(found.dtype)) for each, found in zip(allowed, actual, strict=True)]
+    rooms = [_room(each, as_dtype(found.dtype)) for each, found in zip(allowed, actual, strict=True)]
     nearest, depends = np.full(rows, np.inf), [np.zeros(each.values.shape, bool) for each in allowed]
     random = np.random.default_rng(0)
 
@@ -152,12 +152,12 @@ def _signed(step: Step) -> Array:
     return np.asarray(np.where(np.isnan(scores), np.inf, scores) * (1 if step.options["largest"] else -1))
 
 
-def _room(allowed: Expected, kind: DType) -> Array:
+def _room(allowed: Expected, dtype: DType) -> Array:
     """Another choice gives other values, so each element gets at least the mean budget."""
     slack = np.zeros(1) if allowed.slack is None else allowed.slack
-    if not kind.is_float:
+    if not dtype.is_float:
         return np.asarray(np.maximum(slack, 0.5))
-    return np.asarray(np.maximum(slack, slack.mean()) + ulp(allowed.values, kind))
+    return np.asarray(np.maximum(slack, slack.mean()) + ulp(allowed.values, dtype))
 
 
 def _distance(one: Array, other: Array, room: Array) -> Array:

@@ -34,11 +34,13 @@ class Family(NamedTuple):
 class Groups:
     """The groups of one output. Elements that are `left_out` count in none."""
 
-    def __init__(self, expected: Array, slack: Array, shape: Shape, kind: DType, left_out: Array | None = None) -> None:
+    def __init__(
+        self, expected: Array, slack: Array, shape: Shape, dtype: DType, left_out: Array | None = None
+    ) -> None:
         self.matrix = rows, columns = as_rows(shape)
         values = flat(expected)
         # That is about ten standard deviations of the error, with the output's own rounding.
-        weights = 1 / (flat(slack) + 3 * (ulp(values, kind) if kind.is_float else 1))
+        weights = 1 / (flat(slack) + 3 * (ulp(values, dtype) if dtype.is_float else 1))
         self._counts = np.isfinite(values) if left_out is None else np.isfinite(values) & ~left_out.reshape(-1)
         self.weights = np.where(self._counts, weights, 0)
         self._golden = np.where(self._counts, values * weights, 0)

@@ -125,18 +125,18 @@ class Trials:
     amplitudes: dict[Hashable, Any] = field(default_factory=dict)
     margins: Margins = field(default_factory=Margins)
 
-    def type_of(self, kind: DType) -> DType:
+    def type_of(self, dtype: DType) -> DType:
         trace = self.exact.trace
-        if "16-bit-steps" in self.accepted and trace.narrow and kind.bits > 16:
+        if "16-bit-steps" in self.accepted and trace.narrow and dtype.bits > 16:
             return trace.narrow
-        return trace.work if kind is FP64 else kind
+        return trace.work if dtype is FP64 else dtype
 
 
 class RealRounding(Following):
     """The reference at its real types, where values overflow and underflow. A sum that may overflow gives NaN."""
 
-    def round(self, values: Array, kind: DType) -> bool:
-        round_really(values, kind.spacing)
+    def round(self, values: Array, dtype: DType) -> bool:
+        round_really(values, dtype.spacing)
         return True
 
     def evaluate(self, step: Step) -> Any:
@@ -169,11 +169,11 @@ class Trial(Following):
         """Returns a number from -1 to 1 that is the same for every use of `name` in this trial."""
         return 2 * self.grid((name, "bias")).shift - 1
 
-    def type_of(self, kind: DType) -> DType:
-        return self.trials.type_of(kind)
+    def type_of(self, dtype: DType) -> DType:
+        return self.trials.type_of(dtype)
 
-    def round(self, values: Array, kind: DType) -> bool:
-        return round_on_grid(values, kind.spacing, self.grid(kind), True)
+    def round(self, values: Array, dtype: DType) -> bool:
+        return round_on_grid(values, dtype.spacing, self.grid(dtype), True)
 
     def blur(self, values: Array, is_input: bool) -> Array:
         if is_input and not self.trace.leaves_the_trace:
@@ -347,8 +347,8 @@ def _typical(values: Array) -> float:
 
 
 @lru_cache(1024)
-def _rounding_error(value: float, kind: DType) -> float:
-    error = float(convert(value, kind)) - value
+def _rounding_error(value: float, dtype: DType) -> float:
+    error = float(convert(value, dtype)) - value
     # 1 - 0.999 is a long decimal. A kernel gets the 0.999 in fp32, and has a far larger error in the difference.
     if 0 < value < 0.5 and len(repr(1 - value)) < 10 < len(repr(value)):
         error = max(error, float(convert(1 - value, FP32)) - (1 - value), key=abs)

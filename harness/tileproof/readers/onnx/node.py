@@ -138,12 +138,12 @@ def _with_elements(declared: Sequence[Operand], arguments: Sequence[Argument]) -
 
 def _check_types(spec: Spec, declared: Sequence[Operand], given: Sequence[Given]) -> None:
     """ONNX has accepted these types, so one that the spec lacks is no fault of the model."""
-    kind = leading_operand(declared, given).dtype
-    if kind not in spec.dtypes:
-        raise Unsupported(f"{spec.name} does not take {kind}")
+    dtype = leading_operand(declared, given).dtype
+    if dtype not in spec.dtypes:
+        raise Unsupported(f"{spec.name} does not take {dtype}")
     for operand, each in zip(declared, given, strict=False):
-        if isinstance(each, TensorType) and each.dtype not in (operand.dtypes or (kind,)):
-            raise Unsupported(f"{spec.name} of {kind} does not take {each.dtype} for {operand.name}")
+        if isinstance(each, TensorType) and each.dtype not in (operand.dtypes or (dtype,)):
+            raise Unsupported(f"{spec.name} of {dtype} does not take {each.dtype} for {operand.name}")
 
 
 def _output(case: Case, at: int, tensors: Sequence[Value]) -> Value:

@@ -117,8 +117,8 @@ def digest_of(*parts: object) -> str:
     return xxhash.xxh3_64_hexdigest(repr(parts).encode())
 
 
-def constant(values: Any, kind: DType | None = None) -> Value:
-    array = np.array(values, kind.numpy if kind else None, order="C")
+def constant(values: Any, dtype: DType | None = None) -> Value:
+    array = np.array(values, dtype.numpy if dtype else None, order="C")
     onnx_type = helper.np_dtype_to_tensor_dtype(array.dtype)
     return Value(array.shape, onnx_type, digest_of(onnx_type, checksum(array)), lambda: array, static=True)
 

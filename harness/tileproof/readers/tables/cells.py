@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from tileproof.errors import BadInput
-from tileproof.scalars.dtypes import FP64, DType, Shape, dtype
+from tileproof.scalars.dtypes import FP64, DType, Shape, as_dtype
 from tileproof.scalars.element import Element
 
 Value = TypeVar("Value")
@@ -95,27 +95,27 @@ def one_of(meanings: Mapping[str, Value]) -> Callable[[str], Value]:
 
 
 def data_type(text: str) -> DType:
-    kind = dtype(text)
-    kind.numpy  # noqa: B018  # refuses a type whose values can't be computed
-    return kind
+    dtype = as_dtype(text)
+    dtype.numpy  # noqa: B018  # refuses a type whose values can't be computed
+    return dtype
 
 
-def element(kind: DType, text: str) -> Element:
-    if isinstance(text, Rounded) and not kind.is_float:
+def element(dtype: DType, text: str) -> Element:
+    if isinstance(text, Rounded) and not dtype.is_float:
         raise BadInput(f"Excel keeps 15 digits of a number, so {text} may have lost some; format the cell as text")
     if not re.fullmatch(f"{_NUMBER}|min|max|true|false", text.lower()):
         raise BadInput(f"{shown(text)} is not a number")
-    return Element.parse(kind, text)
+    return Element.parse(dtype, text)
 
 
-def bounds(items: list[str], kind: DType) -> tuple[float, float]:
+def bounds(items: list[str], dtype: DType) -> tuple[float, float]:
     """The ends of a range, as written. `min` and `max` are the type's limits."""
     if len(items) != 2:
         raise BadInput(f"{shown(', '.join(items))} is not a range such as [-1, 1]")
     low, high = (
         integer(text)
-        if not kind.is_float and re.fullmatch(_WHOLE, text)
-        else element(kind if text.lower() in ("min", "max") else FP64, text).value
+        if not dtype.is_float and re.fullmatch(_WHOLE, text)
+        else element(dtype if text.lower() in ("min", "max") else FP64, text).value
         for text in items
     )
     if not is_one_value(low, high) and not (math.isfinite(low) and math.isfinite(high)):
@@ -138,7 +138,7 @@ def literal(text: str) -> Any:
 
 def _plain(text: str) -> Any:
     if re.fullmatch(_WHOLE, text):
-        return element(dtype("int64"), text).value
+        return element(as_dtype("int64"), text).value
     if re.fullmatch(_NUMBER, text.lower()):
         return float(text)
     return {"true": True, "false": False}.get(text.lower(), text.lower())

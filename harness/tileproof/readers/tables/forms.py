@@ -44,8 +44,8 @@ def scalar_if_given(draft: Draft) -> None:
 
 def _promoting(draft: Draft) -> None:
     """These take tensors of several types, or integers, and compute in the output's type."""
-    kinds = {each.dtype for each in draft.inputs}
-    if draft.output_types and (len(kinds) > 1 or not kinds <= set(find_spec(draft.operator).dtypes)):
+    dtypes = {each.dtype for each in draft.inputs}
+    if draft.output_types and (len(dtypes) > 1 or not dtypes <= set(find_spec(draft.operator).dtypes)):
         draft.promoted_to = draft.output_types[0]
 
 
@@ -138,8 +138,8 @@ def _full(draft: Draft) -> None:
 def _range(draft: Draft) -> None:
     pairs = zip(("start", "end", "step"), draft.exactly(3), strict=True)
     start, *others = (draft.scalar(column, "", given.dtype) for column, given in pairs)
-    kind = draft.columns.get("output_dtype", cells.single(cells.data_type), start.dtype)
-    draft.operands = [Element.of(start.as_operand(kind)[()]), *others]
+    dtype = draft.columns.get("output_dtype", cells.single(cells.data_type), start.dtype)
+    draft.operands = [Element.of(start.as_operand(dtype)[()]), *others]
 
 
 def _expand(draft: Draft) -> None:

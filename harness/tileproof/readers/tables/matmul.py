@@ -53,9 +53,9 @@ def _in_fractals(matrix: Input) -> Shape:
     return (*matrix.shape[:-2], matrix.shape[-1] // width, matrix.shape[-2] // 16, 16, width)
 
 
-def _tensor(draft: Draft, info: Columns, shape_key: str, range_key: str, kind: DType) -> Input:
+def _tensor(draft: Draft, info: Columns, shape_key: str, range_key: str, dtype: DType) -> Input:
     shape = info.get(shape_key, cells.shapes)[0]
-    return Input(shape, kind, info.get(range_key, lambda text: draft.drawn_range(cells.words(text), kind)))
+    return Input(shape, dtype, info.get(range_key, lambda text: draft.drawn_range(cells.words(text), dtype)))
 
 
 def _bias(draft: Draft, info: Columns) -> Input:

@@ -153,12 +153,12 @@ def _case_of(draft: Draft, seed: int) -> Case:
     spec, tensors = _spec_of(draft), [each for each in draft.operands if isinstance(each, Input)]
     operands = [TensorType(each.shape, each.dtype) if isinstance(each, Input) else each for each in draft.operands]
     declared = spec.operands_for(len(operands))
-    kind = leading_operand(declared, operands).dtype
-    if kind not in spec.dtypes:
-        raise Unsupported(f"column input_dtype: {spec.name} takes {', '.join(map(str, spec.dtypes))}, not {kind}")
+    dtype = leading_operand(declared, operands).dtype
+    if dtype not in spec.dtypes:
+        raise Unsupported(f"column input_dtype: {spec.name} takes {', '.join(map(str, spec.dtypes))}, not {dtype}")
     data = [each.data for each in tensors]
     case = make_case(
-        spec, kind, sample(*operands, data=data, view=draft.view, tile=draft.tile, **draft.attributes), seed
+        spec, dtype, sample(*operands, data=data, view=draft.view, tile=draft.tile, **draft.attributes), seed
     )
     for operand, given in zip(declared, draft.operands, strict=False):
         if isinstance(given, Input):
@@ -189,9 +189,9 @@ def _check_range(draft: Draft, operand: Operand, given: Input) -> None:
 
 
 def _check_outputs(draft: Draft, case: Case) -> None:
-    for output, kind in zip(case.call.outputs, draft.output_types, strict=False):
-        if kind is not output.dtype:
-            raise Unsupported(f"column output_dtype: is {kind}, and {draft.operator} gives {output.dtype}")
+    for output, dtype in zip(case.call.outputs, draft.output_types, strict=False):
+        if dtype is not output.dtype:
+            raise Unsupported(f"column output_dtype: is {dtype}, and {draft.operator} gives {output.dtype}")
     # The inputs decide the shape, and some of PyPTO's own rows misstate it. PyPTO has no tensor without axes.
     for output, shape in zip(case.call.outputs, draft.output_shapes, strict=False):
         if (shape or (1,)) != (output.shape or (1,)):

@@ -94,11 +94,11 @@ class Draft:
         self.attributes: dict[str, Any] = {}
         self.remarks: list[str] = []
         shapes = columns.get("input_shape", cells.shapes)
-        kinds = self.for_each_input("input_dtype", cells.each(cells.data_type), len(shapes))
+        dtypes = self.for_each_input("input_dtype", cells.each(cells.data_type), len(shapes))
         ranges = self.for_each_input("input_datarange", cells.lists, len(shapes), [])
         with columns.blaming("input_datarange"):
-            bounds = [self.drawn_range(*pair) for pair in zip(ranges, kinds, strict=False)]
-        self.inputs = list(starmap(Input, zip_longest(shapes, kinds, bounds)))
+            bounds = [self.drawn_range(*pair) for pair in zip(ranges, dtypes, strict=False)]
+        self.inputs = list(starmap(Input, zip_longest(shapes, dtypes, bounds)))
         self.operands: list[Input | Element | None] = list(self.inputs)
         self.output_shapes = columns.get("output_shape", cells.shapes, [])
         self.output_types = columns.get("output_dtype", cells.each(cells.data_type), [])
@@ -133,26 +133,26 @@ class Draft:
             self.attributes[name] = self.columns.get(column, parse, default)
 
     def scalar(self, column: str, type_column: str, usual: DType) -> Element:
-        kind = self.columns.get(type_column, cells.data_type, usual)
-        return self.columns.get(column, lambda text: cells.element(kind, text))
+        dtype = self.columns.get(type_column, cells.data_type, usual)
+        return self.columns.get(column, lambda text: cells.element(dtype, text))
 
     def output_shape(self) -> Shape:
         """For the operations that it is an argument of."""
         return self.columns.get("output_shape", cells.shapes)[0]
 
-    def drawn_range(self, items: list[str], kind: DType) -> tuple[float, float]:
-        low, high = cells.bounds(items, kind)
+    def drawn_range(self, items: list[str], dtype: DType) -> tuple[float, float]:
+        low, high = cells.bounds(items, dtype)
         if low > high:
             self.remarks.append(f"the range [{low}, {high}] falls, and is read from its lower end")
             low, high = high, low
-        if kind.is_float:
+        if dtype.is_float:
             return low, high
         if not math.isfinite(low):
-            raise Unsupported(f"{kind} has no {low}, and C leaves its conversion undefined")
-        if not (low <= kind.max and high >= kind.min and math.ceil(low) <= high):
-            raise BadInput(f"[{low}, {high}] holds no value of {kind}")
+            raise Unsupported(f"{dtype} has no {low}, and C leaves its conversion undefined")
+        if not (low <= dtype.max and high >= dtype.min and math.ceil(low) <= high):
+            raise BadInput(f"[{low}, {high}] holds no value of {dtype}")
         # As in PyPTO's own driver, a range of integers leaves out its upper end.
-        return low, high if low == high or kind is BOOL else max(math.ceil(high) - 1, low)
+        return low, high if low == high or dtype is BOOL else max(math.ceil(high) - 1, low)
 
 
 def _view(text: str) -> Shape | None:

@@ -20,9 +20,9 @@ def claim_of(origin: Origin, root: Path) -> dict[str, Any]:
     return replace(origin, options=_lasting(origin.options)).to_json(root)
 
 
-def kept_by_prune(drawing: CaseOptions) -> CaseOptions:
+def kept_by_prune(options: CaseOptions) -> CaseOptions:
     """At least the full suite."""
-    return drawing if drawing.suite == "nightly" else replace(drawing, suite="full")
+    return options if options.suite == "nightly" else replace(options, suite="full")
 
 
 def orphans(
@@ -66,9 +66,9 @@ def _recorded(record: dict[str, Any], store: Store) -> Origin:
     return replace(origin, options=_lasting(origin.options))
 
 
-def _lasting(drawing: CaseOptions) -> CaseOptions:
+def _lasting(options: CaseOptions) -> CaseOptions:
     """Random cases are drawn for one night, so their goldens are kept only while their seed is named."""
-    return replace(kept_by_prune(drawing), cases=0, random_seed=None)
+    return replace(kept_by_prune(options), cases=0, random_seed=None)
 
 
 def _absent_part(origin: Origin) -> str | None:

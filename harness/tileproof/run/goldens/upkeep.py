@@ -57,7 +57,7 @@ def write(entry: Entry, settings: Settings) -> int:
 def check(entry: Entry, settings: Settings) -> str | None:
     """What is wrong with the golden, if anything is."""
     case = entry.valid_case
-    inputs = case.draw_inputs()
+    inputs = case.generate_inputs()
     try:
         stored = Store(settings.golden).load(case, inputs)
     except Unusable as error:
@@ -70,10 +70,10 @@ def check(entry: Entry, settings: Settings) -> str | None:
     return None
 
 
-def _drifted(old: Block, new: Block, unrounded: Array, kind: DType) -> Array:
+def _drifted(old: Block, new: Block, unrounded: Array, dtype: DType) -> Array:
     if (old.slack is None) != (new.slack is None):
         return np.ones(old.values.size, bool)
-    moved = changed(old, unrounded, kind)
+    moved = changed(old, unrounded, dtype)
     if old.slack is not None and new.slack is not None:
         # A last bit of the golden can move it across a power of two, which doubles its ULP.
         widened = (old.slack > 2.01 * new.slack) | (new.slack > 2.01 * old.slack)
@@ -84,7 +84,7 @@ def _drifted(old: Block, new: Block, unrounded: Array, kind: DType) -> Array:
 
 def export(entry: Entry, settings: Settings, into: Path, form: Format) -> Path:
     case = entry.valid_case
-    call, inputs = case.call, case.draw_inputs()
+    call, inputs = case.call, case.generate_inputs()
     try:
         golden: Iterable[Block] = Store(settings.golden).load(case, inputs)
     except Unusable as error:

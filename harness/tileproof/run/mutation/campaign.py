@@ -74,7 +74,7 @@ def _is_alive(mutant: Mutant, criteria: Criteria) -> bool:
 
 
 def _try_case(case: Case, program: Program, mutants: dict[Fault, Mutant], criteria: Criteria) -> None:
-    call, inputs = case.call, case.draw_inputs()
+    call, inputs = case.call, case.generate_inputs()
     golden = joined(compute_golden(call, inputs), call.outputs)
     right = launch(simulated(program), inputs)
     baseline = judge_launch(call, inputs, right, golden, criteria)

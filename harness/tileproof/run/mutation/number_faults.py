@@ -12,7 +12,7 @@ from tileproof.budget.acceptance import flushed
 from tileproof.kernel.primitives import Trait
 from tileproof.kernel.program import Apply, Cast, Load, Matmul, Node, Program, Reduce, Scalar, Swap, Take
 from tileproof.run.mutation.fault import Fault, Plant, in_nodes, in_values, nodes_of, results
-from tileproof.scalars.dtypes import BF16, FP16, FP32, INT8, Array, DType, dtype
+from tileproof.scalars.dtypes import BF16, FP16, FP32, INT8, Array, DType, as_dtype
 from tileproof.scalars.element import Element
 from tileproof.scalars.rounding import convert, to_fp64, ulp, widen
 from tileproof.spec.call import Call
@@ -21,7 +21,7 @@ _CAN_OVERFLOW = ("add", "sub", "mul", "neg")
 
 
 def _through(values: Array, narrower: DType) -> Array:
-    return convert(convert(values, narrower), dtype(values.dtype))
+    return convert(convert(values, narrower), as_dtype(values.dtype))
 
 
 def _to_bits(values: Array, bits: int) -> Array:
@@ -82,7 +82,7 @@ def _integers_through_fp32(call: Call, program: Program) -> Kernel | None:
 
 def _saturating(call: Call, program: Program) -> Kernel | None:
     def unbounded(batch: Batch, node: Node, args: list[Array], value: Array) -> Array:
-        exact = Batch.compute(batch, replace(node, dtype=dtype("fp64")), list(map(to_fp64, args)))
+        exact = Batch.compute(batch, replace(node, dtype=as_dtype("fp64")), list(map(to_fp64, args)))
         return np.where(
             (exact >= float(node.dtype.max + 1)) | (exact < node.dtype.min), convert(exact, node.dtype), value
         )
@@ -102,7 +102,7 @@ def _rounding(to_steps: Callable[[Array], Array]) -> Plant:
     """Replaces the last rounding; `to_steps` takes magnitudes in ULPs to whole numbers."""
 
     def misround(batch: Batch, node: Node, args: list[Array], value: Array) -> Array:
-        exact = Batch.compute(batch, replace(node, dtype=dtype("fp64")), list(map(to_fp64, args)))
+        exact = Batch.compute(batch, replace(node, dtype=as_dtype("fp64")), list(map(to_fp64, args)))
         gap = ulp(exact, node.dtype)
         wrong = convert(np.copysign(to_steps(np.abs(exact) / gap) * gap, exact), node.dtype)
         return np.where(np.abs(exact) < node.dtype.max, wrong, value)
@@ -186,8 +186,10 @@ NUMBER_FAULTS = (
         lambda call: f"fp32 holds every {call.dtype}" if FP32.holds(call.dtype) else None,
     ),
     Fault("saturation in place of wrapping", ("saturation",), _saturating),
-    Fault("saturation in place of infinity", ("saturation",), _in_results(lambda x, kind: x.clip(kind.min, kind.max))),
-    Fault("NaN lost", ("NaN or infinity",), _in_results(lambda x, kind: np.where(np.isnan(x), 0, x))),
+    Fault(
+        "saturation in place of infinity", ("saturation",), _in_results(lambda x, dtype: x.clip(dtype.min, dtype.max))
+    ),
+    Fault("NaN lost", ("NaN or infinity",), _in_results(lambda x, dtype: np.where(np.isnan(x), 0, x))),
     Fault("ties away from zero", ("tie rounding",), _rounding(lambda steps: np.floor(steps + 0.5)), _unless_exact),
     Fault("rounded twice", ("tie rounding",), _rounding(lambda steps: np.rint(np.rint(steps * 8) / 8)), _unless_exact),
     Fault("truncation", ("truncation",), _rounding(np.floor), _within_an_ulp_of_fp32),
@@ -195,7 +197,7 @@ NUMBER_FAULTS = (
     Fault(
         "sign of zero lost",
         ("sign of zero",),
-        _in_results(lambda x, kind: x + 0),
+        _in_results(lambda x, dtype: x + 0),
         lambda call: None if call.spec.budget.signed_zero else "the operator does not define the sign of zero",
     ),
     Fault("16-bit accumulator", ("lower precision",), _narrow_accumulator),
@@ -203,11 +205,11 @@ NUMBER_FAULTS = (
     Fault("10-bit step in fp32", ("lower precision",), _fp32_step(lambda x: _to_bits(x, 10), late=True)),
     Fault("one term lost", ("lost term",), _lost_term),
     Fault(
-        "constant factor", ("constant factor",), _in_results(lambda x, kind: x * (1 + 32 * max(kind.epsilon, 2**-19)))
+        "constant factor", ("constant factor",), _in_results(lambda x, dtype: x * (1 + 32 * max(dtype.epsilon, 2**-19)))
     ),
     Fault(
         "constant offset",
         ("constant offset",),
-        _in_results(lambda x, kind: x + (32 * max(kind.epsilon, 2**-19) if kind.is_float else 1), floats_only=False),
+        _in_results(lambda x, dtype: x + (32 * max(dtype.epsilon, 2**-19) if dtype.is_float else 1), floats_only=False),
     ),
 )

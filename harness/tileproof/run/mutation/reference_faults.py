@@ -7,7 +7,7 @@ import numpy as np
 
 from tileproof.golden.compute import Block, compute_golden, joined, rounded
 from tileproof.run.mutation.campaign import Mutant
-from tileproof.scalars.dtypes import Array, dtype
+from tileproof.scalars.dtypes import Array, as_dtype
 from tileproof.scalars.rounding import convert, to_fp64
 from tileproof.spec.case import Case
 from tileproof.trace.changes.precision import CAUSE as LOWER_PRECISION
@@ -24,7 +24,7 @@ def mutate_reference(suite: Sequence[Case], criteria: Criteria) -> list[Mutant]:
     mutants: dict[object, Mutant] = {}
     ours = replace(criteria, also=(), tests_causes=False)
     for case in sorted(suite, key=lambda each: -each.largest_tensor):
-        call, inputs = case.call, case.draw_inputs()
+        call, inputs = case.call, case.generate_inputs()
         golden = joined(compute_golden(call, inputs), call.outputs)
         right = rounded(golden, call.outputs)
         baseline = under_standards(criteria.also, call, inputs, right, golden, ours)
@@ -53,7 +53,7 @@ def mutate_reference(suite: Sequence[Case], criteria: Criteria) -> list[Mutant]:
 
 def _is_the_same(result: Array, golden: Block) -> bool:
     """It compares them before the last rounding, which may hide a fault that better cases would show."""
-    found = result if golden.slack is not None else convert(result, dtype(golden.values.dtype))
+    found = result if golden.slack is not None else convert(result, as_dtype(golden.values.dtype))
     return bool(np.allclose(to_fp64(found).reshape(-1), to_fp64(golden.values), 1e-12, 0, equal_nan=True))
 
 

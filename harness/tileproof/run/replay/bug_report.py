@@ -14,7 +14,7 @@ from tileproof.implementations.torch_form import torch_arguments
 from tileproof.readers.entry import Entry
 from tileproof.run.context import Context
 from tileproof.run.replay.shrinking import Smaller
-from tileproof.scalars.dtypes import FP64, Array, dtype
+from tileproof.scalars.dtypes import FP64, Array, as_dtype
 from tileproof.scalars.rounding import convert
 from tileproof.scalars.tensors import to_numpy, to_torch
 from tileproof.spec.case import Case
@@ -65,7 +65,7 @@ def script_for(entry: Entry, context: Context, smaller: Smaller, failure: str) -
 
 
 def bug_report(case: Case, backend: Backend, failure: str, versions: dict[str, str]) -> str:
-    call, inputs = case.call, case.draw_inputs()
+    call, inputs = case.call, case.generate_inputs()
     bounds = [
         _bounds(block.values, block.slack, out)
         for block, out in zip(joined(compute_golden(call, inputs), call.outputs), call.outputs, strict=True)
@@ -99,11 +99,11 @@ def _bounds(values: Array, slack: Array | None, output: Any) -> list[Array]:
 
 
 def _tensor(array: Array) -> str:
-    kind = f"dtype=torch.{dtype(array.dtype).torch}"
+    dtype = f"dtype=torch.{as_dtype(array.dtype).torch}"
     if array.size <= _MOST_LITERALS:
-        made = f"torch.tensor({listed(literal(np.asarray(value)) for value in array.reshape(-1))}, {kind})"
+        made = f"torch.tensor({listed(literal(np.asarray(value)) for value in array.reshape(-1))}, {dtype})"
     else:
-        made = f"torch.frombuffer(bytearray(base64.b64decode({base64.b64encode(array.tobytes()).decode()!r})), {kind})"
+        made = f"torch.frombuffer(bytearray(base64.b64decode({base64.b64encode(array.tobytes()).decode()!r})), {dtype})"
     return f"{made}.reshape({list(array.shape)})"
 
 

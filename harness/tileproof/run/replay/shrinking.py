@@ -56,7 +56,7 @@ def _spelt_out(case: Case, soc: Soc) -> Tiling:
 def _is_a_case(candidate: Smaller, case: Case) -> bool:
     try:
         smaller = candidate.of(case)
-        smaller.call.validate(smaller.draw_inputs() if case.call.spec.validate else [])
+        smaller.call.validate(smaller.generate_inputs() if case.call.spec.validate else [])
     except TileproofError:
         return False
     return True

@@ -8,7 +8,7 @@ import numpy as np
 from tileproof.errors import Unsupported
 from tileproof.kernel.primitives import PRIMITIVES, Trait
 from tileproof.kernel.program import Apply, Cast, Expand, Node, Scalar, Stage
-from tileproof.scalars.dtypes import BF16, BOOL, FP16, FP32, INT8, INT16, INT32, INT64, DType, Shape, dtype
+from tileproof.scalars.dtypes import BF16, BOOL, FP16, FP32, INT8, INT16, INT32, INT64, DType, Shape, as_dtype
 from tileproof.scalars.rounding import Mode, convert
 from tileproof.targets.pypto.spellings import spelling
 
@@ -26,16 +26,16 @@ _FILL_TYPES = (FP16, FP32, BF16, INT32)
 _BROADCASTING = ("add", "sub", "mul", "div", "maximum", "minimum")
 
 
-def storage(kind: DType) -> DType:
-    return dtype(f"int{kind.bits}") if kind.kind == "unsigned" else kind
+def storage(dtype: DType) -> DType:
+    return as_dtype(f"int{dtype.bits}") if dtype.kind == "unsigned" else dtype
 
 
 class Forms:
     def __init__(self, stage: Stage) -> None:
         self.stage = stage
 
-    def scalar(self, value: float, kind: DType) -> Scalar:
-        return Scalar(kind, (1,) * len(self.stage.extent), convert(np.asarray(value), kind))
+    def scalar(self, value: float, dtype: DType) -> Scalar:
+        return Scalar(dtype, (1,) * len(self.stage.extent), convert(np.asarray(value), dtype))
 
     def can_cast(self, source: DType, to: DType) -> bool:
         return _cast_route(source, to) is not None
@@ -62,9 +62,9 @@ class Forms:
     def apply(self, name: str, *operands: Node | float) -> Node:
         """A call takes a scalar only as its second operand, and broadcasts along at most one axis."""
         primitive = PRIMITIVES[name]
-        kind = [operand for operand in operands if isinstance(operand, Node)][-1].dtype
-        args = [operand if isinstance(operand, Node) else self.scalar(operand, kind) for operand in operands]
-        if kind is BF16 and Trait.GIVES_BOOL in primitive.traits:  # From 9.1 on, PyPTO compares no bf16.
+        dtype = [operand for operand in operands if isinstance(operand, Node)][-1].dtype
+        args = [operand if isinstance(operand, Node) else self.scalar(operand, dtype) for operand in operands]
+        if dtype is BF16 and Trait.GIVES_BOOL in primitive.traits:  # From 9.1 on, PyPTO compares no bf16.
             args = [self.cast(arg, FP32) for arg in args]
         shape = np.broadcast_shapes(*(arg.shape for arg in args))
         if isinstance(args[0], Scalar) and Trait.COMMUTES in primitive.traits:
@@ -82,7 +82,7 @@ class Forms:
                 args[at] = self.expand(arg, tuple(1 if axis == missing[-1] else n for axis, n in enumerate(shape)))
             else:
                 args[at] = self.expand(arg, shape)
-        return Apply(BOOL if Trait.GIVES_BOOL in primitive.traits else kind, shape, primitive, args=tuple(args))
+        return Apply(BOOL if Trait.GIVES_BOOL in primitive.traits else dtype, shape, primitive, args=tuple(args))
 
     def _missing_axes(self, value: Node, shape: Shape) -> list[int]:
         return [axis for axis, size in enumerate(shape) if value.shape[axis] != size and self.stage.view[axis] != 1]
@@ -91,11 +91,11 @@ class Forms:
         if scalar.dtype is BOOL:
             return self.apply("ne", self._fill(self.scalar(int(scalar.value), FP16), shape), 0)
         direct = scalar.dtype in _FILL_TYPES and not _is_infinite_fp32(scalar)
-        for kind in (scalar.dtype,) if direct else _FILL_TYPES:
-            value = convert(scalar.value, kind)
-            held = (value.item() == scalar.value.item() or value != value) and kind.is_float >= scalar.dtype.is_float
-            if held and self.can_cast(kind, scalar.dtype):
-                return self.cast(Expand(kind, shape, args=(Scalar(kind, scalar.shape, value),)), scalar.dtype)
+        for dtype in (scalar.dtype,) if direct else _FILL_TYPES:
+            value = convert(scalar.value, dtype)
+            held = (value.item() == scalar.value.item() or value != value) and dtype.is_float >= scalar.dtype.is_float
+            if held and self.can_cast(dtype, scalar.dtype):
+                return self.cast(Expand(dtype, shape, args=(Scalar(dtype, scalar.shape, value),)), scalar.dtype)
         raise Unsupported(f"pypto.full can't make a {scalar.dtype} value that int32 and fp32 don't hold")
 
 

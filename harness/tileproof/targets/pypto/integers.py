@@ -13,14 +13,14 @@ from tileproof.targets.pypto.spellings import spelling
 _GREATEST_FP32_IN_INT32 = 2**31 - 128
 
 
-def value_of(forms: Forms, bits: Node, kind: DType, to: DType) -> Node:
+def value_of(forms: Forms, bits: Node, dtype: DType, to: DType) -> Node:
     """The number that `bits` stand for, in a type that holds it."""
-    if not to.holds(kind):
-        raise Unsupported(f"PyPTO computes in no type that holds every {kind}")
+    if not to.holds(dtype):
+        raise Unsupported(f"PyPTO computes in no type that holds every {dtype}")
     value = forms.cast(bits, to)
-    if kind.kind == "signed":
+    if dtype.kind == "signed":
         return value
-    return forms.apply("sub", value, forms.apply("mul", _minus_one_if_negative(forms, value), 2**kind.bits))
+    return forms.apply("sub", value, forms.apply("mul", _minus_one_if_negative(forms, value), 2**dtype.bits))
 
 
 def narrowed(forms: Forms, value: Node, to: DType) -> Node:
@@ -38,29 +38,29 @@ def narrowed(forms: Forms, value: Node, to: DType) -> Node:
     return forms.cast(Cast(FP16, value.shape, None, args=(forms.apply("sub", low_byte, 128),)), INT8)
 
 
-def integer_operation(forms: Forms, primitive: Primitive, kind: DType, args: list[Node]) -> Node:
+def integer_operation(forms: Forms, primitive: Primitive, dtype: DType, args: list[Node]) -> Node:
     name, blind = primitive.name, Trait.SIGN_BLIND in primitive.traits
-    if storage(kind) in spelling(primitive).dtypes and (blind or kind.kind == "signed"):
+    if storage(dtype) in spelling(primitive).dtypes and (blind or dtype.kind == "signed"):
         return forms.apply(name, *args)
-    if kind.bits == 64:
+    if dtype.bits == 64:
         raise Unsupported("PyPTO has no arithmetic in 64 bits")
     if name == "where":
         return _where(forms, *args)
     if Trait.GIVES_BOOL in primitive.traits:
-        return _comparison(forms, name, kind, *args)
-    if kind is UINT32 and name in ("maximum", "minimum"):
+        return _comparison(forms, name, dtype, *args)
+    if dtype is UINT32 and name in ("maximum", "minimum"):
         return _flip(forms, forms.apply(name, *(_flip(forms, arg) for arg in args)))
     if name == "floor_div":
-        return narrowed(forms, _floor_div(forms, *(value_of(forms, arg, kind, INT32) for arg in args)), kind)
+        return narrowed(forms, _floor_div(forms, *(value_of(forms, arg, dtype, INT32) for arg in args)), dtype)
     for wider in (INT16, INT32):
-        if wider in spelling(primitive).dtypes and wider.holds(kind):
+        if wider in spelling(primitive).dtypes and wider.holds(dtype):
             return narrowed(
                 forms,
-                forms.apply(name, *(value_of(forms, arg, storage(kind) if blind else kind, wider) for arg in args)),
-                kind,
+                forms.apply(name, *(value_of(forms, arg, storage(dtype) if blind else dtype, wider) for arg in args)),
+                dtype,
             )
     function, dtypes, *_ = spelling(primitive)
-    raise Unsupported(f"pypto.{function} takes {', '.join(map(str, dtypes))}, none of which holds {kind}")
+    raise Unsupported(f"pypto.{function} takes {', '.join(map(str, dtypes))}, none of which holds {dtype}")
 
 
 def _minus_one_if_negative(forms: Forms, value: Node) -> Node:
@@ -80,11 +80,11 @@ def _where(forms: Forms, condition: Node, yes: Node, no: Node) -> Node:
     return forms.apply("add", forms.apply("mul", one_or_zero, forms.apply("sub", yes, no)), no)
 
 
-def _comparison(forms: Forms, name: str, kind: DType, a: Node, b: Node) -> Node:
-    if FP32.holds(kind):
-        return forms.apply(name, value_of(forms, a, kind, FP32), value_of(forms, b, kind, FP32))
+def _comparison(forms: Forms, name: str, dtype: DType, a: Node, b: Node) -> Node:
+    if FP32.holds(dtype):
+        return forms.apply(name, value_of(forms, a, dtype, FP32), value_of(forms, b, dtype, FP32))
     if name not in ("eq", "ne"):
-        a, b = (_flip(forms, a), _flip(forms, b)) if kind is UINT32 else (a, b)
+        a, b = (_flip(forms, a), _flip(forms, b)) if dtype is UINT32 else (a, b)
         # a < b where their maximum is not a, and a > b where their minimum is not.
         b = forms.apply("maximum" if name in ("lt", "ge") else "minimum", a, b)
         name = "ne" if name in ("lt", "gt") else "eq"

@@ -38,7 +38,7 @@ from tileproof.scalars.dtypes import (
     UINT32,
     Array,
     DType,
-    dtype,
+    as_dtype,
 )
 from tileproof.scalars.rounding import widen
 from tileproof.spec.call import Call
@@ -51,7 +51,7 @@ _ROWS_TO_TRANSPOSE = 16
 _LOG1P_TILES = 6
 _SELECT_TYPES = (*FLOATS, INT8, INT16, INT32)
 _EXPAND_TYPES = (*_SELECT_TYPES, UINT8, UINT16, UINT32, BOOL)
-_CUBE_TYPES = {"910B": (*FLOATS, INT8), "950": (*FLOATS, INT8, dtype("fp8e4m3"), dtype("fp8e5m2"))}
+_CUBE_TYPES = {"910B": (*FLOATS, INT8), "950": (*FLOATS, INT8, as_dtype("fp8e4m3"), as_dtype("fp8e5m2"))}
 
 
 def check_program(program: Program) -> None:
@@ -151,21 +151,21 @@ def _check_room_for_copysign(program: Program, stage: Stage, node: Node) -> None
         raise Unsupported("on more than two axes pypto.copysign needs room for over four tiles, which UB lacks")
 
 
-def _check_type(operation: str, kind: DType, allowed: Sequence[DType]) -> None:
-    if kind not in allowed:
-        raise Unsupported(f"pypto.{operation} takes {', '.join(map(str, allowed))}, not {kind}")
+def _check_type(operation: str, dtype: DType, allowed: Sequence[DType]) -> None:
+    if dtype not in allowed:
+        raise Unsupported(f"pypto.{operation} takes {', '.join(map(str, allowed))}, not {dtype}")
 
 
-def _check_aligned(what: str, size: int, kind: DType) -> None:
-    if size * kind.size % BLOCK_BYTES:
+def _check_aligned(what: str, size: int, dtype: DType) -> None:
+    if size * dtype.size % BLOCK_BYTES:
         raise Unsupported(
             f"PyPTO needs the last axis of {what} to be a multiple of {BLOCK_BYTES} bytes, "
-            f"and {size} {kind} elements are {size * kind.size}"
+            f"and {size} {dtype} elements are {size * dtype.size}"
         )
 
 
 def is_finite(array: Array) -> bool:
-    return not dtype(array.dtype).is_float or bool(np.isfinite(widen(array)).all())
+    return not as_dtype(array.dtype).is_float or bool(np.isfinite(widen(array)).all())
 
 
 def why_not_finite(node: Node) -> str:

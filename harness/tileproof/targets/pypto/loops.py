@@ -146,9 +146,9 @@ class LoopNest:
                     node.label, spelling(node.reduction).function, *args, f"dim={node.axis}", "keepdim=True"
                 )
             case Expand():
-                sizes, kind = listed(size for size, _, _ in cuts), pypto_type(node.dtype)
+                sizes, dtype = listed(size for size, _, _ in cuts), pypto_type(node.dtype)
                 if isinstance(node.args[0], Scalar):
-                    return self.call("fill", "full", sizes, _element(node.args[0]), kind, *_valid_shape(cuts))
+                    return self.call("fill", "full", sizes, _element(node.args[0]), dtype, *_valid_shape(cuts))
                 if [cut[0] for cut in self.cuts_of(node.args[0].shape)] == [cut[0] for cut in cuts]:
                     return args[0]
                 return self.call(node.label, "expand_clone", *args, sizes, *_valid_shape(cuts))

@@ -40,61 +40,61 @@ def _lower_stage(stage: Stage) -> Stage:
 
 
 def _lower(forms: Forms, node: Node, args: list[Node]) -> Node:
-    kind = node.args[-1].dtype if args else node.dtype
+    dtype = node.args[-1].dtype if args else node.dtype
     match node:
         case Scalar():
-            return Scalar(storage(kind), node.shape, convert(node.value, storage(kind)))
+            return Scalar(storage(dtype), node.shape, convert(node.value, storage(dtype)))
         case Cast():
-            return _cast(forms, args[0], kind, node.dtype, node.mode)
+            return _cast(forms, args[0], dtype, node.dtype, node.mode)
         case Expand():
             return forms.expand(args[0], node.shape)
-        case Apply() if kind.is_integer:
-            return integer_operation(forms, node.primitive, kind, args)
-        case Apply() if kind is BOOL and BOOL not in spelling(node.primitive).dtypes:
+        case Apply() if dtype.is_integer:
+            return integer_operation(forms, node.primitive, dtype, args)
+        case Apply() if dtype is BOOL and BOOL not in spelling(node.primitive).dtypes:
             own = node.primitive.name == "where"
             numbers = [*args[:own], *(_cast(forms, arg, BOOL, FP16, None) for arg in args[own:])]
             result = forms.apply(node.primitive.name, *numbers)
             return result if result.dtype is BOOL else forms.apply("ne", result, 0)
         case Apply():
             return forms.apply(node.primitive.name, *args)
-        case Reduce() | Sort() if kind not in (
+        case Reduce() | Sort() if dtype not in (
             spelling(node.reduction).dtypes if isinstance(node, Reduce) else (FP32,)
         ):
-            return _through_fp32(forms, node, args[0], kind)
-        case Scan() if kind.is_integer and kind.bits < 64:  # like torch's, pypto.cumsum gives int64 for integers
+            return _through_fp32(forms, node, args[0], dtype)
+        case Scan() if dtype.is_integer and dtype.bits < 64:  # like torch's, pypto.cumsum gives int64 for integers
             sums = replace(node, dtype=INT64, args=(forms.cast(args[0], INT32),))
-            return narrowed(forms, forms.cast(sums, INT32), kind)
+            return narrowed(forms, forms.cast(sums, INT32), dtype)
     return replace(node, dtype=storage(node.dtype), args=tuple(args))
 
 
-def _through_fp32(forms: Forms, node: Reduce | Sort, value: Node, kind: DType) -> Node:
+def _through_fp32(forms: Forms, node: Reduce | Sort, value: Node, dtype: DType) -> Node:
     """PyPTO reduces and sorts only floats. fp32 serves where it holds every value on the way."""
     name = node.reduction.name if isinstance(node, Reduce) else "argsort"
-    reach = max(kind.max, -kind.min) * (value.shape[node.axis] if name == "sum" else 1)
-    if not FP32.holds(kind) or (name in ("sum", "prod") and (kind.is_float or name == "prod" or reach > 2**24)):
-        raise Unsupported(f"pypto.{name} takes only floats, and fp32 can't do it exactly for {kind}")
-    wide = forms.cast(value, FP32) if kind.is_float else value_of(forms, value, kind, FP32)
+    reach = max(dtype.max, -dtype.min) * (value.shape[node.axis] if name == "sum" else 1)
+    if not FP32.holds(dtype) or (name in ("sum", "prod") and (dtype.is_float or name == "prod" or reach > 2**24)):
+        raise Unsupported(f"pypto.{name} takes only floats, and fp32 can't do it exactly for {dtype}")
+    wide = forms.cast(value, FP32) if dtype.is_float else value_of(forms, value, dtype, FP32)
     if isinstance(node, Sort):
         return replace(node, args=(wide,))
     pad = 0 if name == "sum" else math.copysign(math.inf, node.pad - 0.5)
-    return narrowed(forms, forms.cast(replace(node, dtype=FP32, pad=pad, args=(wide,)), INT32), kind)
+    return narrowed(forms, forms.cast(replace(node, dtype=FP32, pad=pad, args=(wide,)), INT32), dtype)
 
 
-def _cast(forms: Forms, value: Node, kind: DType, to: DType, mode: Mode | None) -> Node:
+def _cast(forms: Forms, value: Node, dtype: DType, to: DType, mode: Mode | None) -> Node:
     if isinstance(value, Scalar):
         return Scalar(storage(to), value.shape, convert(convert(value.value, to), storage(to)))
-    if kind is BOOL:
-        value, kind = forms.apply("where", value, forms.scalar(1, FP16), forms.scalar(0, FP16)), FP16
+    if dtype is BOOL:
+        value, dtype = forms.apply("where", value, forms.scalar(1, FP16), forms.scalar(0, FP16)), FP16
     if to is BOOL:
-        return forms.apply("ne", value if kind.is_float else forms.cast(value, FP32), 0)
-    if kind.is_float and to.is_integer:
-        if to.kind == "signed" and forms.can_cast(kind, to):
+        return forms.apply("ne", value if dtype.is_float else forms.cast(value, FP32), 0)
+    if dtype.is_float and to.is_integer:
+        if to.kind == "signed" and forms.can_cast(dtype, to):
             return forms.cast(value, to, mode)
         if to.bits == 64:
             raise Unsupported("no cast of PyPTO's reaches the upper half of uint64")
         return narrowed(forms, forms.cast(value, INT64 if to.bits == 32 else INT32, mode), to)
-    if kind.is_integer and to.is_integer and to.bits <= kind.bits:
+    if dtype.is_integer and to.is_integer and to.bits <= dtype.bits:
         return narrowed(forms, value, to)
-    if kind.kind == "unsigned":
-        value = value_of(forms, value, kind, FP32 if to.is_float else INT32)
+    if dtype.kind == "unsigned":
+        value = value_of(forms, value, dtype, FP32 if to.is_float else INT32)
     return forms.cast(value, storage(to), mode)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from tileproof.scalars.dtypes import FP32, Array, DType, dtype
+from tileproof.scalars.dtypes import FP32, Array, DType, as_dtype
 from tileproof.scalars.rounding import to_fp64
 
 _LINE_LENGTH = 110
@@ -32,25 +32,25 @@ def listed(items: Iterable[object]) -> str:
     return f"[{', '.join(map(str, items))}]"
 
 
-def pypto_type(kind: DType) -> str:
-    return f"pypto.{kind.pypto}"
+def pypto_type(dtype: DType) -> str:
+    return f"pypto.{dtype.pypto}"
 
 
 def literal(value: Array) -> str:
     """A number that reads back as exactly `value`."""
-    kind = dtype(value.dtype)
-    if not kind.is_float:
+    dtype = as_dtype(value.dtype)
+    if not dtype.is_float:
         return str(value.item())
     exact = float(to_fp64(value))
     if not math.isfinite(exact):
         return f'float("{exact}")'
-    short = float(str(value[()])) if kind is FP32 else exact
-    return repr(short if abs(short) <= kind.max and np.float32(short) == np.float32(exact) else exact)
+    short = float(str(value[()])) if dtype is FP32 else exact
+    return repr(short if abs(short) <= dtype.max and np.float32(short) == np.float32(exact) else exact)
 
 
 def index_list(positions: Array) -> str:
     """A list display in which each arithmetic run is one `range`."""
-    if not dtype(positions.dtype).is_integer:
+    if not as_dtype(positions.dtype).is_integer:
         return listed(literal(np.asarray(value)) for value in positions)
     values, parts, at = positions.tolist(), [], 0
     while at < len(values):

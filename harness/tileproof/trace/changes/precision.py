@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tileproof.scalars.dtypes import BF16, FP16, FP32, Array, DType, dtype
+from tileproof.scalars.dtypes import BF16, FP16, FP32, Array, DType, as_dtype
 from tileproof.scalars.rounding import convert, to_fp64
 from tileproof.trace.changes.change import Change, as_rows, from_rows, term_count
 from tileproof.trace.runs import Trace
@@ -32,13 +32,13 @@ class Narrowing(NamedTuple):
         return to_fp64((narrow.view(np.int32) & -(1 << self.cut_bits)).view(np.float32) if self.cut_bits else narrow)
 
 
-_ROUNDED = {kind: Narrowing(kind.name, kind) for kind in (BF16, FP16, dtype("fp8e4m3"), dtype("fp8e5m2"))}
+_ROUNDED = {dtype: Narrowing(dtype.name, dtype) for dtype in (BF16, FP16, as_dtype("fp8e4m3"), as_dtype("fp8e5m2"))}
 _CUT = (Narrowing("10 bits, by truncation", FP32, 13), Narrowing("bf16, by truncation", FP32, 16))
 
 
 def narrowings(trace: Trace, with_fp8: bool = False) -> tuple[Narrowing, ...]:
     """Returns those that are narrower than the case, in digits or in range."""
-    rounded = [each for kind, each in _ROUNDED.items() if kind is not trace.narrow and (with_fp8 or kind.bits == 16)]
+    rounded = [each for dtype, each in _ROUNDED.items() if dtype is not trace.narrow and (with_fp8 or dtype.bits == 16)]
     return (*rounded, *_CUT[bool(trace.narrow) :])
 
 
@@ -58,8 +58,8 @@ def of_step(step: Step, result: Array, trace: Trace) -> Iterator[Change]:
     if step.role in (Role.SUM, Role.PRODUCT, Role.SCAN) and (count := term_count(step)) > 8:
         blocks = [block for block in (16, 32, 64, 128, 8, 256, 1) if block < count <= block * _MOST_BLOCKS]
         text = f"{name} accumulates in {{0[0]}}, {{0[1]}} terms at a time"
-        kinds = dict.fromkeys([*own, _ROUNDED[BF16], *([] if own else [_ROUNDED[FP16]])])
-        yield Change(CAUSE, text, step.site, _narrow_accumulator, tuple((k, n) for n in blocks for k in kinds))
+        dtypes = dict.fromkeys([*own, _ROUNDED[BF16], *([] if own else [_ROUNDED[FP16]])])
+        yield Change(CAUSE, text, step.site, _narrow_accumulator, tuple((k, n) for n in blocks for k in dtypes))
 
 
 def _rounded_operands(step: Step, narrow: Narrowing) -> Any:

@@ -7,7 +7,7 @@ import numpy as np
 from tileproof.errors import BadInput, Unsupported
 from tileproof.readers.onnx.node import Handler, Node
 from tileproof.readers.onnx.values import Value, constant, our_type
-from tileproof.scalars.dtypes import UINT8, DType, dtype
+from tileproof.scalars.dtypes import UINT8, DType, as_dtype
 from tileproof.spec.data import between
 from tileproof.spec.loading import find_spec
 
@@ -23,15 +23,17 @@ def cast(node: Node, x: Value, to: DType, saturate: bool = False) -> Value:
 def _cast(node: Node, x: Value, like: Value | None = None) -> Value:
     """`saturate` concerns only the 8-bit floats, and `round_mode` only fp8e8m0, which `cast` does not give."""
     named = like.onnx_type if like else node.attribute("to")
-    to = dtype(named) if isinstance(named, str) else our_type(named)
+    to = as_dtype(named) if isinstance(named, str) else our_type(named)
     node.attribute("round_mode")
     return cast(node, x, to, bool(node.attribute("saturate")) and to.is_float and to.bits == 8)
 
 
-def _parameters(node: Node, x: Value, scale: Value, zero: Value | None, kind: DType) -> tuple[Value, Value, int | None]:
+def _parameters(
+    node: Node, x: Value, scale: Value, zero: Value | None, dtype: DType
+) -> tuple[Value, Value, int | None]:
     """The scale, the zero point, and their axis if they are not for the whole tensor or for blocks."""
     axis, block = node.attribute("axis", 1), node.attribute("block_size")
-    zero = zero or constant(np.zeros(scale.shape), kind)
+    zero = zero or constant(np.zeros(scale.shape), dtype)
     if scale.size == 1:
         return scale.reshape(), zero.reshape(), None
     axis = node.axis(axis, x.ndim)

@@ -47,8 +47,8 @@ def _dropout(node: Node, x: Value, ratio: Value | None = None, training: Value |
     if trains and drops:
         raise Refused("training_mode=1")
     mask_type = TensorProto.BOOL if node.version >= 10 else x.onnx_type
-    kind = helper.tensor_dtype_to_np_dtype(mask_type)
-    return [x, derived(x.shape, mask_type, [], lambda: np.ones(x.shape, kind), ("ones", x.shape, mask_type))]
+    dtype = helper.tensor_dtype_to_np_dtype(mask_type)
+    return [x, derived(x.shape, mask_type, [], lambda: np.ones(x.shape, dtype), ("ones", x.shape, mask_type))]
 
 
 HANDLERS: dict[str, Handler] = {
