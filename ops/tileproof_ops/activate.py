@@ -32,7 +32,7 @@ Ulps = tp.budgets.Ulps
 
 
 def _where_samples(dtype: tp.DType) -> Iterator[tp.Sample]:
-    for shape, options in one_shape(dtype):
+    for shape, options in one_shape():
         yield tp.sample(shape, shape, shape, **options)
     yield tp.sample((37, 1), (100,), RAGGED, **TILED)
     yield tp.sample((3, 1, 9, 1), (5, 1, 35), (), **TILED)
@@ -43,7 +43,7 @@ def _where_samples(dtype: tp.DType) -> Iterator[tp.Sample]:
 
 
 def _selected_type(condition: tp.TensorType, a: Any, b: Any) -> tp.TensorType:
-    """Between two Elements, the first gives the type."""
+    """Returns the output type of `where`. The dtype is a's, unless a is an Element and b is a tensor."""
     leading = b if isinstance(a, tp.Element) and isinstance(b, tp.TensorType) else a
     return tp.TensorType(tp.broadcast(condition, a, b).shape, leading.dtype)
 
@@ -69,7 +69,7 @@ where = tp.elementwise(
 
 def _torch_where(usual_form: Any, condition: Any, a: Any, b: Any) -> Any:
     if not hasattr(a, "shape") and not hasattr(b, "shape"):
-        raise tp.Unsupported("torch's where takes no type for two scalars")
+        raise tp.Unsupported("a and b are both scalars, but torch's where needs a tensor to set the output's dtype")
     return usual_form(condition, a, b)
 
 
@@ -77,7 +77,7 @@ where = replace(where, torch=partial(_torch_where, where.torch))
 
 
 def _clamp_body(x: tl.Tile, low: tl.Tile | None, high: tl.Tile | None) -> tl.Tile:
-    """A NaN bound compares false, and so is ignored, as in WebNN. Where the bounds cross, `high` wins."""
+    """Returns `x` clamped to the bounds. A NaN bound is ignored, as in WebNN. If low > high, the result is `high`."""
     if low is not None:
         x = tl.where(x < low, low, x) if x.dtype.is_float else tl.maximum(x, low)
     if high is not None:
@@ -98,14 +98,14 @@ def _clamp_samples(dtype: tp.DType) -> Iterator[tp.Sample]:
         if dtype.is_float
         else (tp.Element(dtype, bound) for bound in (dtype.min // 2 + 3, dtype.max - dtype.max // 3))
     )
-    for shape, options in one_shape(dtype):
+    for shape, options in one_shape():
         yield tp.sample(shape, low, high, **options)
     for bounds in ((low,), (None, high), (high, low), ((100,), (37, 1)), (RAGGED, RAGGED)):
         yield tp.sample(RAGGED, *bounds, data=tp.data.SPECIAL, **TILED)
     yield from (tp.sample(RAGGED, scalar, **TILED) for scalar in tp.suites.scalars(dtype))
 
 
-# torch lets a NaN bound through, so none is drawn.
+# torch returns NaN for a NaN bound, so none is generated.
 _BOUNDS = [
     tp.Operand(name, scalar=True, optional=True, tame=lambda x: np.where(x != x, np.zeros_like(x), x))
     for name in ("low", "high")
@@ -138,12 +138,12 @@ leaky_relu = tp.elementwise(
     body=lambda x, slope: tl.where(x < 0, x * slope, x),
     reference=lambda x, slope: np.where(x < 0, x * slope, x),
     torch=lambda x, slope: torch_function("nn.functional.leaky_relu")(x, slope),
-    budget=Ulps(0, lambda x, slope: 1),  # the product rounds in fp32, and again to a 16-bit output
+    budget=Ulps(0, lambda x, slope: 1),  # The product rounds in fp32, and again to a 16-bit output.
 )
 
 
 def _torch_prelu(x: Any, slope: Any) -> Any:
-    """torch's own takes one slope for each channel, so every element becomes a channel."""
+    """Returns prelu computed with torch. torch takes one slope for each channel, so each element becomes a channel."""
     x, slope = torch_function("broadcast_tensors")(x, slope)
     return x.reshape(1, -1).prelu(slope.reshape(-1)).reshape(x.shape) if x.numel() else x.clone()
 
@@ -159,7 +159,7 @@ prelu = tp.elementwise(
 
 
 def _sigmoid_body(x: tl.Tile) -> tl.Tile:
-    """exp(-|x|) can't overflow."""
+    """Returns sigmoid(x), computed from exp(-|x|), which can't overflow."""
     small = tl.exp(-tl.abs(x))
     return tl.where(x < 0, small, 1) / (small + 1)
 
@@ -169,7 +169,7 @@ def _sigmoid(x: tp.Array) -> Any:
 
 
 def _sigmoid_budget(factor: Any) -> tp.budgets.Budget:
-    """For factor * sigmoid(x). 1 / (1 + exp(-x)) is right too, and gives 0 where exp overflows, below -88."""
+    """Returns the error budget of factor(x) * sigmoid(x). It accepts 0 below x = -88, where exp(-x) overflows."""
     return Ulps(
         LIMITS["sigmoid"],
         lambda x, *_: 2 * np.clip(x, -200, 0),
@@ -186,7 +186,7 @@ sigmoid = tp.elementwise(
     budget=_sigmoid_budget(lambda x: 1),
     equivalent_faults={
         **BOUNDED,
-        NO_SUBNORMALS: lambda dtype: None if dtype is tp.FP16 else "1 / (1 + exp(-x)) gives 0 there too",
+        NO_SUBNORMALS: lambda dtype: None if dtype is tp.FP16 else "a correct 1 / (1 + exp(-x)) also gives 0 there",
     },
 )
 silu = tp.elementwise(
@@ -200,9 +200,10 @@ silu = tp.elementwise(
 
 
 def _swiglu_error(r: tp.budgets.Rounding, gate: tp.Array, up: tp.Array) -> Any:
-    """As for sigmoid; and `up` magnifies an underflow of the gate, to NaN if it is infinite.
+    """Returns the error allowed in swiglu: that of sigmoid, plus any underflow of silu(gate), multiplied by `up`.
 
-    Hugging Face's form rounds silu(gate) to the output's type, so it may underflow there too.
+    An infinite `up` turns that underflow into NaN. Hugging Face's form rounds silu(gate) to the output's dtype, so it
+    may underflow there too.
     """
     underflow = ((gate < -87) * 2.0**-117 + 2 * r.compute.smallest_subnormal) * np.abs(up)
     error = r.u * np.abs(r.g) * (2 * LIMITS["sigmoid"] + 2 - 2 * np.clip(gate, -200, 0)) + underflow
@@ -230,14 +231,17 @@ def _gelu_body(x: tl.Tile, approximate: str) -> tl.Tile:
 
 
 def _gelu(x: tp.Array, approximate: str) -> Any:
-    """Neither form cancels: 1 + tanh(z) is 2 * sigmoid(2z), and 1 + erf(z) is erfc(-z)."""
+    """Returns gelu(x) without cancellation: it uses 2 * sigmoid(2z) for 1 + tanh(z), and erfc(-z) for 1 + erf(z)."""
     if approximate == "tanh":
         return x * _sigmoid(2 * _GELU_SCALE * x * (1 + _GELU_CUBIC * x * x))
     return x / 2 * tp.on_torch(torch_function("erfc"))(-x / math.sqrt(2)).numpy()
 
 
 def _gelu_cancels(x: tp.Array, approximate: str) -> Any:
-    """Below zero, 1 + erf and 1 + tanh cancel. An ULP of either is at most u, times x / 2; 4 covers the other steps."""
+    """Returns the absolute error allowed, in units of roundoff, because 1 + erf and 1 + tanh cancel for x < 0.
+
+    The error of erf or tanh is multiplied by x / 2, and the 4 covers the other steps.
+    """
     return (LIMITS["tanh" if approximate == "tanh" else "erf"] / 2 + 4) * np.clip(x, -10, 10)
 
 

@@ -53,7 +53,7 @@ power = _exact(
     native=False,
 )
 
-# As for exp, and the difference rounds once more.
+# The budget is that of exp, plus one rounding of the difference.
 exp_diff = _exact(
     "exp_diff",
     lambda a, b: tl.exp(a - b),
@@ -67,11 +67,11 @@ exp_diff = _exact(
 
 def _no_zero_divisor(a: tp.Array, b: tp.Array) -> None:
     if b.dtype.kind in "iu" and not b.all():
-        raise tp.BadInput("an integer divisor is zero")
+        raise tp.BadInput("b contains 0, but an integer divisor must not be 0")
 
 
 def _dividing(name: str, body: Any, reference: Any, torch: Any, **fields: Any) -> tp.Spec:
-    # The least integer over -1 overflows, which stops the process on x86, so -1 is not drawn either.
+    # The least integer divided by -1 overflows and crashes on x86, so neither 0 nor -1 is generated.
     divisor = tp.Operand(
         "b", scalar=True, tame=lambda b: b + 3 * ((b == 0) | (b == -1)).astype(b.dtype) if b.dtype.kind in "iu" else b
     )
@@ -96,7 +96,7 @@ def _div(a: tl.Tile, b: tl.Tile) -> tl.Tile:
 
 
 def _floor_div(a: tl.Tile, b: tl.Tile) -> tl.Tile:
-    """floor(a / b) would be wrong where the quotient rounds up to a whole number."""
+    """Returns a // b. Floats use fmod, because floor(a / b) is wrong where a / b rounds up to a whole number."""
     if not a.dtype.is_float:
         return a // b
     remainder = tl.fmod(a, b)
@@ -136,18 +136,18 @@ def _quotient_overflows(a: tp.Array, b: tp.Array) -> Any:
 
 _QUOTIENT_OVERFLOWS = torch_cpu_fault(
     "*-[bf][fp][13][26]-*",
-    "torch's vector fmod gives NaN where a / b overflows fp32: fmod(1, 2^-149) is 0",
+    "torch's vector fmod gives NaN where a / b overflows fp32: fmod(1, 2^-149) should be 0",
     _quotient_overflows,
 )
 _STEPS_IN_16_BITS = torch_cpu_fault(
     "floor_div-??16-*",
-    "torch rounds each step of a 16-bit floor_divide: -10.359375 // -0.00539016724 is 1921 in fp16, and it gives 1920",
+    "torch rounds each step of a 16-bit floor_divide: -10.359375 // -0.00539016724 gives 1920 in fp16, not 1921",
     lambda a, b: (
         (a.dtype == b.dtype) & np.isfinite(_quotients(a, b)) & (_quotients(a, b) > 0.125 / tp.dtype(a.dtype).epsilon)
     ),
     surely=500,
 )
-# Exact while fp32 holds the quotient; past that, the subtraction and the division each round.
+# It is exact while fp32 can represent the quotient. Past that, the subtraction and the division each round.
 floor_div = _dividing(
     "floor_div",
     _floor_div,
@@ -167,7 +167,7 @@ floor_mod = _dividing(
 
 
 def _fmod(a: tp.Array, b: tp.Array) -> Any:
-    """numpy's takes a step for each bit of the quotient. With operands of 24 bits, fp64 is exact up to 2^26."""
+    """Returns np.fmod(a, b), but faster: for 24-bit operands, a - trunc(a / b) * b is exact while |a / b| < 2^26."""
     if a.dtype != np.float64:
         return np.fmod(a, b)
     whole = np.trunc(a / b)
@@ -192,7 +192,7 @@ ceil_div = _dividing(
     equivalent_faults=NEVER_WRAPS,
 )
 
-# The least integer has no magnitude in its own type, so it is not drawn.
+# The absolute value of the least integer overflows, so that integer is not generated.
 _HAS_MAGNITUDE = [
     tp.Operand(name, scalar=True, tame=lambda x: np.maximum(x, np.iinfo(x.dtype).min + (x.dtype.kind == "i")))
     for name in "ab"
@@ -207,7 +207,7 @@ bitwise_xor = _exact("bitwise_xor", operator.xor, np.bitwise_xor, "bitwise_xor",
 
 def _within_the_width(a: tp.Array, b: tp.Array) -> None:
     if ((b < 0) | (b >= 8 * a.itemsize)).any():
-        raise tp.BadInput(f"a shift must be from 0 to {8 * a.itemsize - 1}")
+        raise tp.BadInput(f"b ranges from {b.min()} to {b.max()}, but a shift must be from 0 to {8 * a.itemsize - 1}")
 
 
 def _shift(name: str, body: Any, reference: Any, torch: str) -> tp.Spec:
@@ -220,7 +220,7 @@ shift_right = _shift("shift_right", operator.rshift, np.right_shift, "bitwise_ri
 
 
 def _often_equal(request: tp.data.Request) -> tp.Array:
-    """Drawn at random, a number is hardly ever zero, or equal or next to the other operand."""
+    """Returns random data with many 0s, 1s and copies of any scalar operand, so that operands are often equal."""
     dtype, values = request.tensor.dtype, [0, 1]
     for scalar in (each for each in request.operands if isinstance(each, tp.Element)):
         values += [scalar.value, *(scalar.cast(narrow).item() for narrow in tp.FLOATS if dtype.is_float)]

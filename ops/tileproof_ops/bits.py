@@ -1,4 +1,4 @@
-"""Masks that hold eight truth values in each byte, the first in the lowest bit, as the vector unit's do."""
+"""Operators on bit masks. As on the vector unit, each byte holds eight booleans, with the first in the lowest bit."""
 
 import operator
 from collections.abc import Iterator
@@ -17,9 +17,9 @@ _WEIGHTS = 1 << np.arange(8, dtype=np.int32)
 _RAGGED, _RAGGED_BYTES = (37, 104), (37, 13)
 
 
-def _byte_shapes(dtype: tp.DType) -> Iterator[tuple[tp.Shape, tp.Shape, dict[str, Any]]]:
-    """The usual shapes, with the last axis in bytes and in bits."""
-    for shape, options in one_shape(dtype, 1):
+def _byte_shapes() -> Iterator[tuple[tp.Shape, tp.Shape, dict[str, Any]]]:
+    """Yields (packed shape, unpacked shape, sample options). The unpacked last axis is 8 times as long."""
+    for shape, options in one_shape(1):
         count = -(-shape[-1] // 8)
         yield (*shape[:-1], count), (*shape[:-1], 8 * count), options
 
@@ -28,7 +28,7 @@ def _packed_type(a: Any, b: Any, relation: str) -> tp.TensorType:
     tensors = [each for each in (a, b) if isinstance(each, tp.TensorType)]
     shape = tp.broadcast(*tensors).shape if tensors else ()
     if not shape or shape[-1] % 8:
-        raise tp.BadInput(f"needs a last axis that is a multiple of 8, not {a} and {b}")
+        raise tp.BadInput(f"a and b broadcast to shape {shape}, but need a last axis whose size is a multiple of 8")
     return tp.TensorType((*shape[:-1], shape[-1] // 8), tp.UINT8)
 
 
@@ -48,7 +48,7 @@ def _torch_packed(a: Any, b: Any, relation: str) -> Any:
 
 
 def _comparing_samples(dtype: tp.DType) -> Iterator[tp.Sample]:
-    yield from (tp.sample(shape, shape, **options) for _, shape, options in _byte_shapes(dtype))
+    yield from (tp.sample(shape, shape, **options) for _, shape, options in _byte_shapes())
     for relation in _RELATIONS:
         yield tp.sample(_RAGGED, _RAGGED, relation=relation, data=tp.data.SPECIAL, **TILED)
     yield tp.sample((37, 1), (1, 104), relation="lt", **TILED)
@@ -68,14 +68,14 @@ compare_bits = tp.Spec(
     samples=_comparing_samples,
     equivalent_faults=dict.fromkeys(
         ("saturation in place of wrapping", "16-bit accumulator", "10-bit step in fp32"),
-        "its last steps add distinct powers of two, whose sum eight bits hold",
+        "the last steps add distinct powers of two, and their sum always fits in eight bits",
     ),
 )
 
 
 def _unpacked_shape(mask: Any) -> tp.Shape:
     if not mask.shape:
-        raise tp.BadInput("the mask has no axes")
+        raise tp.BadInput("mask has shape (), but needs at least 1 dimension")
     return (*mask.shape[:-1], 8 * mask.shape[-1])
 
 
@@ -95,7 +95,7 @@ def _torch_selected(mask: Any, a: Any, b: Any) -> Any:
 
 
 def _selecting_samples(dtype: tp.DType) -> Iterator[tp.Sample]:
-    yield from (tp.sample(mask, shape, shape, **options) for mask, shape, options in _byte_shapes(dtype))
+    yield from (tp.sample(mask, shape, shape, **options) for mask, shape, options in _byte_shapes())
     yield tp.sample((13,), (37, 1), _RAGGED, **TILED)
     yield from (tp.sample(_RAGGED_BYTES, _RAGGED, scalar, **TILED) for scalar in tp.suites.scalars(dtype))
 

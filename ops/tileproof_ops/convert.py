@@ -15,21 +15,20 @@ _MODES = ("rint", "round", "floor", "ceil", "trunc", "odd")
 
 
 def _in_range(request: tp.data.Request) -> tp.Array:
-    """Without saturation, a float that the target can't hold is refused."""
+    """Returns random input for a cast. For float to integer, every value is within the integer dtype's range."""
     source, to = request.tensor.dtype, request.attributes["to"]
     if not (source.is_float and to.is_integer):
         return request.ordinary()
     high = min(to.max - 1, source.max) * (1 - 2 * source.epsilon)
     large = request.uniform(-high if to.min else 0, high)
-    return (
-        tp.data.planted(request, tp.convert(request.stream.integers(-16 * bool(to.min), 16, 64) / 4, source), 2, large)
-        if large.size
-        else large
-    )
+    if not large.size:
+        return large
+    quarters = request.stream.integers(-16 if to.min else 0, 16, 64) / 4
+    return tp.data.planted(request, tp.convert(quarters, source), 2, large)
 
 
 def _ties(request: tp.data.Request) -> tp.Array:
-    """Values halfway between two of the target's, and their neighbours in the source type."""
+    """Returns random values halfway between two values of the target dtype, or one source step away from that."""
     source, to, count = request.tensor.dtype, request.attributes["to"], request.tensor.size
     half_steps = 2 * request.stream.integers(1 << to.mantissa_bits, (2 << to.mantissa_bits) - 1, count) + 1
     nudge = request.stream.integers(-1, 1, count)
@@ -42,16 +41,16 @@ def _ties(request: tp.data.Request) -> tp.Array:
 
 
 def _defined(x: tp.Array, to: tp.DType, mode: str, saturate: bool) -> None:
-    """C leaves such a cast undefined, and back ends differ on it."""
+    """Raises BadInput if a float is out of the integer dtype's range without `saturate`. C leaves that undefined."""
     if tp.dtype(x.dtype).is_float and to.is_integer and not saturate:
         whole = _to_whole(tp.convert(x, tp.FP64), mode)
         outside = whole[~((whole >= to.min) & (whole < float(to.max + 1)))]
         if outside.size:
-            raise tp.BadInput(f"{outside[0]} has no value in {to}; pass saturate=True to clamp it")
+            raise tp.BadInput(f"x contains {outside[0]}, which does not fit {to}; pass saturate=True to clamp it")
 
 
 def _pick(x: Any, below: Any, above: Any, below_is_odd: Any, mode: str) -> Any:
-    """One of the two neighbours of `x`, by `mode`."""
+    """Returns `below` or `above` for each element of `x`, whichever the rounding `mode` chooses."""
     tie, nearer = x - below == above - x, x - below > above - x
     up = {"floor": False, "ceil": True, "trunc": x < 0, "odd": ~below_is_odd}
     up |= {"rint": nearer | (tie & below_is_odd), "round": nearer | (tie & (x > 0))}
@@ -64,7 +63,7 @@ def _to_whole(x: tp.Array, mode: str) -> Any:
 
 
 def _cast(x: tp.Array, to: tp.DType, mode: str, saturate: bool) -> Any:
-    """The golden is then rounded once to nearest even, or wrapped, which is all that a plain cast does."""
+    """Returns the cast's result before the final conversion to `to`, which rounds to nearest even or wraps."""
     if to is tp.BOOL:
         return x != 0
     if to.is_integer:
@@ -74,7 +73,7 @@ def _cast(x: tp.Array, to: tp.DType, mode: str, saturate: bool) -> Any:
         return x.clip(max(to.min, own.min), min(to.max, own.max)) if saturate and own.is_integer else x
     if mode in ("default", "rint") and not saturate:
         return x
-    exact = x.astype(np.longdouble)  # which holds every 64-bit integer
+    exact = x.astype(np.longdouble)  # It represents every 64-bit integer.
     exact = exact.clip(to.min, to.max) if saturate else exact
     step = np.ldexp(np.longdouble(1), np.maximum(np.frexp(exact)[1] - 1, to.min_exponent) - to.mantissa_bits)
     below, above = np.floor(exact / step), np.ceil(exact / step)
@@ -96,7 +95,7 @@ def _cast_body(x: tl.Tile, to: tp.DType, mode: Any, saturate: bool) -> tl.Tile:
     wide = x.to(tp.FP32)
     if to.is_float:
         return tl.minimum(tl.maximum(wide, to.min), to.max).to(to, mode)
-    # fp32 does not hold the greatest 32- or 64-bit integer, so that one is put in afterwards.
+    # fp32 can't represent the greatest 32- or 64-bit integer, so that value is put in afterwards.
     highest = float(np.nextafter(np.float32(to.max + 1), np.float32(0))) if to.bits > 16 else to.max
     whole = tl.where(wide != wide, 0, tl.minimum(tl.maximum(wide, to.min), highest)).to(to, mode)
     return tl.where(wide > highest, int(to.max), whole) if to.bits > 16 else whole
@@ -105,7 +104,7 @@ def _cast_body(x: tl.Tile, to: tp.DType, mode: Any, saturate: bool) -> tl.Tile:
 def _torch_cast(x: Any, to: tp.DType, mode: str, saturate: bool) -> Any:
     usual = "rint" if to.is_float else "trunc"
     if saturate or mode not in ("default", usual):
-        raise tp.Unsupported("torch's cast has one rounding mode, and no saturation")
+        raise tp.Unsupported(f"torch can cast to {to} only with the rounding mode {usual}, and without saturation")
     return x.to(tp.torch_dtype(to), copy=True)
 
 
@@ -128,10 +127,11 @@ def _samples(dtype: tp.DType) -> Iterator[tp.Sample]:
 
 
 def _interpreter_misrounds(x: tp.Array, to: tp.DType, mode: str, saturate: bool) -> bool:
-    """It takes `round` and `odd` for `rint`, and for the directed modes rounds to a whole number first."""
+    """Returns whether PyPTO's interpreter, which gets some rounding modes wrong, fails this cast."""
     if not tp.dtype(x.dtype).is_float or to.holds(tp.dtype(x.dtype)) or mode == "default" or to is tp.BOOL:
         return False
     wide = tp.convert(x, tp.FP64)
+    # It treats `round` and `odd` as `rint`. For floor, ceil and trunc, it rounds to a whole number first.
     whole = {"round": np.rint, "floor": np.floor, "ceil": np.ceil, "trunc": np.trunc}
     theirs = whole.get(mode, np.asarray if to.is_float else np.rint)(wide)
     with np.errstate(all="ignore"):
@@ -158,7 +158,7 @@ cast = tp.Spec(
     samples=_samples,
     any_data=False,
     equivalent_faults={
-        NO_INFINITY: lambda dtype: "no value of it overflows a type that has infinity" if dtype.max <= 2**15 else None,
+        NO_INFINITY: lambda dtype: "no value of this dtype becomes infinite in a cast" if dtype.max <= 2**15 else None,
         **dict.fromkeys(
             (NO_NAN, NO_SUBNORMALS, "sign of zero lost"),
             lambda dtype: None if dtype.is_float else "no integer becomes NaN, a subnormal or -0",
@@ -167,7 +167,7 @@ cast = tp.Spec(
     expected_failures=[
         torch_cpu_fault(
             "cast-*-to=fp8e4m3*",
-            "torch saturates a cast to fp8e4m3 unasked: 500 is NaN in that type, and it gives 448",
+            "torch always saturates a cast to fp8e4m3: 500 gives 448, not NaN",
             lambda x, to, **_: (np.abs(tp.convert(x, tp.FP64)) > 464) & (x.dtype != to.numpy),
             surely=1,
         ),

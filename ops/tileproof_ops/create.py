@@ -1,4 +1,4 @@
-"""Operators that make a tensor out of Elements, whose type it takes."""
+"""Operators that create a tensor from scalar Elements. The tensor has their dtype."""
 
 import math
 from collections.abc import Iterator
@@ -31,7 +31,7 @@ def _full_samples(dtype: tp.DType) -> Iterator[tp.Sample]:
 
 def _scalars_only(*operands: Any) -> None:
     if not all(isinstance(operand, tp.Element) for operand in operands):
-        raise tp.BadInput("takes Elements, not tensors")
+        raise tp.BadInput("an operand is a tensor, but every operand must be a scalar")
 
 
 def _filled(value: tp.Element, shape: tp.Shape) -> tp.TensorType:
@@ -57,7 +57,7 @@ full = tp.Spec(
 
 def _length(*bounds: Any) -> int:
     if not all(map(math.isfinite, bounds)) or not bounds[2]:
-        raise tp.BadInput("needs finite bounds, and a step that is not zero")
+        raise tp.BadInput(f"(start, stop, step) is {bounds}, but all must be finite and step must not be 0")
     start, stop, step = map(Fraction, bounds)
     return max(math.ceil((stop - start) / step), 0)
 
@@ -89,11 +89,13 @@ def _torch_arange(start: Any, stop: Any, step: Any) -> Any:
 
 
 def _arange_samples(dtype: tp.DType) -> Iterator[tp.Sample]:
-    bounds = [(1, 100, 1), (0, 0, 1), (3, 4, 7), (2, 127, 3)] + [(100, -27, -1)] * (dtype.min < 0)
+    bounds: list[tuple[float, float, float]] = [(1, 100, 1), (0, 0, 1), (3, 4, 7), (2, 127, 3)]
+    if dtype.min < 0:
+        bounds.append((100, -27, -1))
     if dtype.is_float:
-        bounds += [(-1.7, 3.3, 0.01), (0, 5000, 1), (0, 60 * dtype.smallest_subnormal, dtype.smallest_subnormal)]  # type: ignore[list-item]
+        bounds += [(-1.7, 3.3, 0.01), (0, 5000, 1), (0, 60 * dtype.smallest_subnormal, dtype.smallest_subnormal)]
     else:
-        bounds += [(int(dtype.max) - 100, int(dtype.max), 1)] + [(0, 5000, 1)] * (dtype.bits > 8)
+        bounds += [(int(dtype.max) - 100, int(dtype.max), 1)] + ([(0, 5000, 1)] if dtype.bits > 8 else [])
     for at, each in enumerate(bounds):
         yield tp.sample(
             *(tp.Element(dtype, value) for value in each), smoke=at < 2, **({} if each[1] == 5000 else TILED)

@@ -14,37 +14,41 @@ from tileproof_ops.shared import RAGGED, TILED, one_shape, positions, torch_func
 _CUBE_TILED: dict[str, Any] = {"view": (32, 64), "tile": (16, 32, 32)}
 
 
-def _matrix_shape(x: Any, layout: str, transposed: bool) -> tp.Shape:
-    """In the NZ layout a matrix is [columns / c, rows / 16, 16, c], where c elements are 32 bytes."""
+def _matrix_shape(name: str, x: Any, layout: str, transposed: bool) -> tp.Shape:
+    """Returns the shape of the operand as plain matrices, after its layout and any transposition are undone.
+
+    In the NZ layout a matrix is [columns / c, rows / 16, 16, c], where c elements are 32 bytes.
+    """
     shape = tuple(x.shape)
     if layout == "nz":
         if len(shape) < 4 or shape[-2:] != (16, 32 // x.dtype.size):
-            raise tp.BadInput(f"in the NZ layout {x} must end in 16x{32 // x.dtype.size}")
+            raise tp.BadInput(f"{name} has shape {shape}, but NZ layout needs (..., n, m, 16, {32 // x.dtype.size})")
         shape = (*shape[:-4], shape[-3] * 16, shape[-4] * shape[-1])
     if len(shape) < 2:
-        raise tp.BadInput(f"needs matrices of MxK and KxN, and {x} is none")
+        raise tp.BadInput(f"{name} has shape {shape}, but needs at least 2 dimensions")
     return (*shape[:-2], shape[-1], shape[-2]) if transposed else shape
 
 
 def _product_type(a: tp.TensorType, b: tp.TensorType, bias: Any, scale: Any, **how: Any) -> tp.TensorType:
-    left, right = (
-        _matrix_shape(x, how[f"{side}_layout"], how[f"transpose_{side}"]) for x, side in ((a, "a"), (b, "b"))
-    )
+    left = _matrix_shape("a", a, how["a_layout"], how["transpose_a"])
+    right = _matrix_shape("b", b, how["b_layout"], how["transpose_b"])
     if left[-1] != right[-2]:
-        raise tp.BadInput(f"needs matrices of MxK and KxN, not {a} and {b}")
+        raise tp.BadInput(f"needs matrices of MxK and KxN, but K is {left[-1]} in a and {right[-2]} in b")
     batches = tp.broadcast(tp.TensorType(left[:-2], a.dtype), tp.TensorType(right[:-2], a.dtype)).shape
     floats = tp.FP32 if how["wide"] else a.dtype
     result = tp.TensorType(
         (*batches, left[-2], right[-1]), floats if a.dtype.is_float else tp.FP16 if scale else tp.INT32
     )
     if how["wide"] and not a.dtype.is_float:
-        raise tp.BadInput("wide keeps the fp32 accumulator of a product of floats")
+        raise tp.BadInput(f"wide is set and a is {a.dtype}, but wide is allowed only for floats")
     if scale and a.dtype.is_float:
-        raise tp.BadInput("scale dequantises an int8 product")
+        raise tp.BadInput(f"scale is given and a is {a.dtype}, but scale is allowed only for int8")
     if bias and bias.dtype not in ((a.dtype, tp.FP32) if a.dtype.is_float else (tp.INT32,)):
-        raise tp.BadInput(f"the bias of a product of {a.dtype} can't be {bias.dtype}")
+        raise tp.BadInput(
+            f"bias is {bias.dtype}, but must be {'fp32 or the dtype of a' if a.dtype.is_float else 'int32'}"
+        )
     if tp.broadcast(result, bias, scale).shape != result.shape:
-        raise tp.BadInput(f"bias and scale must broadcast to {result}")
+        raise tp.BadInput(f"bias and scale must broadcast to the output's shape, {result.shape}")
     return result
 
 
@@ -55,7 +59,7 @@ def _from_nz(x: Any, move: Any) -> Any:
 
 
 def _factors(a: Any, b: Any, bias: Any, scale: Any, move: Any = np.transpose, **how: Any) -> tuple[Any, Any, Any]:
-    """The plain matrices, from numpy arrays or torch tensors."""
+    """Returns (a, b, bias), with the NZ layout and any transposition undone. It takes numpy arrays or torch tensors."""
     a, b = (_from_nz(x, move) if how[f"{side}_layout"] == "nz" else x for x, side in ((a, "a"), (b, "b")))
     return a.swapaxes(-1, -2) if how["transpose_a"] else a, b.swapaxes(-1, -2) if how["transpose_b"] else b, bias
 
@@ -96,9 +100,9 @@ def _torch_matmul(a: Any, b: Any, bias: Any, scale: Any, **how: Any) -> Any:
 
 
 def _shapes(shape: tp.Shape, transpose_a: bool = False, transpose_b: bool = False) -> list[tp.Shape]:
-    """`--shape MxKxN` stands for both matrices."""
+    """Returns the shapes of the two matrices for `--shape MxKxN`."""
     if len(shape) != 3:
-        raise tp.BadInput("matmul: give MxKxN, or both matrices as MxK,KxN")
+        raise tp.BadInput(f"matmul: the shape is {shape}, but must be MxKxN, or both matrices as MxK,KxN")
     m, k, n = shape
     return [(k, m) if transpose_a else (m, k), (n, k) if transpose_b else (k, n)]
 
@@ -162,13 +166,16 @@ matmul = tp.Spec(
 
 def _attended(q: tp.TensorType, k: tp.TensorType, v: tp.TensorType, causal: bool, scale: float) -> tp.TensorType:
     if min(q.ndim, k.ndim, v.ndim) < 2 or q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2] or 0 in k.shape[-2:]:
-        raise tp.BadInput(f"needs q, k and v of LxD, SxD and SxV with S and D above 0, not {q}, {k} and {v}")
+        raise tp.BadInput(
+            f"q, k and v have shapes {q.shape}, {k.shape} and {v.shape}, but must end in (L, D), (S, D) and (S, V), "
+            "with S and D above 0"
+        )
     batches = tp.broadcast(*(tp.TensorType(x.shape[:-2], x.dtype) for x in (q, k, v))).shape
     return tp.TensorType((*batches, q.shape[-2], v.shape[-1]), q.dtype)
 
 
 def _scale(q: Any, scale: float) -> float:
-    """0 stands for the usual 1 / sqrt(D)."""
+    """Returns `scale`, or 1 / sqrt(D) if it is 0, where D is the size of the last axis of `q`."""
     return scale or 1 / math.sqrt(q.shape[-1])
 
 
@@ -199,8 +206,8 @@ def _attention_samples(dtype: tp.DType) -> Iterator[tp.Sample]:
         yield tp.sample((2, 3, 17, 32), (2, 1, 33, 32), (2, 1, 33, 16), causal=causal, scale=0.3, **tiled)
         for length, keys, depth in ((1, 1, 1), (1, 300, 64), (33, 31, 3), (16, 32, 2), (0, 4, 4), (130, 130, 64)):
             yield tp.sample((length, depth), (keys, depth), (keys, depth), causal=causal)
-    spoilt = tp.data.Data("infinite", lambda request: tp.data.planted(request, np.array([np.inf, np.nan]), 40))
-    for values in (tp.data.SUBNORMAL, tp.data.POSITIVE, tp.data.RARE, spoilt):
+    not_finite = tp.data.Data("infinite", lambda request: tp.data.planted(request, np.array([np.inf, np.nan]), 40))
+    for values in (tp.data.SUBNORMAL, tp.data.POSITIVE, tp.data.RARE, not_finite):
         yield tp.sample((9, 4), (20, 4), (20, 70), data=[None, None, values], **tiled)
     yield tp.sample((9, 4), (2000, 4), (2000, 4), data=tp.data.POSITIVE)
     yield tp.sample((9, 4), (40, 4), (40, 4), data=[tp.data.between(-9, -8), tp.data.between(8, 9), None], **tiled)
@@ -224,12 +231,15 @@ attention = tp.Spec(
 
 def _rotated_type(x: tp.TensorType, cos: tp.TensorType, sin: tp.TensorType, interleaved: bool) -> tp.TensorType:
     if not x.ndim or x.shape[-1] % 2 or tp.broadcast(x, cos, sin).shape != x.shape:
-        raise tp.BadInput(f"needs an even last axis, and cos and sin that broadcast to it, not {x}, {cos} and {sin}")
+        raise tp.BadInput(
+            f"x, cos and sin have shapes {x.shape}, {cos.shape} and {sin.shape}, but x needs a last axis of even size, "
+            "and cos and sin must broadcast to x"
+        )
     return x
 
 
 def _turned(x: Any, interleaved: bool, join: Any) -> Any:
-    """Each pair (a, b) as (-b, a). A pair is two neighbours, or else the same place in the two halves."""
+    """Returns `x` with each pair (a, b) as (-b, a). Pairs are neighbours if `interleaved`, else half a row apart."""
     half = x.shape[-1] // 2
     if interleaved:
         return join([-x[..., 1::2, None], x[..., ::2, None]], -1).reshape(x.shape)
@@ -237,13 +247,13 @@ def _turned(x: Any, interleaved: bool, join: Any) -> Any:
 
 
 def _rope_error(r: tp.budgets.Rounding, x: tp.Array, cos: tp.Array, sin: tp.Array, interleaved: bool) -> Any:
-    """Hugging Face's form rounds each product to the output's type, where it may underflow or overflow."""
+    """Returns the error allowed in rope. Each product may be rounded to the output's dtype, as Hugging Face does."""
     products = x * cos, _turned(x, interleaved, np.concatenate) * sin
     error = 2 * r.u * sum(map(np.abs, products))
     if r.output.holds(r.compute):
         return error
     lost = sum(np.abs(tp.convert(tp.convert(each, r.output), tp.FP64) - each) for each in products)
-    # Propagated adds one ULP for a second rounding, and these are that rounding.
+    # Propagated already allows one ULP for these roundings, so only the excess is added.
     beyond = np.where(np.isfinite(lost), np.fmax(lost - tp.ulp(r.g, r.output), 0), 0)
     overflows = r.measured and np.any(
         [np.isfinite(each) & np.isinf(tp.convert(each, r.output)) for each in products], axis=0
@@ -257,14 +267,14 @@ def _rope_kernel(x: tl.Tensor, cos: tl.Tensor, sin: tl.Tensor, interleaved: bool
     signs = tl.constant("signs", np.sign(at - partner).astype(np.int32))
 
     def body(*tiles: tl.Tile) -> tl.Tile:
-        own, other, cosine, sine, sign = (tile.to(tp.FP32) for tile in tiles)
-        return (own * cosine + other * sign * sine).to(x.dtype)
+        value, other, cosine, sine, sign = (tile.to(tp.FP32) for tile in tiles)
+        return (value * cosine + other * sign * sine).to(x.dtype)
 
     return tl.map(body, x, tl.move(x, [*[None] * (x.ndim - 1), partner]), cos, sin, signs)
 
 
 def _rope_samples(dtype: tp.DType) -> Iterator[tp.Sample]:
-    for shape, options in one_shape(dtype, 1):
+    for shape, options in one_shape(1):
         even = (*shape[:-1], shape[-1] + shape[-1] % 2)
         yield tp.sample(even, even[-2:], even[-2:], **{**options, "data": [options.get("data"), None, None]})
     yield tp.sample(RAGGED, (100,), (100,), interleaved=True, **TILED)

@@ -14,7 +14,7 @@ def _for_each_axis(default: int) -> tp.attributes.Attribute:
     def check(value: Any, x: tp.TensorType) -> tuple[int, ...]:
         given = value if isinstance(value, tuple | list) else [value] * x.ndim
         if len(given) != x.ndim:
-            raise tp.BadInput(f"{len(given)} numbers for {x.ndim} axes")
+            raise tp.BadInput(f"needs one value for each axis of x, which has shape {x.shape}, but got {value}")
         return tuple(map(tp.attributes.whole_number, given))
 
     return tp.attributes.Attribute(default, check)
@@ -23,7 +23,10 @@ def _for_each_axis(default: int) -> tp.attributes.Attribute:
 def _sliced(x: tp.TensorType, sizes: tp.Shape, starts: tp.Shape, steps: tp.Shape) -> tp.TensorType:
     for axis, (whole, size, start, step) in enumerate(zip(x.shape, sizes, starts, steps, strict=True)):
         if size < 0 or not step or (size and not (0 <= start < whole and 0 <= start + (size - 1) * step < whole)):
-            raise tp.BadInput(f"{size} elements from {start} in steps of {step} don't lie on axis {axis} of {x}")
+            raise tp.BadInput(
+                f"axis {axis} has start {start}, size {size} and step {step}, but the size must be at least 0, the "
+                f"step must not be 0, and each position read must be in [0, {whole})"
+            )
     return tp.TensorType(sizes, x.dtype)
 
 
@@ -37,7 +40,7 @@ def _slice_kernel(x: tl.Tensor, sizes: tp.Shape, starts: tp.Shape, steps: tp.Sha
 
 
 def _torch_slice(x: Any, sizes: tp.Shape, starts: tp.Shape, steps: tp.Shape) -> Any:
-    """torch steps only forwards."""
+    """Returns the slice computed with torch. torch has no negative steps, so those axes are flipped afterwards."""
     for axis, (size, start, step) in enumerate(zip(sizes, starts, steps, strict=True)):
         first = min(start, start + (size - 1) * step) if size else 0
         x = x[(*[slice(None)] * axis, slice(first, None, abs(step)))].narrow(axis, 0, size)
@@ -46,7 +49,7 @@ def _torch_slice(x: Any, sizes: tp.Shape, starts: tp.Shape, steps: tp.Shape) -> 
 
 
 def _slice_samples(dtype: tp.DType) -> Iterator[tp.Sample]:
-    for shape, options in one_shape(dtype):
+    for shape, options in one_shape():
         starts = [size // 9 for size in shape]
         yield tp.sample(shape, sizes=[size - size // 9 * 2 for size in shape], starts=starts, **options)
     yield tp.sample(RAGGED, sizes=(18, 33), starts=(1, 2), steps=(2, 3), **TILED)
@@ -56,7 +59,7 @@ def _slice_samples(dtype: tp.DType) -> Iterator[tp.Sample]:
     yield tp.sample(RAGGED, sizes=(0, 100))
 
 
-# On each axis, `sizes` elements from `starts` on, `steps` apart.
+# On each axis, it takes `sizes` elements that begin at `starts` and are `steps` apart.
 strided_slice = tp.Spec(
     name="slice",
     operands=[tp.Operand("x")],

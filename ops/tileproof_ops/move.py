@@ -19,7 +19,7 @@ from tileproof_ops.shared import (
     NO_SUBNORMALS,
     RAGGED,
     TILED,
-    check_indices,
+    check_axis_indices,
     from_the_end,
     one_shape,
     positions,
@@ -35,18 +35,18 @@ def _moving(name: str, **fields: Any) -> tp.Spec:
 
 
 def _check_order(value: Any, x: tp.TensorType) -> Axes:
-    """By default the axes are reversed."""
+    """Returns `value` as a permutation of the axes of `x`, with no negative numbers. None gives the reversed axes."""
     if value is None:
         return tuple(range(x.ndim))[::-1]
     given = tuple(map(tp.attributes.whole_number, value if isinstance(value, tuple | list) else [value]))
-    order = tuple(axis + x.ndim * (axis < 0) for axis in given)
+    order = tuple(axis + x.ndim if axis < 0 else axis for axis in given)
     if sorted(order) != list(range(x.ndim)):
-        raise tp.BadInput(f"{value} is not an order of {x.ndim} axes")
+        raise tp.BadInput(f"{value} must list each axis of x, which has shape {x.shape}, exactly once")
     return order
 
 
 def _transpose_samples(dtype: tp.DType) -> Iterator[tp.Sample]:
-    yield from (tp.sample(shape, **options) for shape, options in one_shape(dtype))
+    yield from (tp.sample(shape, **options) for shape, options in one_shape())
     for order in ((0, 1, 3, 2), (0, 2, 1, 3), (2, 3, 0, 1), (1, 3, 0, 2), (0, 1, 2, 3)):
         yield tp.sample((3, 5, 9, 35), order=order, **TILED)
 
@@ -64,7 +64,7 @@ transpose = _moving(
 
 def _with_size(shape: tp.Shape, axis: Axes, *sizes: int) -> tp.Shape:
     if not axis:
-        raise tp.BadInput("a scalar has no axis")
+        raise tp.BadInput("an operand has shape (), but needs at least 1 dimension")
     return (*shape[: axis[0]], *sizes, *shape[axis[0] + 1 :])
 
 
@@ -72,12 +72,12 @@ def _joined(*parts: tp.TensorType, axis: Axes) -> tp.TensorType:
     if any(
         part.ndim != parts[0].ndim or _with_size(part.shape, axis) != _with_size(parts[0].shape, axis) for part in parts
     ):
-        raise tp.BadInput(f"{', '.join(map(str, parts))} differ on another axis than {axis[0]}")
+        raise tp.BadInput(f"the shapes are {[part.shape for part in parts]}, but may differ only on axis {axis[0]}")
     return tp.TensorType(_with_size(parts[0].shape, axis, sum(part.shape[axis[0]] for part in parts)), parts[0].dtype)
 
 
 def _concat_samples(dtype: tp.DType) -> Iterator[tp.Sample]:
-    yield from (tp.sample(shape, (*shape[:-1], 5), axis=-1, **options) for shape, options in one_shape(dtype, 1))
+    yield from (tp.sample(shape, (*shape[:-1], 5), axis=-1, **options) for shape, options in one_shape(1))
     yield tp.sample(RAGGED, (0, 100), (1, 100), (9, 100), **TILED)
     yield tp.sample((3, 5, 9), (3, 2, 9), axis=1)
     yield tp.sample(RAGGED)
@@ -101,7 +101,7 @@ def _expanded(x: tp.TensorType, shape: tp.Shape) -> tp.TensorType:
 
 
 def _expand_samples(dtype: tp.DType) -> Iterator[tp.Sample]:
-    for shape, options in one_shape(dtype):
+    for shape, options in one_shape():
         yield tp.sample(shape[-1:], shape=shape, **options)
         yield tp.sample((*shape[:-1], 1), shape=shape, **{**options, "smoke": False})
     yield tp.sample((), shape=(3, 5, 40))
@@ -122,13 +122,8 @@ expand = _moving(
 def _gathered(x: tp.TensorType, indices: tp.TensorType, axis: Axes, clamp: bool) -> tp.TensorType:
     shape = _with_size(x.shape, axis, *indices.shape)
     if indices.size and not x.shape[axis[0]]:
-        raise tp.BadInput("the axis is empty, so every index is out of range")
+        raise tp.BadInput(f"the indexed tensor has shape {x.shape} and is empty, so every index is out of range")
     return tp.TensorType(shape, x.dtype)
-
-
-def _in_range(x: tp.Array, indices: tp.Array, *_: Any, axis: Axes, clamp: bool = False, **__: Any) -> None:
-    if not clamp:
-        check_indices(indices, x.shape[axis[0]], f"axis {axis[0]}")
 
 
 def _gather(x: tp.Array, indices: tp.Array, axis: Axes, clamp: bool) -> Any:
@@ -159,7 +154,7 @@ def _torch_gather(x: Any, indices: Any, axis: Axes, clamp: bool) -> Any:
 
 
 def _gather_samples(dtype: tp.DType) -> Iterator[tp.Sample]:
-    for shape, options in one_shape(dtype, 1):
+    for shape, options in one_shape(1):
         for axis in {0, len(shape) - 1}:
             yield tp.sample(shape, (shape[axis] * 5 // 4,), axis=axis, **{**options, "smoke": "data" in options})
     for indices in ((), (2, 3), tp.TensorType((41,), tp.INT64), tp.TensorType((41,), tp.UINT32)):
@@ -172,7 +167,7 @@ gather = _moving(
     operands=[_X, _INDICES],
     attributes={"axis": tp.attributes.axis(0), "clamp": tp.attributes.flag()},
     output=_gathered,
-    validate=_in_range,
+    validate=check_axis_indices,
     reference=_gather,
     kernel=_gather_kernel,
     torch=_torch_gather,
@@ -184,31 +179,30 @@ gather = _moving(
 def check_along(x: tp.TensorType, indices: tp.TensorType, axis: Axes) -> None:
     others = zip(_with_size(indices.shape, axis), _with_size(x.shape, axis), strict=False)
     if indices.ndim != x.ndim or any(mine > theirs for mine, theirs in others):
-        raise tp.BadInput(f"indices ({indices}) must have the rank of {x}, and be no larger off axis {axis[0]}")
+        raise tp.BadInput(
+            f"indices has shape {indices.shape}, but needs the same number of dimensions as the indexed tensor, "
+            f"{x.shape}, and may be larger only on axis {axis[0]}"
+        )
     if indices.size and not x.size:
-        raise tp.BadInput("the axis is empty, so every index is out of range")
+        raise tp.BadInput(f"the indexed tensor has shape {x.shape} and is empty, so every index is out of range")
 
 
 def flat_positions(x: tl.Tensor, indices: tl.Tensor, axis: int) -> Any:
-    """For each index along `axis`, the position in the flattened `x` that it names."""
-    # The other axes add a constant for what comes before the axis, and one for what comes after it.
+    """Returns, for each of the `indices` along `axis`, the position of that element in the flattened `x`."""
+    # The axes before `axis` and the axes after it each add a constant offset.
     strides = np.cumprod([1, *x.shape[:0:-1]])[::-1]
     offsets = [np.arange(size) * stride for size, stride in zip(indices.shape, strides, strict=True)]
     before, after = (
         sum(np.ix_(*part), np.zeros((), int)).astype(np.int32) for part in (offsets[:axis], offsets[axis + 1 :])
     )
-    operands = (
+    operands = [
         indices.reshape((before.size, indices.shape[axis], after.size)),
         tl.constant("before", before.reshape(before.size, 1, 1)),
         tl.constant("after", after.reshape(1, 1, after.size)),
-    )
+    ]
     size, stride = x.shape[axis], int(strides[axis])
     if after.size == 1:
-        operands = (
-            operands[0].reshape(operands[0].shape[:2]),
-            operands[1].reshape((before.size, 1)),
-            operands[2].reshape((1, 1)),
-        )
+        operands = [each.reshape(each.shape[:2]) for each in operands]
     return tl.map(lambda index, before, after: from_the_end(index, size) * stride + before + after, *operands)
 
 
@@ -226,8 +220,8 @@ def _gather_elements(x: tp.Array, indices: tp.Array, axis: Axes) -> Any:
     return np.take_along_axis(corner, indices.astype(np.int64), *axis)
 
 
-def along_samples(dtype: tp.DType) -> Iterator[tuple[tp.Shape, tp.Shape, dict[str, Any]]]:
-    for shape, options in one_shape(dtype, 1):
+def along_samples() -> Iterator[tuple[tp.Shape, tp.Shape, dict[str, Any]]]:
+    for shape, options in one_shape(1):
         for axis in {0, len(shape) - 1}:
             yield shape, shape, options | {"axis": axis, "smoke": "data" in options}
     yield (3, 9, 35), (2, 11, 33), {"axis": 1, **TILED}
@@ -238,24 +232,24 @@ gather_elements = _moving(
     operands=[_X, _INDICES],
     attributes={"axis": tp.attributes.axis(0)},
     output=_picked,
-    validate=_in_range,
+    validate=check_axis_indices,
     reference=_gather_elements,
     kernel=lambda x, indices, axis: gather_along(x, indices, *axis),
     torch=lambda x, indices, axis: x.gather(*axis, indices.long() % max(x.shape[axis[0]], 1)),
-    samples=lambda dtype: (tp.sample(shape, indices, **options) for shape, indices, options in along_samples(dtype)),
+    samples=lambda dtype: (tp.sample(shape, indices, **options) for shape, indices, options in along_samples()),
 )
 
 
 def _within_the_classes(indices: tp.Array, classes: int, to: tp.DType) -> None:
     if ((indices < 0) | (indices >= classes)).any():
-        raise tp.BadInput(f"an index is out of range for {classes} classes")
+        raise tp.BadInput(f"indices range from {indices.min()} to {indices.max()}, but must be from 0 to {classes - 1}")
 
 
 def _one_hot_type(indices: tp.TensorType, classes: int, to: tp.DType) -> tp.TensorType:
     if classes < 1:
-        raise tp.BadInput("needs at least one class")
+        raise tp.BadInput(f"classes is {classes}, but must be at least 1")
     if to.min > 0:
-        raise tp.BadInput(f"{to} has no zero")
+        raise tp.BadInput(f"`to` is {to}, but must be a dtype that can represent 0")
     return tp.TensorType((*indices.shape, classes), to)
 
 
@@ -292,7 +286,7 @@ one_hot = tp.Spec(
     ),
     samples=_one_hot_samples,
     equivalent_faults={
-        "integers through fp32": "fp32 holds every index below 2^24 classes",
+        "integers through fp32": "fp32 represents every index exactly for up to 2^24 classes",
         **dict.fromkeys((NO_INFINITY, NO_NAN, NO_SUBNORMALS), "every result is 0 or 1"),
     },
 )
@@ -301,7 +295,7 @@ one_hot = tp.Spec(
 def _triangle(name: str, lower: bool) -> tp.Spec:
     def output(x: tp.TensorType, diagonal: int) -> tp.TensorType:
         if x.ndim < 2:
-            raise tp.BadInput(f"needs at least two axes, and {x} has {x.ndim}")
+            raise tp.BadInput(f"x has shape {x.shape}, but needs at least 2 dimensions")
         return x
 
     def kernel(x: tl.Tensor, diagonal: int) -> Any:
@@ -312,7 +306,7 @@ def _triangle(name: str, lower: bool) -> tp.Spec:
         return tl.map(body, x, positions(x.shape[-2:], 0), positions(x.shape[-2:], 1))
 
     def samples(dtype: tp.DType) -> Iterator[tp.Sample]:
-        yield from (tp.sample(shape, **options) for shape, options in one_shape(dtype, 2))
+        yield from (tp.sample(shape, **options) for shape, options in one_shape(2))
         yield from (tp.sample(RAGGED, diagonal=diagonal, **TILED) for diagonal in (-40, -3, 1, 70, 100))
 
     return _moving(
@@ -328,20 +322,20 @@ def _triangle(name: str, lower: bool) -> tp.Spec:
 
 tril, triu = _triangle("tril", lower=True), _triangle("triu", lower=False)
 
-# PyPTO's patterns: every second element, every fourth, or all, as (first, step).
+# Each of PyPTO's patterns is a (first, step) that takes every second element, every fourth, or all.
 _PATTERNS = {1: (0, 2), 2: (1, 2), 3: (0, 4), 4: (1, 4), 5: (2, 4), 6: (3, 4), 7: (0, 1)}
 
 
-def _thinned(x: tp.TensorType, pattern: int) -> tp.TensorType:
+def _gather_mask_type(x: tp.TensorType, pattern: int) -> tp.TensorType:
     if pattern not in _PATTERNS:
-        raise tp.BadInput(f"pattern is {pattern}, and must be from 1 to 7")
+        raise tp.BadInput(f"pattern is {pattern}, but must be from 1 to 7")
     step = _PATTERNS[pattern][1]
     if not x.ndim or x.shape[-1] % step:
-        raise tp.BadInput(f"pattern {pattern} needs a last axis that is a multiple of {step}, not {x}")
+        raise tp.BadInput(f"x has shape {x.shape}, but pattern {pattern} needs a last axis divisible by {step}")
     return tp.TensorType((*x.shape[:-1], x.shape[-1] // step), x.dtype)
 
 
-def _thinning_kernel(x: tl.Tensor, pattern: int) -> tl.Tensor:
+def _gather_mask_kernel(x: tl.Tensor, pattern: int) -> tl.Tensor:
     first, step = _PATTERNS[pattern]
     return tl.move(x, [*[None] * (x.ndim - 1), first + step * np.arange(x.shape[-1] // step)])
 
@@ -350,24 +344,24 @@ def _every_nth(x: Any, pattern: int) -> Any:
     return x if pattern == 7 else x[..., pattern - 1 :: 2] if pattern < 3 else x[..., pattern - 3 :: 4]
 
 
-def _thinning_samples(dtype: tp.DType) -> Iterator[tp.Sample]:
-    yield from (tp.sample((*shape[:-1], 2 * shape[-1]), **options) for shape, options in one_shape(dtype, 1))
+def _gather_mask_samples(dtype: tp.DType) -> Iterator[tp.Sample]:
+    yield from (tp.sample((*shape[:-1], 2 * shape[-1]), **options) for shape, options in one_shape(1))
     yield from (tp.sample((37, 400), pattern=pattern, **TILED) for pattern in _PATTERNS)
 
 
 gather_mask = _moving(
     "gather_mask",
     attributes={"pattern": tp.attributes.integer(1)},
-    output=_thinned,
+    output=_gather_mask_type,
     reference=_every_nth,
-    kernel=_thinning_kernel,
+    kernel=_gather_mask_kernel,
     torch=lambda x, pattern: _every_nth(x, pattern).clone(),
-    samples=_thinning_samples,
+    samples=_gather_mask_samples,
     expected_failures=[
         tp.ExpectedFailure(
             "gather_mask-*-view*",
             "pypto-cpu",
-            "PyPTO 0.2.0's interpreter (Gather in calc_torch.cpp) stops on a result of one row that is cut short",
+            "PyPTO 0.2.0's interpreter (Gather in calc_torch.cpp) fails on a result of one incomplete row",
             when=lambda x, pattern: None if x.ndim > 2 else False,
         )
     ],

@@ -1,4 +1,4 @@
-"""Operators that scale each row by a statistic of its own."""
+"""Softmax and normalisation operators."""
 
 import math
 from collections.abc import Iterator
@@ -39,7 +39,7 @@ def _softmax_body(x: tl.Tile) -> tl.Tile:
 def _torch_along(name: str, x: Any, axis: Axes) -> Any:
     if len(axis) == 1:
         return getattr(x, name)(axis[0])
-    # torch's takes one axis, so several are brought to the end and merged.
+    # torch takes one axis, so several are moved to the end and merged.
     last = tuple(range(x.ndim - len(axis), x.ndim))
     moved = x.movedim(axis, last)
     return getattr(moved[..., None].flatten(x.ndim - len(axis)), name)(-1).reshape(moved.shape).movedim(last, axis)
@@ -79,9 +79,9 @@ def _log_softmax_body(x: tl.Tile) -> tl.Tile:
 
 
 def _log_softmax_error(r: Rounding, x: tp.Array, axis: Axes) -> Any:
-    """The logarithm turns the sum's relative error into an absolute one.
+    """Returns the error allowed in log_softmax. The logarithm turns the sum's relative error into an absolute one.
 
-    x - (max + log) is no right form: it rounds at the size of the maximum, and so fails at a large offset.
+    It does not allow for x - (max + log(sum)), which loses precision when the maximum is large.
     """
     most = x.max(axis, keepdims=True, initial=-np.inf)
     weights = tp.exp(x - most)
@@ -101,7 +101,7 @@ log_softmax = tp.Spec(
     expected_failures=[
         torch_cpu_fault(
             "log_softmax-??16-*",
-            "along the last axis torch rounds the sum of the exponentials to 16 bits: a result of -0.04611 is -0.04581",
+            "along the last axis, torch rounds the sum of the exponentials to 16 bits: it gives -0.04581 for -0.04611",
             lambda x, axis: (
                 (len(axis) > 1 or x.ndim - 1 in axis) & (np.abs(_log_softmax(tp.convert(x, tp.FP64), axis) + 1) < 1)
             ),
@@ -133,7 +133,7 @@ def _fill_errors(rows: tp.Array, of_rows: tp.Array, scale: tp.Array, of_bias: tp
 
 
 def _norm(name: str, parameters: list[str], centred: bool) -> tp.Spec:
-    """(x - mean) / sqrt(variance + eps) * weight + bias; the mean is 0 unless `centred`.
+    """Returns the spec of (x - mean) / sqrt(variance + eps) * weight + bias. The mean is 0 unless `centred` is set.
 
     The weight and the bias have the sizes of the normalised axes.
     """
@@ -142,11 +142,11 @@ def _norm(name: str, parameters: list[str], centred: bool) -> tp.Spec:
         wanted = tp.TensorType(tuple(x.shape[at] for at in axis), x.dtype)
         for label, each in zip(parameters, given, strict=True):
             if each is not None and each.shape != wanted.shape:
-                raise tp.BadInput(f"{label} must be {wanted}, not {each}")
+                raise tp.BadInput(f"{label} must be of shape {wanted.shape} (the normalised axes), not {each.shape}")
         return x
 
     def lined_up(x: Any, given: tuple[Any, ...], axis: Axes) -> list[Any]:
-        """The weight and the bias, shaped to broadcast against `x`."""
+        """Returns [weight, bias], reshaped to broadcast against `x`. A missing one is None."""
         shape = tuple(size if at in axis else 1 for at, size in enumerate(x.shape))
         return [None if each is None else each.reshape(shape) for each in (*given, None)[:2]]
 
@@ -159,7 +159,7 @@ def _norm(name: str, parameters: list[str], centred: bool) -> tp.Spec:
         return normal
 
     def error(r: Rounding, x: tp.Array, *given: Any, axis: Axes, eps: float) -> Any:
-        """x / sigma - mean / sigma is right too, and cancels. What is alike along a row is worked out first."""
+        """Returns the error allowed in each element. It also covers x / sigma - mean / sigma, which can cancel."""
         last, n, along = tuple(range(x.ndim - len(axis), x.ndim)), count(x, axis), (1,)
         moved = np.moveaxis(x, axis, last)
         rows = np.ascontiguousarray(moved).reshape(math.prod(moved.shape[: x.ndim - len(axis)]), n)
@@ -181,15 +181,16 @@ def _norm(name: str, parameters: list[str], centred: bool) -> tp.Spec:
         of_bias = np.zeros(n) if bias is None else 2 * r.u * np.abs(bias).reshape(n)
         _fill_errors(rows, np.hstack([mean, of_deviation, of_size, floor]), scale, of_bias, total)
         in_place = np.moveaxis(total.reshape(moved.shape), last, axis)
-        # Only the second look reads where an overflow may be.
+        # The overflow mask is needed only when suspect elements are checked again (the second look).
         return tp.budgets.Bound(in_place, undefined=r.measured and r.overflows(4 * np.square(x), axis))
 
     def error_if_rounded_first(r: Rounding, x: tp.Array, weight: Any, axis: Axes, eps: float) -> Any:
-        """Hugging Face's RMSNorm rounds to the output's type before the weight. An infinite one turns a 0 into NaN."""
+        """Returns the error allowed in an RMSNorm that may round before applying the weight, as Hugging Face's does."""
         bound = error(r, x, weight, axis=axis, eps=eps)
         if weight is None or r.output.holds(r.compute):
             return bound
         factor = lined_up(x, (weight,), axis)[0]
+        # An infinite weight turns a value that was rounded to 0 into NaN.
         vanishes = r.measured and np.abs(reference(x, None, axis=axis, eps=eps)) < half_a_subnormal(r)
         return replace(
             bound, error=bound.error + underflow_before_scaling(r, factor), overflows=np.isinf(factor) & vanishes
@@ -208,7 +209,7 @@ def _norm(name: str, parameters: list[str], centred: bool) -> tp.Spec:
         return tl.rows(body, x, *filter(None, (weight, bias)), axis=axis)
 
     def torch(x: Any, *given: Any, axis: Axes, eps: float) -> Any:
-        """torch's normalises the last axes, and at least one."""
+        """Returns the norm computed with torch, which normalises only the last axes, and needs at least one."""
         last = tuple(range(x.ndim - len(axis), x.ndim))
         moved, given = x.movedim(axis, last)[..., None], tuple(g if g is None else g[..., None] for g in given)
         result = torch_function(f"nn.functional.{name}")(moved, moved.shape[x.ndim - len(axis) :], *given, eps=eps)

@@ -14,13 +14,13 @@ _MODES = ("constant", "reflect", "symmetric", "edge")
 
 
 def _check_pads(value: Any, x: tp.TensorType) -> Pads:
-    """(before, after) for each of the last axes; a negative amount crops."""
+    """Returns a (before, after) pair for every axis of `x`. `value` gives the last ones, and the rest are 0."""
     try:
         pads = tuple((before.__index__(), after.__index__()) for before, after in value)
     except (AttributeError, TypeError, ValueError):
         raise tp.BadInput(f"{value!r} is not a list of (before, after) pairs of whole numbers") from None
     if len(pads) > x.ndim:
-        raise tp.BadInput(f"{len(pads)} pairs for {x.ndim} axes")
+        raise tp.BadInput(f"{pads} has more (before, after) pairs than x, of shape {x.shape}, has axes")
     return ((0, 0),) * (x.ndim - len(pads)) + pads
 
 
@@ -28,9 +28,9 @@ def _padded(x: tp.TensorType, pads: Pads, mode: str, value: tp.Element) -> tp.Te
     for axis, (size, pair) in enumerate(zip(x.shape, pads, strict=True)):
         left = size + sum(min(amount, 0) for amount in pair)
         if left < 0:
-            raise tp.BadInput(f"pads {pair} crop more than the {size} elements of axis {axis}")
+            raise tp.BadInput(f"pads {pair} remove more elements than axis {axis} has ({size})")
         if left == 0 and mode != "constant" and max(pair) > 0:
-            raise tp.BadInput(f"{mode} padding has nothing to repeat on axis {axis}")
+            raise tp.BadInput(f"axis {axis} is empty after any cropping, but {mode} padding needs an element to copy")
     return tp.TensorType(tuple(size + sum(pair) for size, pair in zip(x.shape, pads, strict=True)), x.dtype)
 
 
@@ -47,7 +47,7 @@ def _pad(x: tp.Array, pads: Pads, mode: Any, value: tp.Element) -> Any:
 
 
 def _read_from(size: int, before: int, after: int, mode: str) -> Any:
-    """Where each position of a padded axis reads, or -1 for the constant."""
+    """Returns, for each position of the padded axis, the input position to read, or -1 for the constant value."""
     first, left = -min(before, 0), size + min(before, 0) + min(after, 0)
     at = np.arange(-max(before, 0), left + max(after, 0))
     if mode == "constant" or not at.size:
@@ -69,14 +69,14 @@ def _torch_pad(x: Any, pads: Pads, mode: str, value: tp.Element) -> Any:
     x, pads = _crop(x, pads), tuple((max(before, 0), max(after, 0)) for before, after in pads)
     if mode == "constant":
         if value.dtype.is_integer and float(value.value) != value.value:
-            raise tp.Unsupported("torch's pad takes its value as a float, which can't hold this integer")
+            raise tp.Unsupported(f"torch's pad takes its value as a float, which can't represent {value.value} exactly")
         return torch.nn.functional.pad(x, [amount for pair in pads[::-1] for amount in pair], value=value.value)
     if mode == "symmetric":
         raise tp.Unsupported("torch's pad has no symmetric mode")
-    # In these modes torch pads only the last axes of a batch, so each axis takes its turn there.
+    # In these modes torch pads only the last axes, so each axis is moved to the end in turn.
     for axis, pair in enumerate(pads):
         if mode == "reflect" and max(pair) >= x.shape[axis] and any(pair):
-            raise tp.Unsupported("torch's pad reflects by less than the size of the axis")
+            raise tp.Unsupported(f"axis {axis} has pads {pair}, but torch reflects only by less than the axis's size")
         if any(pair):
             rows = x.movedim(axis, -1)
             flat = rows.reshape(-1, 1, rows.shape[-1])
@@ -122,7 +122,7 @@ pad = tp.Spec(
 
 def _refilled(x: tp.TensorType, valid: tp.Shape, shape: tp.Shape, value: tp.Element) -> tp.TensorType:
     if not len(valid) == len(shape) == x.ndim:
-        raise tp.BadInput(f"valid and shape must each have a size for every axis of {x}")
+        raise tp.BadInput(f"valid is {valid} and shape is {shape}, but each needs {x.ndim} sizes, one per axis of x")
     return tp.TensorType(shape, x.dtype)
 
 
@@ -146,7 +146,7 @@ def _torch_fill_pad(x: Any, valid: tp.Shape, shape: tp.Shape, value: tp.Element)
 
 def _fill_pad_samples(dtype: tp.DType) -> Iterator[tp.Sample]:
     fill = tp.suites.scalars(dtype)[0]
-    for shape, options in one_shape(dtype, 1):
+    for shape, options in one_shape(1):
         yield tp.sample(shape, valid=tuple(size - size // 5 for size in shape), shape=shape, value=fill, **options)
     for shape in ((20, 50), (40, 130)):
         yield tp.sample(RAGGED, valid=(30, 70), shape=shape, value=-np.inf if dtype.is_float else 1, **TILED)

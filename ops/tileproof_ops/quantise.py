@@ -1,4 +1,4 @@
-"""To and from quantised integers, with parameters for the tensor, for an axis, or for blocks."""
+"""Quantise, dequantise and requantise, with parameters per tensor, per axis or per block."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -7,7 +7,7 @@ import numpy as np
 
 import tileproof as tp
 from tileproof import tl
-from tileproof_ops.shared import EXACT, NEVER_WRAPS, RAGGED, TILED
+from tileproof_ops.shared import EXACT, NEVER_WRAPS, RAGGED, TILED, torch_function
 
 _QUANTISED = (tp.INT8, tp.UINT8, tp.INT16, tp.UINT16, tp.dtype("int4"), tp.dtype("uint4"))
 _AXIS = tp.attributes.Attribute(None, lambda value, _: None if value is None else tp.attributes.whole_number(value))
@@ -17,9 +17,9 @@ _NEAR_THE_MIDDLE = tp.data.Data(
 
 
 def _lined_up(x: Any, parameter: Any, axis: int | None) -> tp.Shape:
-    """A parameter's shape at the rank of `x`: along `axis` if it has one axis, else at the end."""
+    """Returns the parameter's shape, padded with 1s to the rank of `x`. A 1-D parameter lies on `axis`, if given."""
     if axis is not None and not -len(x.shape) <= axis < len(x.shape):
-        raise tp.BadInput(f"axis {axis} is out of range for {len(x.shape)} axes")
+        raise tp.BadInput(f"axis {axis} is out of range for an input with {len(x.shape)} dimensions")
     shape = (
         (*parameter.shape, *[1] * (len(x.shape) - 1 - axis % len(x.shape)))
         if axis is not None and len(parameter.shape) == 1
@@ -29,7 +29,10 @@ def _lined_up(x: Any, parameter: Any, axis: int | None) -> tp.Shape:
     if len(shape) != len(x.shape) or any(
         blocks != size and (not blocks or size % blocks) for blocks, size in zip(shape, x.shape, strict=True)
     ):
-        raise tp.BadInput(f"a parameter of shape {tuple(parameter.shape)} does not divide {tuple(x.shape)} into blocks")
+        raise tp.BadInput(
+            f"scale or zero_point has shape {tuple(parameter.shape)}, but each of its sizes must divide the matching "
+            f"size of the input, {tuple(x.shape)}"
+        )
     return shape
 
 
@@ -43,7 +46,7 @@ def _repeated(x: Any, parameter: Any, axis: int | None, repeat: Any = np.repeat)
 def _in_torch(x: Any, parameter: Any, axis: int | None) -> Any:
     if isinstance(parameter, int | float):
         return parameter
-    return _repeated(x, parameter.float(), axis, lambda tensor, times, at: tensor.repeat_interleave(times, at))
+    return _repeated(x, parameter.float(), axis, torch_function("repeat_interleave"))
 
 
 def _tensors(*parameters: Any) -> list[Any]:
@@ -68,7 +71,10 @@ def _typed(
 
 
 def _parameter_samples(first: Any, zero_types: tuple[tp.DType, ...]) -> Iterator[tp.Sample]:
-    """`first(shape, type)` gives the first operand for a type of zero point."""
+    """Yields test inputs with per-tensor, per-axis and per-block parameters, for each dtype in `zero_types`.
+
+    `first(shape, dtype)` returns the first operand for a zero point of that dtype.
+    """
     for shape, options in tp.suites.shapes():
         yield tp.sample(first(shape, tp.INT8), (), (), **options)
     for dtype in zero_types:
@@ -77,7 +83,7 @@ def _parameter_samples(first: Any, zero_types: tuple[tp.DType, ...]) -> Iterator
 
 
 def _quantize(x: tp.Array, scale: tp.Array, zero_point: tp.Array, axis: int | None, zero_first: bool) -> Any:
-    """The golden then saturates to the output's type, and NaN becomes 0."""
+    """Returns x / scale + zero_point, rounded but not clamped. The later cast to the output saturates it, NaN to 0."""
     steps, zero = x / _repeated(x, scale, axis), _repeated(x, zero_point, axis)
     return np.rint(steps + zero) if zero_first else np.rint(steps) + zero
 
@@ -85,17 +91,18 @@ def _quantize(x: tp.Array, scale: tp.Array, zero_point: tp.Array, axis: int | No
 def _near_a_tie(
     r: tp.budgets.Rounding, x: tp.Array, scale: tp.Array, zero_point: tp.Array, axis: int | None, zero_first: bool
 ) -> Any:
-    """One step, where rounding the quotient can carry it across a tie. Dividing by a power of two is exact."""
+    """Returns a mask of where the result may be off by 1, because rounding x / scale can move it across a tie."""
     scale, zero = _repeated(x, scale, axis), _repeated(x, zero_point, axis) * float(zero_first)
     steps = x / scale
     size, shifted = np.abs(steps), steps + zero
+    # Dividing by a power of two is exact.
     of_quotient = (np.abs(np.frexp(scale)[0]) != 0.5) * 4 * size
     inexact = of_quotient + (tp.convert(shifted, tp.FP32) != shifted) * np.abs(shifted)
     return (np.abs(steps - np.floor(steps) - 0.5) < r.u * inexact) & (size < 2**17)
 
 
 def _unblocked_axes(x: tp.TensorType, *given: Any, axis: int | None, **_: Any) -> int:
-    """The leading axes along which the parameters simply broadcast."""
+    """Returns how many leading axes of `x` have parameters that only broadcast, and are not repeated in blocks."""
     parameters = _tensors(*given)
     if any(_lined_up(x, each, axis)[x.ndim - each.ndim :] != each.shape for each in parameters):
         return 0
@@ -124,22 +131,12 @@ def _quantize_samples(dtype: tp.DType) -> Iterator[tp.Sample]:
     yield from _parameter_samples(lambda shape, _: shape, _QUANTISED)
     yield tp.sample(RAGGED, tp.Element(tp.FP32, 0.03), (), **TILED)
     halves = tp.data.Data("ties", lambda request: request.stream.integers(-99, 99, request.tensor.size) / 8)
+    quarter = tp.data.between(0.25, 0.25)
     for zero_first in (False, True):
-        yield tp.sample(
-            RAGGED,
-            (37, 1),
-            (37, 1),
-            data=[halves, tp.data.between(0.25, 0.25), None],
-            zero_first=zero_first,
-            smoke=True,
-        )
+        yield tp.sample(RAGGED, (37, 1), (37, 1), data=[halves, quarter, None], zero_first=zero_first, smoke=True)
     yield tp.sample(RAGGED, (), (), data=[tp.data.SPECIAL, None, None], **TILED)
-    yield tp.sample(
-        RAGGED,
-        (),
-        (),
-        data=[tp.data.SUBNORMAL, tp.data.between(dtype.smallest_normal / 64, dtype.smallest_normal / 64), None],
-    )
+    tiny = dtype.smallest_normal / 64
+    yield tp.sample(RAGGED, (), (), data=[tp.data.SUBNORMAL, tp.data.between(tiny, tiny), None])
 
 
 quantize = tp.Spec(
@@ -164,7 +161,7 @@ quantize = tp.Spec(
 
 def _dequantized(q: tp.TensorType, scale: tp.TensorType, zero_point: tp.TensorType, axis: int | None) -> tp.TensorType:
     if zero_point.dtype is not q.dtype:
-        raise tp.BadInput(f"zero_point must be {q.dtype}, not {zero_point.dtype}")
+        raise tp.BadInput(f"zero_point is {zero_point.dtype}, but must be {q.dtype}, the same as q")
     return _typed(q, scale, zero_point, axis, scale.dtype)
 
 
@@ -178,7 +175,7 @@ def _dequantize_kernel(q: tl.Tensor, scale: tl.Tensor, zero_point: tl.Tensor, ax
 
 
 def _torch_dequantize(q: Any, scale: Any, zero_point: Any, axis: int | None) -> Any:
-    zero = _repeated(q, zero_point.long(), axis, lambda tensor, times, at: tensor.repeat_interleave(times, at))
+    zero = _repeated(q, zero_point.long(), axis, torch_function("repeat_interleave"))
     product = (q.long() - zero) * _in_torch(q, scale, axis)
     return product.to(getattr(scale, "dtype", product.dtype))
 
@@ -195,7 +192,7 @@ dequantize = tp.Spec(
     reference=lambda q, scale, zero_point, axis: (
         (q.astype(np.int64) - _repeated(q, zero_point, axis)) * _repeated(q, scale, axis)
     ),
-    budget=tp.budgets.Ulps(0, lambda *_, **__: 2),  # the difference and the product each round in fp32
+    budget=tp.budgets.Ulps(0, lambda *_, **__: 2),  # The difference and the product each round in fp32.
     kernel=_dequantize_kernel,
     torch=_torch_dequantize,
     shapes_for=lambda shape: [shape, (), ()],
@@ -211,7 +208,10 @@ def _requantized(
     x: tp.TensorType, multiplier: int, shift: int, zero_point: int, to: tp.DType, banker: bool
 ) -> tp.TensorType:
     if not (abs(multiplier) < 2**31 and 0 <= shift < 63 and to.min <= zero_point <= to.max):
-        raise tp.BadInput(f"needs an int32 multiplier, a shift from 0 to 62, and a zero point that fits {to}")
+        raise tp.BadInput(
+            f"multiplier is {multiplier}, shift is {shift} and zero_point is {zero_point}, but multiplier must fit "
+            f"int32, shift must be from 0 to 62, and zero_point must fit {to}"
+        )
     return tp.TensorType(x.shape, to)
 
 
@@ -221,7 +221,7 @@ def _requantize(x: tp.Array, multiplier: int, shift: int, zero_point: int, to: t
 
 
 def _shifted(product: Any, shift: int, banker: bool) -> Any:
-    """On tiles and on torch's tensors alike: adds just under a half, and 1 more if a tie is to go up."""
+    """Returns product / 2^shift, rounded, for a tile or torch tensor. Ties go up, or to even with `banker`."""
     if not shift:
         return product
     return (product + ((1 << shift - 1) - 1) + ((product >> shift) & 1 if banker else 1)) >> shift

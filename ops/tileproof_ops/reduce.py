@@ -38,14 +38,14 @@ def _samples(dtype: tp.DType, several_axes: bool = True, **attributes: Any) -> I
 
 
 def _reduction(name: str, body: Callable[..., tl.Tile], torch: Callable[..., Any], **fields: Any) -> tp.Spec:
-    """`body` takes a row's tile, in the accumulator's type unless it is exact, and the number of its elements."""
+    """Returns the spec of a reduction. `body` takes a tile and the length of a row, and returns the reduced tile."""
 
     def kernel(x: tl.Tensor, axis: Axes, keepdims: bool, **more: Any) -> Any:
         wide = x.dtype if fields["budget"] is EXACT else x.dtype.accumulator
         return tl.rows(lambda tile: body(tile.to(wide), count(x, axis), **more).to(x.dtype), x, axis=axis)
 
     def torch_form(x: Any, axis: Axes, keepdims: bool, **more: Any) -> Any:
-        # To torch, no axes means all of them.
+        # torch would read an empty list of axes as all axes.
         return torch(x, axis, keepdims, **more) if axis else torch(x[..., None], (-1,), False, **more)
 
     attributes = {"axis": tp.attributes.axes(None), "keepdims": tp.attributes.flag(), **fields.pop("attributes", {})}
@@ -83,15 +83,17 @@ def mean_error(r: Rounding, x: tp.Array, axis: Axes, mean: Any) -> Any:
 
 
 def variance_error(r: Rounding, squares: tp.Array, axis: Axes, mean: Any, of_mean: Any, variance: Any) -> Any:
-    """`squares` are those of the deviations. An error d in the mean adds d² in two passes, and up to 2·d·sigma in
-    Welford's single pass."""
+    """Returns the error allowed in a variance. `squares` are the squared deviations, and `of_mean` is the mean's error.
+
+    An error d in the mean adds d² with two passes, and up to 2·d·sigma with Welford's single pass.
+    """
     drift = of_mean + 2 * r.u * np.sqrt(variance + mean * mean)
     of_sum = r.sum(squares, axis) / max(count(squares, axis), 1)
     return of_sum + drift * (drift + 2 * np.sqrt(variance)) + 6 * r.u * variance
 
 
 def _bound(r: Rounding, error: Any, terms: Callable[[], tp.Array], axis: Axes) -> tp.budgets.Bound:
-    """In the golden's shape. Only the second look reads where the sum of `terms` may overflow."""
+    """Returns a Bound of `error` in the output's shape. A recheck (`r.measured`) adds where `terms` may overflow."""
     return tp.budgets.Bound(np.reshape(error, r.g.shape), r.measured and r.overflows(terms(), axis).reshape(r.g.shape))
 
 
@@ -131,7 +133,7 @@ def _variance_error(r: Rounding, x: tp.Array, axis: Axes, keepdims: bool, correc
 
 def _torch_variance(x: Any, axis: Axes, keepdims: bool, correction: int) -> Any:
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*degrees of freedom")  # such a case is meant, and gives NaN
+        warnings.filterwarnings("ignore", ".*degrees of freedom")  # Such cases are intended, and give NaN.
         return x.var(axis, keepdim=keepdims, correction=correction)
 
 
@@ -152,7 +154,10 @@ variance = _reduction(
 
 
 def _product_error(r: Rounding, x: tp.Array, axis: Axes, keepdims: bool) -> Any:
-    """Each factor rounds once. The large ones alone may overflow, and magnify an underflow of the others."""
+    """Returns the error allowed in a product of floats, or None for integers.
+
+    Each multiplication rounds once. The large factors alone may overflow, or magnify an underflow of the small ones.
+    """
     if x.dtype.kind != "f":
         return None
     growth = np.where(np.isfinite(x), np.maximum(np.abs(x), 1), 1).prod(axis, keepdims=keepdims)
@@ -167,26 +172,24 @@ def _product(x: tp.Array, axis: Axes, keepdims: bool) -> Any:
     plain = x.prod(axis, x.dtype, keepdims=keepdims)
     if x.dtype.kind != "f":
         return plain
-    # A long product can leave even fp64's range on its way.
+    # The partial products of a long row can leave even fp64's range.
     size = np.exp2(np.log2(np.abs(x)).sum(axis, keepdims=keepdims))
     return np.where(np.isfinite(plain) & (plain != 0), plain, np.copysign(1, x).prod(axis, keepdims=keepdims) * size)
 
 
 def _torch_prod(x: Any, axis: Axes, keepdims: bool) -> Any:
-    wide = x.float() if x.is_floating_point() else x  # in 16 bits, torch would round every partial product
+    wide = x.float() if x.is_floating_point() else x  # In 16 bits, torch would round every partial product.
     for at in sorted(axis, reverse=True):
         wide = wide.prod(at, keepdims, dtype=wide.dtype)
     return wide.to(x.dtype)
 
 
 def _factors(request: tp.data.Request) -> tp.Array:
-    """Floats near 1 or -1, and odd integers: a long product of others is 0."""
+    """Returns random floats near 1 or -1, or random odd integers, so that a long product does not become 0."""
     if not request.tensor.dtype.is_float:
         return request.ordinary() | 1
-    return np.asarray(
-        request.stream.uniform(0.95, 1.05, request.tensor.size)
-        * (1 - 2 * request.stream.integers(0, 1, request.tensor.size))
-    )
+    stream, size = request.stream, request.tensor.size
+    return np.asarray(stream.uniform(0.95, 1.05, size) * (1 - 2 * stream.integers(0, 1, size)))
 
 
 reduce_prod = _reduction(
@@ -200,7 +203,7 @@ reduce_prod = _reduction(
 
 
 def _extreme(name: str, body: Any, function: np.ufunc, sign: int) -> tp.Spec:
-    """Over nothing, the result is the identity: an infinity, or the type's limit."""
+    """Returns the spec of a max or min reduction. An empty axis gives an infinity, or the integer dtype's limit."""
 
     def reference(x: tp.Array, axis: Axes, keepdims: bool) -> Any:
         kind = tp.dtype(x.dtype)
@@ -209,7 +212,7 @@ def _extreme(name: str, body: Any, function: np.ufunc, sign: int) -> tp.Spec:
 
     def torch(x: Any, axis: Axes, keepdims: bool) -> Any:
         if not count(x, axis):
-            raise tp.Unsupported("torch finds no extreme among no elements")
+            raise tp.Unsupported("torch's amax and amin can't reduce an empty axis")
         return (x.amax if sign > 0 else x.amin)(axis, keepdims)
 
     return _reduction(name, lambda x, n: body(x), torch, reference=reference, budget=EXACT)
@@ -232,11 +235,11 @@ def _along_one_axis(name: str, **fields: Any) -> tp.Spec:
 
 
 def _arg_extreme(name: str, extreme: Any) -> tp.Spec:
-    """The first such position, where NaN counts as the extreme."""
+    """Returns the spec of argmax or argmin. Ties give the first position, and NaN counts as the extreme value."""
 
     def output(x: tp.TensorType, axis: Axes, keepdims: bool) -> tp.TensorType:
         if not count(x, axis):
-            raise tp.BadInput("the axis is empty")
+            raise tp.BadInput(f"x has shape {x.shape}, but axis {axis[0]} needs at least 1 element")
         return tp.TensorType(_reduced(x, axis, keepdims).shape, tp.INT64)
 
     def body(x: tl.Tile, at: tl.Tile) -> tl.Tile:
@@ -245,7 +248,7 @@ def _arg_extreme(name: str, extreme: Any) -> tp.Spec:
 
     def kernel(x: tl.Tensor, axis: Axes, keepdims: bool) -> Any:
         x, (along,) = (x, axis) if axis else (x.reshape((1,)), (0,))
-        # PyPTO finds the least only of floats, and fp32 counts exactly up to 2^24.
+        # PyPTO's amin takes only floats, and fp32 represents positions exactly up to 2^24.
         counter = tp.FP32 if x.shape[along] <= 2**24 else tp.INT32
         return tl.rows(lambda x, at: body(x, at.to(counter)), x, positions(x.shape, along), axis=[along])
 
@@ -270,9 +273,10 @@ argmax, argmin = _arg_extreme("argmax", tl.max), _arg_extreme("argmin", tl.min)
 
 
 def _cumsum_error(r: Rounding, x: tp.Array, axis: Axes) -> Any:
-    """Each prefix is a sum as for `Sum`, whose partial sums are known, and never errs by more than the worst case.
+    """Returns the error allowed in each element of a cumulative sum, or None if the result must be exact.
 
-    In that, one by one, each partial sum rounds once; as a tree, each term takes part in 2·log2(n) sums.
+    Each prefix gets the same allowance as a `Sum`, capped at the worst case. In that worst case, each partial sum of a
+    sequential scan rounds once, and each term of a tree scan takes part in 2·log2(n) sums.
     """
     if x.dtype.kind != "f" or not axis:
         return None
@@ -290,7 +294,7 @@ def _cumsum_error(r: Rounding, x: tp.Array, axis: Axes) -> Any:
 
 
 def _running_error(terms: tp.Array, axis: int, kind: tp.DType) -> Any:
-    """The greatest error so far of a scan that carries its total on after each term, or after each block of them."""
+    """Returns the largest error so far, at each position, of cumulative sums in the dtype `kind` by any block size."""
     rows = np.moveaxis(terms, axis, -1)
     length, worst = rows.shape[-1], np.zeros(rows.shape)
     for block in (2**bits for bits in range(length.bit_length())):
@@ -310,11 +314,11 @@ cumsum = _along_one_axis(
 
 
 def _order(x: tp.Array, axis: Axes, descending: bool) -> Any:
-    """Stable, with NaN as the greatest."""
+    """Returns the indices that sort `x` along `axis`. The sort is stable, and NaN counts as the greatest value."""
     if not axis:
         return np.zeros((), np.int64)
     rank = np.unique(x, return_inverse=True)[1].reshape(x.shape)
-    # With its position in its low bits each key is distinct, and numpy's fastest sort is not stable.
+    # numpy's fastest sort is not stable, so each key holds its position in its low bits.
     bits = count(x, axis).bit_length()
     keys = (-rank if descending else rank) << bits | np.indices(x.shape, sparse=True)[axis[0]]
     return np.sort(keys, axis[0]) & (1 << bits) - 1
@@ -339,8 +343,10 @@ argsort = _along_one_axis(
 
 
 def _top_types(x: tp.TensorType, axis: Axes, k: int, largest: bool) -> tuple[tp.TensorType, ...]:
-    if not axis or not 0 <= k <= count(x, axis):
-        raise tp.BadInput(f"k is {k}, and the axis has {count(x, axis) if axis else 'no'} elements")
+    if not axis:
+        raise tp.BadInput("x has shape (), but needs at least 1 dimension")
+    if not 0 <= k <= count(x, axis):
+        raise tp.BadInput(f"k is {k}, but must be from 0 to {count(x, axis)}, the size of axis {axis[0]}")
     shape = tuple(k if at in axis else size for at, size in enumerate(x.shape))
     return tp.TensorType(shape, x.dtype), tp.TensorType(shape, tp.INT64)
 
@@ -351,7 +357,7 @@ def _topk(x: tp.Array, axis: Axes, k: int, largest: bool) -> Any:
 
 
 def _topk_kernel(x: tl.Tensor, axis: Axes, k: int, largest: bool, index_type: tp.DType = tp.INT64) -> Any:
-    # PyPTO's interpreter hands later loops a wrong order from a tail view, if two or more axes follow the sorted one.
+    # PyPTO's interpreter sorts a tail view wrongly for later loops, if two or more axes follow the sorted one.
     merges = x.ndim - axis[0] > 2
     merged = x.reshape((*x.shape[: axis[0] + 1], math.prod(x.shape[axis[0] + 1 :]))) if merges else x
     with tl.automatic_tiling() if merges else nullcontext():
@@ -364,10 +370,8 @@ def _topk_samples(dtype: tp.DType) -> Iterator[tp.Sample]:
     for each in tp.suites.rows(dtype, several_axes=False):
         shape: Any = each.operands[0]
         if shape:
-            size, options = (
-                shape[each.attributes["axis"]],
-                {"data": each.data, "smoke": each.smoke, **vars(each.tiling)},
-            )
+            size = shape[each.attributes["axis"]]
+            options = {"data": each.data, "smoke": each.smoke, **vars(each.tiling)}
             yield tp.sample(shape, k=min(-(-size // 2), 40), **each.attributes, **options)
     yield tp.sample(RAGGED, k=100, largest=False, data=tp.data.SPECIAL, **TILED)
 

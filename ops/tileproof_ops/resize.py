@@ -16,20 +16,20 @@ from tileproof_ops.shared import RAGGED, TILED, torch_function
 
 def _resized(x: tp.TensorType, size: tp.Shape, **options: Any) -> tp.TensorType:
     if x.ndim < 2 or len(size) != 2:
-        raise tp.BadInput(f"needs two sizes and at least two axes, not {size} and {x}")
+        raise tp.BadInput(f"needs x with at least 2 dimensions and size with 2 values, not shape {x.shape} and {size}")
     if 0 in x.shape[-2:] and all(size):
-        raise tp.BadInput(f"{x} has nothing to resize")
+        raise tp.BadInput(f"x has shape {x.shape}, but an empty image can't be resized to {size}")
     if options["mode"] == "bilinear" and not x.dtype.is_float:
-        raise tp.BadInput(f"bilinear needs floats, not {x.dtype}")
+        raise tp.BadInput(f"x is {x.dtype}, but bilinear mode needs a float dtype")
     if options["align_corners"] and options["half_pixel_centers"]:
-        raise tp.BadInput("align_corners and half_pixel_centers exclude each other")
+        raise tp.BadInput("align_corners and half_pixel_centers are both set, but at most one may be")
     return tp.TensorType((*x.shape[:-2], *size), x.dtype)
 
 
 def _resize(
     x: tp.Array, size: tp.Shape, mode: str, align_corners: bool, half_pixel_centers: bool, rounding: str
 ) -> Any:
-    """Coordinates are exact fractions, so that none falls on the wrong side of a pixel's edge."""
+    """Returns `x` with its last two axes resized. Coordinates are exact fractions, so none picks a wrong pixel."""
     for axis, new in zip((-2, -1), size, strict=True):
         old, half = x.shape[axis], Fraction(1, 2)
         scale = (
@@ -51,7 +51,7 @@ def _resize(
 
 
 def _coordinates(old: int, new: int, align_corners: bool, half_pixel_centers: bool) -> tuple[tp.Array, int]:
-    """Where each output reads, as numerators over one denominator."""
+    """Returns the input coordinate of each output pixel on one axis, as (numerators, common denominator)."""
     if align_corners:
         return 2 * np.arange(new) * (old - 1), 2 * max(new - 1, 1)
     numerators = (2 * np.arange(new) + half_pixel_centers) * old - half_pixel_centers * new
@@ -96,9 +96,10 @@ def _error(
     half_pixel_centers: bool,
     **_: Any,
 ) -> Any:
-    """A kernel that computes coordinates in fp32 errs by a few u of the image's size, times the slope nearby.
+    """Returns the error allowed in a bilinear resize, or None for nearest mode, which must be exact.
 
-    Such a coordinate may cross a pixel's edge, so the pixels next to those that are blended count too.
+    A coordinate computed in fp32 is off by a few roundoffs of the image's size, which the local slope magnifies. It may
+    also cross a pixel's edge, so the neighbours of the blended pixels count too.
     """
     if mode == "nearest":
         return None
@@ -106,7 +107,7 @@ def _error(
     for axis, new in zip((-2, -1), size, strict=True):
         top, bottom = _coordinates(x.shape[axis], new, align_corners, half_pixel_centers)
         most = reduce(np.maximum, (most.take(top // bottom + step, axis, mode="clip") for step in (-1, 0, 1, 2)))
-    # Whether an infinite pixel of weight 0 spoils its neighbours is not defined.
+    # It is undefined whether an infinite pixel of weight 0 affects its neighbours.
     return tp.budgets.Bound(r.u * (8 + 6 * sum(x.shape[-2:])) * most, undefined=~np.isfinite(most))
 
 
@@ -115,23 +116,19 @@ def _torch_resize(
 ) -> Any:
     nearest = mode == "nearest"
     if (align_corners or rounding == "webnn") if nearest else not (align_corners or half_pixel_centers):
-        raise tp.Unsupported("torch's interpolate has no such coordinates")
+        raise tp.Unsupported(f"torch has no {mode} resize with this align_corners, half_pixel_centers and rounding")
     if not x.numel() or not all(size):
         return x.new_empty(*x.shape[:-2], *size)
-    options = (
-        {"mode": "nearest" + "-exact" * half_pixel_centers}
-        if nearest
-        else {"mode": mode, "align_corners": align_corners}
-    )
-    # In 16 bits, torch would round the weights too.
-    images = x.reshape(-1, 1, *x.shape[-2:]) if nearest else x.reshape(-1, 1, *x.shape[-2:]).float()
-    return (
-        torch_function("nn.functional.interpolate")(images, size, **options).reshape(*x.shape[:-2], *size).to(x.dtype)
-    )
+    interpolate, images = torch_function("nn.functional.interpolate"), x.reshape(-1, 1, *x.shape[-2:])
+    if nearest:
+        resized = interpolate(images, size, mode="nearest-exact" if half_pixel_centers else "nearest")
+    else:  # In 16 bits, torch would round the weights too.
+        resized = interpolate(images.float(), size, mode=mode, align_corners=align_corners)
+    return resized.reshape(*x.shape[:-2], *size).to(x.dtype)
 
 
 def _samples(dtype: tp.DType) -> Iterator[tp.Sample]:
-    modes = ("bilinear", "nearest")[not dtype.is_float :]
+    modes = ("bilinear", "nearest") if dtype.is_float else ("nearest",)
     for shape, options in tp.suites.shapes():
         if len(shape) > 1 and all(shape):
             size = (shape[-2] * 3 // 2 + 1, shape[-1] * 2 // 3 + 1)
@@ -146,7 +143,7 @@ def _samples(dtype: tp.DType) -> Iterator[tp.Sample]:
 
 
 def _reads_an_edge(x: tp.Array, size: tp.Shape, half_pixel_centers: bool, **_: Any) -> bool | None:
-    """A scale that binary can't hold may then round to either side."""
+    """Returns None (torch may fail) if an inexact scale puts a coordinate on a pixel's edge, or else False."""
     for old, new in zip(x.shape[-2:], size, strict=True):
         reads = (2 * np.arange(1, new) + half_pixel_centers) * old
         if new and Fraction(old, new) != old / new and (reads % (2 * new) == 0).any():
@@ -154,7 +151,7 @@ def _reads_an_edge(x: tp.Array, size: tp.Shape, half_pixel_centers: bool, **_: A
     return False
 
 
-_ROUNDED_SCALE = "torch rounds the scale: from 126 rows to 11, row 5 reads 62, and 5.5 * 126 / 11 is 63"
+_ROUNDED_SCALE = "torch rounds the scale: resizing 126 rows to 11, its row 5 reads row 62, but should read row 63"
 resize = tp.Spec(
     name="resize",
     operands=[tp.Operand("x")],

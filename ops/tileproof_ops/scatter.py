@@ -15,6 +15,7 @@ from tileproof_ops.shared import (
     PICKS_THE_SCALAR,
     RAGGED,
     TILED,
+    check_axis_indices,
     check_indices,
     from_the_end,
     sizes_along,
@@ -30,14 +31,14 @@ _REDUCTION = tp.attributes.Attribute(
     "none", lambda value, first: tp.attributes.choice(*_IN_TILES).check(value or "none", first)
 )
 _SIGNED_INDICES = (tp.INT32, tp.INT64)
-# A thousand updates meet in each element, which shows a 16-bit accumulator and a lost update.
+# About a thousand updates go to each element, which reveals a 16-bit accumulator or a lost update.
 _FEW_ROWS, _MANY_UPDATES = (3, 33), (3000, 33)
 _LONG_SUMS = [[None, None, values] for values in (tp.data.POSITIVE, tp.data.CONSTANT)]
 
 
 @dataclass(frozen=True)
 class _Scattered(tp.budgets.AnyWriter):
-    """Updates that are added or multiplied may come in any order, into an accumulator of fp32."""
+    """The error budget of a scatter. It lets a kernel add or multiply the updates in any order, in fp32."""
 
     reduction_of: Callable[..., str]
 
@@ -57,7 +58,7 @@ class _Scattered(tp.budgets.AnyWriter):
         return np.where((terms.counts > 1) & (error != 0), error + _last_rounding(expected, kind), 0)
 
     def _of_sums(self, terms: "_Terms", expected: tp.Array, wide: tp.DType) -> Any:
-        """As for `Sum`, and never more than the worst case. Whole numbers add exactly."""
+        """Returns the error allowed in each element's sum of updates. It is 0 where whole numbers add exactly."""
         sizes, counts = terms.combined(np.add, np.abs), terms.counts
         spread = np.sqrt(terms.combined(np.add, np.square)) + np.abs(expected) / 2
         error = wide.unit_roundoff * np.minimum(4 * np.sqrt(counts + 1) * spread, 2 * counts * sizes)
@@ -88,7 +89,7 @@ class _Scattered(tp.budgets.AnyWriter):
 
 @dataclass(frozen=True)
 class _Terms:
-    """The data, the flat position and the value of each update, and how many updates name each element."""
+    """A scatter's data, the flat position and value of each update, and the number of updates to each element."""
 
     data: tp.Array
     places: tp.Array
@@ -106,18 +107,18 @@ def _counts(data: tp.Array, places: tp.Array) -> tp.Array:
 
 
 def _last_rounding(expected: tp.Array, kind: tp.DType) -> Any:
-    """As with any sum, a kernel may round to a 16-bit output more than once."""
+    """Returns one ULP of `expected` if the dtype `kind` has 16 bits, since a kernel may round to it twice; else 0."""
     return 0 if kind is kind.accumulator else tp.ulp(expected, kind)
 
 
 def _measured_error(terms: _Terms, suspects: tp.budgets.Suspects, kind: tp.DType) -> tp.Array:
-    """The error that adding each suspect's own terms shows. Those with equally many are added together."""
+    """Returns the rounding error of each suspect element, measured by adding its updates in fp32."""
     wanted = np.ravel_multi_index(suspects.index, terms.data.shape)
     own = np.flatnonzero(np.isin(terms.places, wanted))
     own = own[np.argsort(terms.places[own], kind="stable")]
     starts, counts = np.searchsorted(terms.places[own], wanted), terms.counts[suspects.index]
     rounding, error = tp.budgets.Rounding(suspects.expected, kind.accumulator, kind, True), np.zeros(len(wanted))
-    # The first budget of a few terms is their worst case already.
+    # For two updates or fewer, the first estimate is already the worst case.
     for count in np.unique(counts[counts > 2]):
         group = counts == count
         updates = terms.values[own[starts[group, None] + np.arange(count)]]
@@ -126,7 +127,7 @@ def _measured_error(terms: _Terms, suspects: tp.budgets.Suspects, kind: tp.DType
 
 
 def _by_overflow(terms: _Terms, suspects: tp.budgets.Suspects, reduction: str, wide: tp.DType) -> Any:
-    """Where several updates name one element, some order of them may leave the accumulator's range on the way."""
+    """Returns a mask of the suspect elements whose value is explained by an overflow in some order of their updates."""
 
     def combined(part: Callable[[tp.Array], Any]) -> Any:
         return terms.combined(_COMBINE[reduction], part)[suspects.index]
@@ -142,10 +143,13 @@ def _by_overflow(terms: _Terms, suspects: tp.budgets.Suspects, reduction: str, w
 
 
 def _in_16_bits_on_torch(name: str, writes: Any, applies: Callable[..., bool]) -> tp.ExpectedFailure:
-    """`applies(data, **attributes)` says whether torch takes the path that adds in the tensor's own type."""
+    """Returns the expected failure for cases where torch on the CPU adds repeated updates in 16 bits.
+
+    `applies(data, **attributes)` returns whether torch does so for that call.
+    """
 
     def when(data: tp.Array, *more: tp.Array, **attributes: Any) -> bool | None:
-        """It is sure to show where a 16-bit sum in the given order goes far astray."""
+        """Returns True if torch must fail this case, None if it may fail, and False if it must pass."""
         places, values = writes(data, *more, **attributes)
         if not applies(data, **attributes) or _counts(data, places).max(initial=0) < 2:
             return False
@@ -153,15 +157,15 @@ def _in_16_bits_on_torch(name: str, writes: Any, applies: Callable[..., bool]) -
         with np.errstate(all="ignore"):
             np.add.at(narrow, places, values)
             np.add.at(exact, places, tp.convert(values, tp.FP64))
-            astray = np.abs(tp.convert(narrow, tp.FP64) - exact) > 16 * tp.ulp(exact, dtype)
-        return True if np.count_nonzero(astray & np.isfinite(narrow)) >= 16 else None
+            far_off = np.abs(tp.convert(narrow, tp.FP64) - exact) > 16 * tp.ulp(exact, dtype)
+        return True if np.count_nonzero(far_off & np.isfinite(narrow)) >= 16 else None
 
     reason = "torch adds repeated updates in 16 bits: 3,000 ones give 2,048 in fp16, and 256 in bf16"
     return tp.ExpectedFailure(f"{name}-[bf][fp]16-*", "torch", reason, device="cpu", when=when)
 
 
 def _scatter_rows(data: tl.Tensor, updates: tl.Tensor, indices: tl.Tensor, row_of: Any, reduction: str) -> tl.Tensor:
-    """Sums and products of 16-bit floats go through a copy in fp32, since a store combines in its own type."""
+    """Returns `tl.scatter` of the updates. Sums and products of 16-bit floats are computed on a copy in fp32."""
     dtype = data.dtype
     if reduction not in ("add", "mul") or not dtype.is_float or dtype is dtype.accumulator:
         return tl.scatter(data, updates, indices, row_of, _IN_TILES[reduction])
@@ -176,7 +180,7 @@ def _scatter_rows(data: tl.Tensor, updates: tl.Tensor, indices: tl.Tensor, row_o
 
 
 def _scatter(name: str, writes: Any, reduction_of: Callable[..., str], **fields: Any) -> tp.Spec:
-    """`writes` gives the flat position and the value of each update."""
+    """Returns the spec of a scatter operator. `writes` returns the flat position and the value of each update."""
 
     def reference(data: tp.Array, *more: tp.Array, **attributes: Any) -> tp.Array:
         result, reduction = data.copy().reshape(-1), reduction_of(**attributes)
@@ -192,7 +196,7 @@ def _scatter(name: str, writes: Any, reduction_of: Callable[..., str], **fields:
 
 
 def _indices(request: tp.data.Request, repeat: bool) -> tp.Array:
-    """Distinct rows, unless `repeat`; each index counts from either end."""
+    """Returns random positive and negative indices for scatter_nd. They select distinct rows unless `repeat` is set."""
     indices = request.tensor
     sizes, count = tensor_at(request, 0).shape[: indices.shape[-1]], math.prod(indices.shape[:-1])
     if not indices.size or not math.prod(sizes):
@@ -208,7 +212,7 @@ _REPEATED = tp.data.Data("repeated", lambda request: _indices(request, repeat=Tr
 
 def _nd_type(data: tp.TensorType, indices: tp.TensorType, updates: tp.TensorType, **_: Any) -> tp.TensorType:
     if not indices.ndim or not 1 <= indices.shape[-1] <= data.ndim:
-        raise tp.BadInput(f"the last axis of indices ({indices}) must have 1 to {data.ndim} entries")
+        raise tp.BadInput(f"indices has shape {indices.shape}, but needs a last axis of size 1 to {data.ndim}")
     needed = tp.TensorType(indices.shape[:-1] + data.shape[indices.shape[-1] :], data.dtype)
     if updates.shape != needed.shape:
         raise tp.BadInput(f"updates must be {needed}, not {updates}")
@@ -251,7 +255,7 @@ def _torch_nd(data: Any, indices: Any, updates: Any, reduction: str) -> Any:
 
 
 def _nd_shapes(data: tp.Shape, batch: tp.Shape | None = None, depth: int = 1) -> list[tp.Shape]:
-    """With only `--shape`, half of the rows are updated."""
+    """Returns the shapes of data, indices and updates. By default, half of the rows of data are updated."""
     batch = tuple(-(-size // 2) for size in data[:1]) if batch is None else batch
     return [data, (*batch, depth), (*batch, *data[depth:])]
 
@@ -282,7 +286,7 @@ def _nd_samples(variants: list[dict[str, Any]]) -> Iterator[tp.Sample]:
 
 
 def _nd(name: str, attribute: str, declared: tp.attributes.Attribute, values: list[Any], reduction_of: Any) -> tp.Spec:
-    """Each entry of `indices` names a slice of `data` by its first axes."""
+    """Returns the spec of a scatter in which each row of `indices` selects a slice of `data` by its first axes."""
     return _scatter(
         name,
         _nd_writes,
@@ -311,16 +315,12 @@ index_put = _nd(
 )
 
 
-def _on_the_axis(data: tp.Array, indices: tp.Array, *_: Any, axis: Axes, **__: Any) -> None:
-    check_indices(indices, data.shape[axis[0]], f"axis {axis[0]}")
-
-
 def _elements_type(
     data: tp.TensorType, indices: tp.TensorType, updates: tp.TensorType, axis: Axes, reduction: str
 ) -> tp.TensorType:
     check_along(data, indices, axis)
     if updates.shape != indices.shape:
-        raise tp.BadInput(f"updates ({updates}) must have the shape of indices ({indices})")
+        raise tp.BadInput(f"updates has shape {updates.shape}, but needs the shape of indices, {indices.shape}")
     return data
 
 
@@ -349,7 +349,7 @@ def _torch_elements(data: Any, indices: Any, updates: Any, axis: Axes, reduction
 
 
 def _elements_samples(dtype: tp.DType) -> Iterator[tp.Sample]:
-    yield from (tp.sample(shape, indices, indices, **options) for shape, indices, options in along_samples(dtype))
+    yield from (tp.sample(shape, indices, indices, **options) for shape, indices, options in along_samples())
     for reduction in _COMBINE:
         yield tp.sample(RAGGED, (5, 100), (5, 100), reduction=reduction, **TILED)
     yield from (tp.sample(_FEW_ROWS, _MANY_UPDATES, _MANY_UPDATES, data=each, reduction="add") for each in _LONG_SUMS)
@@ -366,7 +366,7 @@ scatter_elements = _scatter(
     ],
     attributes={"axis": tp.attributes.axis(0), "reduction": _REDUCTION},
     output=_elements_type,
-    validate=_on_the_axis,
+    validate=check_axis_indices,
     kernel=_elements_kernel,
     torch=_torch_elements,
     samples=_elements_samples,
@@ -378,7 +378,10 @@ def _added_type(data: tp.TensorType, indices: tp.TensorType, updates: tp.TensorT
         tuple(indices.size if at in axis else size for at, size in enumerate(data.shape)), data.dtype
     )
     if not axis or indices.ndim != 1 or updates.shape != needed.shape:
-        raise tp.BadInput(f"needs one axis of indices and updates of {needed}, not {indices} and {updates}")
+        raise tp.BadInput(
+            f"data, indices and updates have shapes {data.shape}, {indices.shape} and {updates.shape}, but data needs "
+            f"at least 1 dimension, indices exactly 1, and updates the shape {needed.shape}"
+        )
     return data
 
 
@@ -402,7 +405,7 @@ def _added_samples(dtype: tp.DType) -> Iterator[tp.Sample]:
     )
     for values in (None, tp.data.SPECIAL):
         yield tp.sample(RAGGED, (19,), (19, 100), data=[values, distinct, values], smoke=True, **TILED)
-    for shape, _, options in along_samples(dtype):
+    for shape, _, options in along_samples():
         if "data" not in options:
             yield tp.sample(shape, (shape[options["axis"]],), shape, **options)
     yield from (tp.sample(_FEW_ROWS, _MANY_UPDATES[:1], _MANY_UPDATES, data=each) for each in _LONG_SUMS)
@@ -412,14 +415,10 @@ index_add = _scatter(
     "index_add",
     _added_writes,
     lambda axis: "add",
-    operands=[
-        tp.Operand("data"),
-        tp.Operand("indices", dtypes=_SIGNED_INDICES, data=ALONG_AXIS),
-        tp.Operand("updates"),
-    ],
+    operands=scatter_elements.operands,
     attributes={"axis": tp.attributes.axis(0)},
     output=_added_type,
-    validate=_on_the_axis,
+    validate=check_axis_indices,
     kernel=_added_kernel,
     torch=lambda data, indices, updates, axis: data.index_add(
         *axis, indices.long() % max(data.shape[axis[0]], 1), updates
@@ -442,10 +441,13 @@ def _scaled_writes(data: tp.Array, indices: tp.Array, updates: tp.Array, alpha: 
 
 @dataclass(frozen=True)
 class _Scaled(_Scattered):
-    """Each product may round to the output's type too, and then even a single update is not added exactly."""
+    """The error budget of index_add_scaled. It also lets a kernel round each alpha * update to the output's dtype."""
 
     def slack(self, problem: Problem, expected: tp.Array) -> tp.Array | None:
-        """At worst, only the products that round up are rounded, or only those that round down."""
+        """Returns the error allowed in each element: that of the sum, plus that of rounding the products.
+
+        In the worst case, a kernel rounds only the products that round up, or only those that round down.
+        """
         places, values = self.writes(*problem.operands, **problem.attributes)
         # Before that, alpha and the product each round in fp32, which can carry a value across a tie.
         nudge = 2 * problem.compute.unit_roundoff * np.abs(values) + problem.compute.smallest_subnormal
@@ -458,7 +460,10 @@ class _Scaled(_Scattered):
         return np.asarray(of_sums + np.maximum(at_most(1), at_most(-1)).reshape(expected.shape))
 
     def second_look(self, problem: Problem, suspects: tp.budgets.Suspects) -> Any:
-        """A product may overflow where the sum does not, and gives NaN if it then meets the other infinity."""
+        """Checks the suspect elements again, and returns their allowed errors and a mask of the accepted ones.
+
+        It also accepts an infinity where a product overflows, and NaN where that meets the opposite infinity.
+        """
         (slack, legal), expected = super().second_look(problem, suspects), suspects.expected
         places, values = self.writes(*problem.operands, **problem.attributes)
         wanted, actual = np.ravel_multi_index(suspects.index, problem.operands[0].shape), suspects.actual
@@ -473,7 +478,7 @@ class _Scaled(_Scattered):
 
 def _scaled_type(data: tp.TensorType, indices: Any, updates: Any, alpha: Any, axis: Axes) -> tp.TensorType:
     if not isinstance(alpha, tp.Element):
-        raise tp.BadInput("alpha must be an Element, not a tensor")
+        raise tp.BadInput("alpha is a tensor, but must be a scalar")
     return _added_type(data, indices, updates, axis)
 
 
@@ -483,14 +488,14 @@ def _scaled_kernel(data: tl.Tensor, indices: tl.Tensor, updates: tl.Tensor, alph
 
 
 def _torch_scaled(data: Any, indices: Any, updates: Any, alpha: float, axis: Axes) -> Any:
-    """torch would narrow alpha to a 16-bit tensor's type."""
+    """Returns the result computed with torch in fp32, because torch would round alpha to a 16-bit tensor's dtype."""
     index = indices.long() % max(data.shape[axis[0]], 1)
     return data.float().index_add(*axis, index, updates.float(), alpha=alpha).to(data.dtype)
 
 
 def _scaled_samples(dtype: tp.DType) -> Iterator[tp.Sample]:
     for each in _added_samples(dtype):
-        yield replace(each, operands=(*each.operands, tp.Element(tp.FP32, 1.01165)))  # almost a tie in bf16
+        yield replace(each, operands=(*each.operands, tp.Element(tp.FP32, 1.01165)))  # It is almost a tie in bf16.
     yield tp.sample(RAGGED, (19,), (19, 100), tp.Element(tp.FP32, 65521), data=[None, None, tp.data.POSITIVE], **TILED)
 
 
@@ -503,7 +508,7 @@ index_add_scaled = _scatter(
     operands=[*index_add.operands, tp.Operand("alpha", scalar=True)],
     attributes=index_add.attributes,
     output=_scaled_type,
-    validate=_on_the_axis,
+    validate=check_axis_indices,
     kernel=_scaled_kernel,
     torch=_torch_scaled,
     samples=_scaled_samples,
@@ -517,7 +522,10 @@ def _sourced_type(
     if isinstance(source, tp.TensorType) and (
         source.ndim != indices.ndim or np.less(source.shape, indices.shape).any()
     ):
-        raise tp.BadInput(f"source ({source}) must be at least as large as indices ({indices}) on every axis")
+        raise tp.BadInput(
+            f"source has shape {source.shape}, but needs the same rank as indices, {indices.shape}, and must be at "
+            "least as large on every axis"
+        )
     return data
 
 
@@ -544,7 +552,7 @@ def _torch_sourced(data: Any, indices: Any, source: Any, axis: Axes, reduction: 
 
 
 def _sourced_samples(dtype: tp.DType) -> Iterator[tp.Sample]:
-    for shape, indices, options in along_samples(dtype):
+    for shape, indices, options in along_samples():
         yield tp.sample(shape, indices, tuple(size + 1 for size in indices), **options)
     for reduction in ("none", "add", "mul"):
         for source in ((7, 103), tp.suites.scalars(dtype)[0]):
@@ -561,7 +569,7 @@ scatter = _scatter(
     attributes=scatter_elements.attributes,
     compute=lambda dtype: dtype,
     output=_sourced_type,
-    validate=_on_the_axis,
+    validate=check_axis_indices,
     kernel=_sourced_kernel,
     torch=_torch_sourced,
     samples=_sourced_samples,

@@ -1,4 +1,4 @@
-"""What several families use."""
+"""Constants and helpers that several families of operators use."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -17,17 +17,17 @@ EXACT, MOVED = tp.budgets.Exact(), tp.budgets.Exact(signed_zero=True)
 
 NO_INFINITY, NO_NAN, NO_SUBNORMALS = "saturation in place of infinity", "NaN lost", "subnormals flushed"
 BOUNDED = {NO_INFINITY: "no result is infinite"}
-NEVER_WRAPS = {"saturation in place of wrapping": "its last step can't overflow"}
+NEVER_WRAPS = {"saturation in place of wrapping": "the operator's last step can't overflow"}
 ONLY_THE_SIGN = dict.fromkeys(
-    ("integers through fp32", "10-bit step in fp32"), "rounding keeps a sign, and keeps zero apart"
+    ("integers through fp32", "10-bit step in fp32"), "rounding changes neither the sign nor whether a value is zero"
 )
 PICKS_THE_SCALAR = {
-    "scalar narrowed": lambda dtype: "the result is the scalar in that type anyway" if dtype in tp.FLOATS[1:] else None
+    "scalar narrowed": lambda dtype: "the output narrows the scalar in the same way" if dtype in tp.FLOATS[1:] else None
 }
 
 
 def sizes_along(shape: tp.Shape, axis: Any) -> tp.Shape:
-    """Returns the sizes of these axes, as a user typed them. The operator itself refuses any that are out of range."""
+    """Returns the sizes of `shape` on `axis`: one axis, a list, or None for all. The axes are not validated."""
     chosen = {
         at % len(shape) for at in (axis if isinstance(axis, tuple | list) else [axis]) if shape and type(at) is int
     }
@@ -35,7 +35,7 @@ def sizes_along(shape: tp.Shape, axis: Any) -> tp.Shape:
 
 
 def torch_function(name: str) -> Callable[..., Any]:
-    """`torch.NAME`, with torch imported only when it runs."""
+    """Returns a function that calls `torch.<name>`. torch is imported only when that function is called."""
 
     def call(*operands: Any, **attributes: Any) -> Any:
         function = tp.import_torch()
@@ -47,7 +47,11 @@ def torch_function(name: str) -> Callable[..., Any]:
 
 
 def torch_cpu_fault(pattern: str, reason: str, meets: Callable[..., Any], surely: int = 64) -> tp.ExpectedFailure:
-    """`meets` gives a mask of the elements at risk. So many of them are sure to show the fault; fewer may."""
+    """Returns an expected failure, for the case ids that match `pattern`, caused by a bug in torch on the CPU.
+
+    `meets` returns a mask of the elements that the bug can affect. With at least `surely` of them, the case must fail.
+    With fewer, it may pass or fail. With none, it must pass.
+    """
 
     def when(*operands: Any, **attributes: Any) -> bool | None:
         count = np.count_nonzero(meets(*operands, **attributes))
@@ -57,9 +61,9 @@ def torch_cpu_fault(pattern: str, reason: str, meets: Callable[..., Any], surely
 
 
 def underflow_before_scaling(r: tp.budgets.Rounding, factor: tp.Array) -> Any:
-    """The error where a value is rounded to a 16-bit subnormal, and `factor` then scales it to the golden.
+    """Returns the extra error allowed where a kernel rounds a value to a 16-bit subnormal, then multiplies by `factor`.
 
-    Rounding a normal value costs the result at most the one ULP that `Propagated` gives every 16-bit output.
+    A normal value needs none: rounding it costs at most the one ULP that `Propagated` gives every 16-bit output.
     """
     if r.output.holds(r.compute):
         return 0
@@ -68,29 +72,34 @@ def underflow_before_scaling(r: tp.budgets.Rounding, factor: tp.Array) -> Any:
 
 
 def half_a_subnormal(r: tp.budgets.Rounding) -> float:
-    """The most that a step in the output's type rounds to zero, if fp32's own error goes that way too."""
+    """Returns the largest value that may round to zero in the output's dtype, with a margin for fp32's error."""
     return r.output.smallest_subnormal * (0.5 + 2.0**-16)
 
 
 def positions(shape: tp.Shape, axis: int, dtype: tp.DType = tp.INT32) -> tl.Tensor:
-    """0, 1, 2... along one axis of `shape`, to be broadcast along the others."""
+    """Returns a constant tensor that holds 0, 1, 2... along `axis` of `shape`, and has size 1 on the other axes."""
     sizes = [size if at == axis % len(shape) else 1 for at, size in enumerate(shape)]
     return tl.constant(f"positions{axis % len(shape)}", np.arange(shape[axis], dtype=dtype.numpy).reshape(sizes))
 
 
 def from_the_end(index: tl.Tile, size: int) -> tl.Tile:
-    """An index as int32, where a negative one counts from the end."""
+    """Returns the index as int32, with `size` added where it is negative."""
     narrow = index.to(tp.INT32)
     return narrow if index.dtype.min == 0 else narrow - tl.maximum(tl.minimum(narrow, 0), -1) * size
 
 
 def check_indices(indices: tp.Array, sizes: Any, what: str) -> None:
-    """`sizes` is one size, or one for each entry of the indices' last axis."""
+    """Raises BadInput if an index is not in [-size, size). `sizes` is one size, or one for each column of `indices`."""
     outside = np.argwhere((indices < -np.asarray(sizes)) | (indices >= np.asarray(sizes)))
     if len(outside):
         where = tuple(outside[0])
         size = np.broadcast_to(sizes, indices.shape)[where]
-        raise tp.BadInput(f"index {indices[where]} is out of range for {what}, of size {size}")
+        raise tp.BadInput(f"index {indices[where]} is out of range for {what}, which has size {size}")
+
+
+def check_axis_indices(x: tp.Array, indices: tp.Array, *_: Any, axis: tp.Shape, clamp: bool = False, **__: Any) -> None:
+    if not clamp:
+        check_indices(indices, x.shape[axis[0]], f"axis {axis[0]}")
 
 
 def tensor_at(request: tp.data.Request, at: int) -> tp.TensorType:
@@ -104,11 +113,11 @@ def _along_axis(request: tp.data.Request) -> tp.Array:
     return request.uniform(-size, size - 1)
 
 
-# Indices along the first operand's axis, counted from either end.
+# This generates positive and negative indices along the first operand's `axis`.
 ALONG_AXIS = tp.data.Data("", _along_axis)
 
 
-def one_shape(dtype: tp.DType, least_rank: int = 0) -> Iterator[tuple[tp.Shape, dict[str, Any]]]:
-    """The usual shapes, and special values on the ragged one."""
+def one_shape(least_rank: int = 0) -> Iterator[tuple[tp.Shape, dict[str, Any]]]:
+    """Yields (shape, sample options): a ragged shape with special values, then the standard shapes."""
     yield RAGGED, {"data": tp.data.SPECIAL, "smoke": True, **TILED}
     yield from ((shape, options) for shape, options in tp.suites.shapes() if len(shape) >= least_rank)

@@ -25,7 +25,7 @@ from tileproof_ops.shared import (
 
 Elementary, Ulps = tp.budgets.Elementary, tp.budgets.Ulps
 _OFTEN_SPECIAL = [tp.Operand("x", data=tp.data.Data("", tp.data.SPECIAL.draw))]
-_LIKE_ZERO = {NO_SUBNORMALS: "a subnormal gives what the zero of its sign gives"}
+_LIKE_ZERO = {NO_SUBNORMALS: "a subnormal input gives the same result as a zero of the same sign"}
 
 
 def _unary(name: str, body: Callable[[tl.Tile], tl.Tile], reference: Any, budget: Any, **fields: Any) -> tp.Spec:
@@ -44,7 +44,7 @@ def _sign(x: tl.Tile) -> tl.Tile:
 
 
 def _torch_sign(x: Any) -> Any:
-    """torch's own gives 0 for NaN."""
+    """Returns sign(x) computed with torch, but keeps NaN, for which torch.sign gives 0."""
     return x.sign().where(x == x, x)
 
 
@@ -66,13 +66,13 @@ bitwise_not = _unary("bitwise_not", lambda x: ~x, np.invert, EXACT, dtypes=(*tp.
 
 
 def _with_ties(dtype: tp.DType) -> Iterator[tp.Sample]:
-    def draw(request: tp.data.Request) -> tp.Array:
+    def ties(request: tp.data.Request) -> tp.Array:
         halves = request.stream.integers(-40, 40, request.tensor.size) / 2
         return np.asarray(halves + request.stream.integers(-1, 1, halves.size) * tp.ulp(halves, dtype))
 
     yield from tp.suites.unary(dtype)
     if dtype.is_float:
-        yield tp.sample(RAGGED, data=tp.data.Data("ties", draw), smoke=True, **TILED)
+        yield tp.sample(RAGGED, data=tp.data.Data("ties", ties), smoke=True, **TILED)
 
 
 def _whole(name: str, body: Any, reference: Any, **fields: Any) -> tp.Spec:
@@ -100,7 +100,9 @@ def _only_for_integers(dtype: tp.DType) -> str | None:
     return None if dtype.is_float else "every integer is finite, so it does not matter which one is read"
 
 
-_KEPT = _LIKE_ZERO | dict.fromkeys([*ONLY_THE_SIGN, "bf16 step in fp32"], "rounding keeps a sign, and keeps NaN apart")
+_KEPT = _LIKE_ZERO | dict.fromkeys(
+    [*ONLY_THE_SIGN, "bf16 step in fp32"], "rounding changes neither the sign nor whether a value is NaN"
+)
 logical_not = _test("logical_not", lambda x: ~x.to(tp.BOOL), np.logical_not, ONLY_THE_SIGN, EVERY_TYPE)
 signbit = _test("signbit", _signbit, lambda x: np.signbit(x) if x.dtype.kind == "f" else x < 0, _KEPT, SIGNED)
 isfinite = _test(
@@ -119,7 +121,7 @@ def _to_decimals(x: tp.Array, decimals: int) -> Any:
 
 
 def _decimals_body(x: tl.Tile, decimals: int) -> tl.Tile:
-    """From 2^24 on, the scaled value is whole already, and it may have overflowed."""
+    """Returns `x` rounded to `decimals` places. Where the scaled value is 2^24 or more, `x` is returned unchanged."""
     power = 10.0 ** abs(decimals)
     scaled = x * power if decimals >= 0 else x / power
     whole = tl.round(scaled)
@@ -127,20 +129,23 @@ def _decimals_body(x: tl.Tile, decimals: int) -> tl.Tile:
 
 
 def _step_near_a_tie(x: tp.Array, decimals: int) -> Any:
-    """The power of ten and the scaling each round, which can carry a value across a tie. In units of fp32's u."""
+    """Returns the extra error allowed, in units of fp32's roundoff: 10^-decimals near a rounding tie, and 0 elsewhere.
+
+    The power of ten and the scaling each round, which can move a value across the tie.
+    """
     scaled, u = x * 10.0**decimals, tp.FP32.unit_roundoff
     return (np.abs(scaled - np.floor(scaled) - 0.5) <= 3 * u * np.abs(scaled)) * 10.0**-decimals / u
 
 
 def _scaling_overflows(x: tp.Array, decimals: int) -> Any:
-    """Next to the greatest value, infinity is within the budget."""
+    """Returns a mask of where x * 10^decimals overflows fp32, unless x itself is next to fp32's maximum."""
     size = np.abs(tp.convert(x, tp.FP64))
     return (size < tp.FP32.max * (1 - 2**-21)) & (size * 10.0**decimals > tp.FP32.max)
 
 
 def _check_decimals(value: Any, _: tp.TensorType) -> int:
     if abs(tp.attributes.whole_number(value)) > 38:
-        raise tp.Unsupported(f"round_decimals: fp32 does not hold 10^{abs(value)}")
+        raise tp.Unsupported(f"round_decimals: decimals is {value}, but fp32 allows only -38 to 38")
     return int(value)
 
 
@@ -157,12 +162,12 @@ round_decimals = tp.elementwise(
     body=_decimals_body,
     reference=_to_decimals,
     torch=lambda x, decimals: x.float().round(decimals=decimals).to(x.dtype),
-    budget=Ulps(0, lambda x, decimals: 4, cancels=_step_near_a_tie),  # the scaling back rounds twice too
+    budget=Ulps(0, lambda x, decimals: 4, cancels=_step_near_a_tie),  # Scaling back also rounds twice.
     samples=_decimals_samples,
     expected_failures=[
         torch_cpu_fault(
             "round_decimals-*",
-            "torch's round overflows as it scales: round(3e38, decimals=1) is 3e38, and it gives infinity",
+            "torch's round overflows as it scales: round(3e38, decimals=1) gives infinity, not 3e38",
             _scaling_overflows,
             surely=1,
         )
@@ -170,21 +175,21 @@ round_decimals = tp.elementwise(
 )
 
 
-def _own_or_through(name: str, other: str) -> float:
-    """A function's own limit, or that of the one from which kernels often build it, with an ULP for the other steps."""
+def _ulp_limit(name: str, other: str) -> float:
+    """Returns the ULP limit for the function `name`, raised so that a kernel may also compute it from `other`."""
     return max(LIMITS[name], LIMITS[other] + 1)
 
 
 _POSITIVE = (0, 100)
 sqrt = _unary("sqrt", tl.sqrt, np.sqrt, Elementary(LIMITS["sqrt"], in_16_bits=2), domain=_POSITIVE)
-rsqrt = _unary("rsqrt", tl.rsqrt, lambda x: 1 / np.sqrt(x), Ulps(_own_or_through("rsqrt", "sqrt")), domain=_POSITIVE)
+rsqrt = _unary("rsqrt", tl.rsqrt, lambda x: 1 / np.sqrt(x), Ulps(_ulp_limit("rsqrt", "sqrt")), domain=_POSITIVE)
 reciprocal = _unary("reciprocal", tl.reciprocal, np.reciprocal, Elementary(LIMITS["reciprocal"], in_16_bits=2))
 # As exp(log|x| / 3), the logarithm's error is magnified.
 cbrt = _unary(
     "cbrt",
     tl.cbrt,
     np.cbrt,
-    Ulps(_own_or_through("cbrt", "exp"), lambda x: 2 * np.log(np.abs(x) + (x == 0))),
+    Ulps(_ulp_limit("cbrt", "exp"), lambda x: 2 * np.log(np.abs(x) + (x == 0))),
     torch=lambda x: x.float().abs().pow(1 / 3).copysign(x).to(x.dtype),
 )
 # Through exp2, both log2(e) and x * log2(e) are rounded, and exp magnifies each error by |x|.
@@ -197,11 +202,11 @@ exp2 = _unary(
     domain=(-10, 10),
     samples=lambda dtype: [*tp.suites.unary(dtype), tp.sample(RAGGED, data=tp.data.between(-160, 130))],
 )
-expm1 = _unary("expm1", tl.expm1, np.expm1, Ulps(_own_or_through("expm1", "exp"), lambda x: 2 * np.maximum(x, 0)))
-log = _unary("log", tl.log, np.log, Ulps(_own_or_through("log", "log2")), domain=_POSITIVE)
-log2 = _unary("log2", tl.log2, np.log2, Ulps(_own_or_through("log2", "log")), domain=_POSITIVE)
-log10 = _unary("log10", tl.log10, np.log10, Ulps(_own_or_through("log10", "log")), domain=_POSITIVE)
-log1p = _unary("log1p", tl.log1p, np.log1p, Ulps(_own_or_through("log1p", "log")), domain=(-1, 10))
+expm1 = _unary("expm1", tl.expm1, np.expm1, Ulps(_ulp_limit("expm1", "exp"), lambda x: 2 * np.maximum(x, 0)))
+log = _unary("log", tl.log, np.log, Ulps(_ulp_limit("log", "log2")), domain=_POSITIVE)
+log2 = _unary("log2", tl.log2, np.log2, Ulps(_ulp_limit("log2", "log")), domain=_POSITIVE)
+log10 = _unary("log10", tl.log10, np.log10, Ulps(_ulp_limit("log10", "log")), domain=_POSITIVE)
+log1p = _unary("log1p", tl.log1p, np.log1p, Ulps(_ulp_limit("log1p", "log")), domain=(-1, 10))
 
 
 def _polynomial(x: tl.Tile, coefficients: Sequence[float]) -> tl.Tile:
@@ -211,13 +216,14 @@ def _polynomial(x: tl.Tile, coefficients: Sequence[float]) -> tl.Tile:
     return total
 
 
-# pi in parts so short that their products with a count of half turns are exact, and the series of sin(r) / r in r².
+# The parts of pi are so short that their products with a count of half turns are exact.
 _PI_PARTS = (3.140625, 9.67502593994140625e-4, math.pi - 3.140625 - 9.67502593994140625e-4)
+# These are the Taylor coefficients of sin(r) / r, as a polynomial in r².
 _SINE = [(-1) ** n / math.factorial(2 * n + 1) for n in range(6, -1, -1)]
 
 
 def _periodic(name: str, lead: float) -> tp.Spec:
-    """sin(x + lead * pi). pypto.sin and pypto.cos err by 1e-6 near their zeros, which is over the budget."""
+    """Returns the spec of sin(x + lead * pi). It avoids pypto.sin and pypto.cos, which are off by 1e-6 near zeros."""
 
     def body(x: tl.Tile) -> tl.Tile:
         count = tl.round(x * (1 / math.pi) + lead)
@@ -229,7 +235,7 @@ def _periodic(name: str, lead: float) -> tp.Spec:
 
     # The multiple of pi that is subtracted has two roundings, each of up to u * |x|.
     budget = Ulps(LIMITS[name], cancels=lambda x: np.minimum(2 * np.abs(x), 2.0**25))
-    equivalent = {**BOUNDED, NO_SUBNORMALS: "only in fp16 is a cosine subnormal, and then by less than its budget"}
+    equivalent = {**BOUNDED, NO_SUBNORMALS: "a cosine is subnormal only in fp16, and then 0 is within its budget"}
     return _unary(
         name, body, getattr(np, name), budget, domain=(-10, 10), equivalent_faults=equivalent if lead else BOUNDED
     )
@@ -239,12 +245,12 @@ sin, cos = _periodic("sin", 0), _periodic("cos", 0.5)
 
 
 def _tanh(x: tl.Tile) -> tl.Tile:
-    """2 * sigmoid(2x) - 1 would cancel near zero."""
+    """Returns tanh(x), computed from expm1, because 2 * sigmoid(2x) - 1 loses precision near zero."""
     less_one = tl.expm1(tl.abs(x) * -2)
     return tl.copysign(less_one / (less_one + 2), x)
 
 
-# Fits of erf(x) / x in x² up to 1, and of log(1 - erf(x)) in x - 1 from 1 to 4; both err by less than an ULP.
+# These fit erf(x) / x in x² up to 1, and log(1 - erf(x)) in x - 1 from 1 to 4. Both are within one ULP.
 _ERF_NEAR = (7.875875e-05, -0.00080168643, 0.0051890872, -0.026854211, 0.11283594, -0.37612626, 1.1283791)
 _ERF_FAR = (-2.0953608e-05, 0.00028560142, -0.0020040232, 0.010038789, -0.04155982, -0.8431079, -2.6389675, -1.8496056)
 
@@ -258,7 +264,7 @@ def erf_of(x: tl.Tile) -> tl.Tile:
 tanh = _unary("tanh", _tanh, np.tanh, Elementary(LIMITS["tanh"], in_16_bits=6), equivalent_faults=BOUNDED)
 _ERF_NEAR_ZERO = torch_cpu_fault(
     "erf-??16-*",
-    "torch's 16-bit erf errs by up to 3e-7 near zero: erf(-5.69e-5) is -6.423e-5 in fp16, and it gives -6.396e-5",
+    "torch's 16-bit erf is off by up to 3e-7 near zero: erf(-5.69e-5) gives -6.396e-5 in fp16, not -6.423e-5",
     lambda x: (x != 0) & (np.abs(tp.convert(x, tp.FP32)) < 1e-3),
     surely=1000,
 )

@@ -1,1 +1,1 @@
-"""The tile language, its schedules, tiling and the memory plan."""
+"""The tile language, its schedules, and the tile programs that they build."""

@@ -1,4 +1,4 @@
-"""Bringing a stage to the two to four axes that tile hardware addresses."""
+"""Folding: merging or adding axes, so that a stage has the two to four axes that the hardware supports."""
 
 import math
 from collections.abc import Hashable, Sequence
@@ -12,32 +12,35 @@ LOWEST_RANK, HIGHEST_RANK = 2, 4
 
 @dataclass(frozen=True)
 class Folding:
-    """For each axis of a stage, the axes of `extent` that it merges."""
+    """A way to merge the axes of the shape `extent`. `groups` lists the original axes that make up each new axis."""
 
     extent: Shape
     groups: tuple[tuple[int, ...], ...]
 
     def shape(self, shape: Shape) -> Shape:
-        shape = self._to_rank(shape, 1)
+        shape = self._to_rank(shape)
         return tuple(math.prod(shape[axis] for axis in group) for group in self.groups)
 
     def tiling(self, tiling: Tiling) -> Tiling:
         view = tiling.view and tuple(
             size if asked < 0 else min(asked, size)
-            for size, asked in zip(self.extent, self._to_rank(tiling.view, 1), strict=True)
+            for size, asked in zip(self.extent, self._to_rank(tiling.view), strict=True)
         )
         return Tiling(
-            tiling.view and tuple(max(size, 1) for size in self.shape(view or ())),
+            None if view is None else tuple(max(size, 1) for size in self.shape(view)),
             tiling.tile and (self.shape(tiling.tile) if self.extent else (1, tiling.tile[-1])),
         )
 
-    def _to_rank(self, shape: Shape, filler: int) -> Shape:
-        padded = (filler,) * len(self.extent) + shape
+    def _to_rank(self, shape: Shape) -> Shape:
+        padded = (1,) * len(self.extent) + shape
         return padded[len(padded) - len(self.extent) :]
 
 
 def fold(extent: Shape, roles: Sequence[Hashable], highest: int = HIGHEST_RANK) -> Folding:
-    """Merges neighbouring axes of equal role, and axes of size 1, only while the rank is too high."""
+    """Returns a Folding that merges neighbouring axes until at most `highest` remain, where that is possible.
+
+    Two axes can merge if their `roles` are equal, or if one has size 1.
+    """
     groups: list[tuple[int, ...]] = []
     spare = len(extent) - highest
     for axis, size in enumerate(extent):

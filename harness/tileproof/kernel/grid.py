@@ -1,4 +1,4 @@
-"""Where the tiles of a stage lie."""
+"""The positions of a stage's tiles."""
 
 import math
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from tileproof.scalars.dtypes import Array, Shape
 
 
 def tiles_along(stage: Stage, axis: int) -> tuple[int, Array, Array]:
-    """The tile's size in lanes, and the start and valid size of each tile."""
+    """Returns, for one axis, the full size of a tile, the start of each tile, and how many elements each one holds."""
     view = stage.view[axis]
     reduces_whole_blocks = axis in stage.whole_axes and axis == len(stage.extent) - 1
     tile = min(stage.tile[axis], align_up(view, stage.block_elements) if reduces_whole_blocks else view)
@@ -23,7 +23,7 @@ def tiles_along(stage: Stage, axis: int) -> tuple[int, Array, Array]:
 
 @dataclass(frozen=True)
 class Grid:
-    """The tiles over an output of the folded shape `shape`: their starts on each axis."""
+    """The tiles that cover one output. `shape` is its folded shape, and `starts` has the tile starts on each axis."""
 
     shape: Shape
     starts: tuple[Array, ...]
@@ -39,7 +39,7 @@ class Grid:
         return np.diff(self.starts[axis], append=self.shape[axis])
 
     def count(self, mask: Array) -> Array:
-        """How many elements of each tile the mask holds."""
+        """Returns, for each tile, the number of its elements where `mask` is true."""
         counts = mask.reshape(self.shape)
         for axis in reversed(range(len(self.shape))):
             counts = np.add.reduceat(counts, self.starts[axis], axis, dtype=np.int64)
@@ -49,7 +49,7 @@ class Grid:
         return np.asarray(math.prod(np.ix_(*map(self.sizes, range(len(self.shape))))))
 
     def tail_mask(self) -> Array:
-        """The elements that lie in a ragged tile or a ragged view."""
+        """Returns a mask of the elements that lie in a tail: a tile or view that is smaller than its full size."""
         mask = np.zeros(self.shape, bool)
         for stage, store in self.writers:
             sizes = store.value.shape
@@ -63,7 +63,7 @@ class Grid:
 
 
 def grid_of(program: Program, output: int) -> Grid | None:
-    """The grid of the stage that writes most of this output in place."""
+    """Returns the tile grid of the stage that writes most of this output, not counting scatters, or None."""
     buffer = program.located("output")[output]
     writers = [(stage, store) for stage in program.stages for store in stage.stores if store.window.buffer is buffer]
     writers = [(stage, store) for stage, store in writers if store.rows is None and all(store.value.shape)]
@@ -72,9 +72,9 @@ def grid_of(program: Program, output: int) -> Grid | None:
     stage, store = max(writers, key=lambda writer: math.prod(writer[1].value.shape))
     starts = []
     for axis, (size, offset) in enumerate(zip(store.value.shape, store.window.offset, strict=True)):
-        own = [0] if size == 1 else tiles_along(stage, axis)[1]
+        tile_starts = [0] if size == 1 else tiles_along(stage, axis)[1]
         # What other stages write before and after counts as one more tile on each side.
-        edges = np.unique([0, *(start + offset for start in own), offset + size])
+        edges = np.unique([0, *(start + offset for start in tile_starts), offset + size])
         starts.append(edges[edges < store.window.shape[axis]])
     alike = tuple(writer for writer in writers if writer[1].window.shape == store.window.shape)
     return Grid(store.window.shape, tuple(starts), alike)

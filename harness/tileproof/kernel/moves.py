@@ -1,4 +1,4 @@
-"""The schedules that only move elements: through an index map, and to the rows that indices name."""
+"""The schedules that only move elements: move, concat, transpose and scatter."""
 
 import itertools
 import math
@@ -17,22 +17,24 @@ from tileproof.scalars.element import Element
 
 
 def move(source: Tensor, index: Sequence[Array | Tensor | None], fill: Element | None = None) -> Tensor:
-    """Tiles the output, reading through an index map: `index[axis][position]` is where to read.
+    """Returns a tensor of elements picked from `source`: `index[axis][i]` is the position that element i reads.
 
-    None keeps an axis, and a tensor of int32 is read when the kernel runs. A run of -1 at either end of an
-    array stands for `fill`.
+    None keeps an axis as it is. An int32 Tensor gives positions that are known only when the kernel runs. An array may
+    have -1s at either end, and the result holds `fill` there.
     """
     trace, axes = current_trace(), list(zip(index, source.shape, strict=True))
     shape = tuple(size if at is None else at.size for at, size in axes)
-    late = {axis: at for axis, at in enumerate(index) if isinstance(at, Tensor)}
+    dynamic = {axis: at for axis, at in enumerate(index) if isinstance(at, Tensor)}
     known = [at if isinstance(at, np.ndarray) else np.arange(size) for at, size in zip(index, shape, strict=True)]
-    kept = [axis not in late and np.array_equal(known[axis], np.arange(size)) for axis, size in enumerate(source.shape)]
+    kept = [
+        axis not in dynamic and np.array_equal(known[axis], np.arange(size)) for axis, size in enumerate(source.shape)
+    ]
     folding = fold(
-        tuple(max(size, 2) if axis in late else size for axis, size in enumerate(shape)),
+        tuple(max(size, 2) if axis in dynamic else size for axis, size in enumerate(shape)),
         [None if same else axis for axis, same in enumerate(kept)],
     )
     folded_index = [_fold_index(known, source.shape, group) for group in folding.groups]
-    lookups = [next((late[axis] for axis in group if axis in late), None) for group in folding.groups]
+    lookups = [next((dynamic[axis] for axis in group if axis in dynamic), None) for group in folding.groups]
     result = trace.allocate("moved", "scratch", source.dtype, shape)
 
     def write(name: str, region: Sequence[range], value: Node) -> None:
@@ -40,7 +42,7 @@ def move(source: Tensor, index: Sequence[Array | Tensor | None], fill: Element |
         trace.stages.append(Stage(name, value.shape, (Store(window, value),), folding.tiling(trace.tiling)))
 
     inner = [
-        range(lookup.size) if lookup else _filled_between(at) for at, lookup in zip(folded_index, lookups, strict=True)
+        range(lookup.size) if lookup else _span_to_read(at) for at, lookup in zip(folded_index, lookups, strict=True)
     ]
     inner_index = [at[span.start : span.stop] for at, span in zip(folded_index, inner, strict=True)]
     if all(inner):
@@ -48,21 +50,21 @@ def move(source: Tensor, index: Sequence[Array | Tensor | None], fill: Element |
     # The borders are written apart from the middle, so that no two stages write one element.
     for region in _borders(folding.shape(shape), inner):
         if fill is None:
-            raise BadInput("an index map with -1 needs a fill value")
+            raise BadInput("move: index contains -1, so `fill` must be given")
         value = tiles.scalar(fill, source.dtype, len(region))
         write("fill", region, Expand(source.dtype, tuple(len(span) for span in region), args=(value,)))
     return result
 
 
 def concat(sources: Sequence[Tensor], axis: int) -> Tensor:
-    """Moves each of `sources` to its place along `axis`."""
+    """Returns the tensors joined along `axis`."""
     trace, first = current_trace(), sources[0].shape
     shape = (*first[:axis], sum(source.shape[axis] for source in sources), *first[axis + 1 :])
     result, start = trace.allocate("joined", "scratch", sources[0].dtype, shape), 0
     folding = fold(shape, [(at < axis, at > axis) for at in range(len(shape))])
     for source in (source for source in sources if source.size):
         extent = folding.shape(source.shape)
-        window = result.window(folding.shape(shape), tuple(start * (axis in group) for group in folding.groups))
+        window = result.window(folding.shape(shape), tuple(start if axis in group else 0 for group in folding.groups))
         store = Store(window, Load(source.dtype, extent, source.window(extent)))
         trace.stages.append(Stage("move", extent, (store,), folding.tiling(trace.tiling)))
         start += source.shape[axis]
@@ -70,7 +72,7 @@ def concat(sources: Sequence[Tensor], axis: int) -> Tensor:
 
 
 def transpose(source: Tensor, order: Sequence[int]) -> Tensor:
-    """Permutes the axes, as a chain of stages that each swap two neighbouring groups of them."""
+    """Returns `source` with its axes in the given order. Each stage swaps two neighbouring groups of axes."""
     trace, current = current_trace(), [axis for axis in range(source.ndim) if source.shape[axis] != 1]
     wanted, value = [axis for axis in order if axis in current], source
     while current != wanted:
@@ -93,10 +95,10 @@ def transpose(source: Tensor, order: Sequence[int]) -> Tensor:
 def scatter(
     data: Tensor, updates: Tensor, indices: Tensor, row_of: schedules.Body, combine: str | None = None
 ) -> Tensor:
-    """Tiles the updates: a copy of the matrix `data`, with each row of `updates` written over one of its rows.
+    """Returns a copy of the matrix `data` in which each row of `updates` is written over one row.
 
-    `row_of` takes a tile of each column of the matrix `indices`, and returns the rows to write. With `combine`
-    (sum, prod, max or min), an update is combined with what is there.
+    `row_of` takes a tile of each column of the matrix `indices`, and returns the row numbers to write. With `combine`
+    (sum, prod, max or min), an update is combined with the row's current values.
     """
     trace = current_trace()
     with automatic_tiling():
@@ -120,20 +122,20 @@ def _fold_index(index: Sequence[Array], source: Shape, group: tuple[int, ...]) -
     return folded
 
 
-def _filled_between(positions: Array) -> range:
+def _span_to_read(positions: Array) -> range:
     read = np.flatnonzero(positions >= 0)
     span = range(int(read[0]), int(read[-1]) + 1) if read.size else range(0)
     if len(span) != read.size:
-        raise BadInput("an index map may hold -1 only at the ends of an axis")
+        raise BadInput("move: index has -1 between two positions, but -1 is allowed only at the ends of an axis")
     return span
 
 
-def _read(source: Tensor, folding: Folding, index: Sequence[Array], late: Sequence[Tensor | None]) -> Node:
-    """A plain shifted load where every axis reads a run, else a lookup on the axes that don't."""
+def _read(source: Tensor, folding: Folding, index: Sequence[Array], dynamic: Sequence[Tensor | None]) -> Node:
+    """Returns the node that reads `source` at `index`: a Load if all positions are consecutive, or else a Take."""
     shape = tuple(len(positions) for positions in index)
     lookups = [
         lookup or (None if np.all(np.diff(at) == 1) else schedules.constant(f"index{axis}", at.astype(INT32.numpy)))
-        for axis, (at, lookup) in enumerate(zip(index, late, strict=True))
+        for axis, (at, lookup) in enumerate(zip(index, dynamic, strict=True))
     ]
     offset = tuple(0 if lookup else int(at[0]) for at, lookup in zip(index, lookups, strict=True))
     window = source.window(folding.shape(source.shape), offset)
@@ -143,7 +145,7 @@ def _read(source: Tensor, folding: Folding, index: Sequence[Array], late: Sequen
 
 
 def _borders(shape: Shape, inner: Sequence[range]) -> Iterator[list[range]]:
-    """Disjoint boxes that cover `shape` less the box `inner`."""
+    """Yields disjoint boxes that cover all of `shape` outside the box `inner`. A box is one range for each axis."""
     for axis, side in itertools.product(range(len(shape)), ("before", "after")):
         slab = range(inner[axis].start) if side == "before" else range(inner[axis].stop, shape[axis])
         region = [*inner[:axis], slab, *(range(size) for size in shape[axis + 1 :])]

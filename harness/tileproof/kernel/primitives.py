@@ -1,4 +1,4 @@
-"""What a tile program can compute: one row for each primitive."""
+"""The elementwise operations and reductions that a tile program can use."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ class Primitive:
 
     name: str
     numpy: Callable[..., Array]
-    result: str  # names its result in generated source
+    result: str  # It is the name of the result's variable in generated source.
     traits: Trait
 
 
@@ -37,7 +37,7 @@ class Reduction:
 
 
 def _where(mask: Array, a: Array, b: Array) -> Array:
-    """By bits, since np.where branches on each element and takes several times as long on a random mask."""
+    """Returns np.where(mask, a, b), computed with bit operations, which are several times faster on a random mask."""
     chosen: Array = (bits_of(a) ^ bits_of(b)) * mask
     chosen ^= bits_of(b)
     return chosen.view(a.dtype)

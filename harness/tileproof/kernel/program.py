@@ -1,4 +1,4 @@
-"""The tile program: what schedules build, the simulator runs and emitters print."""
+"""The tile program. Schedules build it, the simulator runs it, and a target prints it as source code."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class Buffer:
 
 @dataclass(frozen=True)
 class Window:
-    """A buffer as one stage addresses it: reshaped to the stage's rank, and shifted."""
+    """A buffer as one stage addresses it: reshaped to `shape`, with `offset` added to every index."""
 
     buffer: Buffer
     shape: Shape
@@ -39,7 +39,7 @@ class Window:
 
 @dataclass(frozen=True, eq=False)
 class Node:
-    """A value on each tile. On every axis, `shape` is the stage's extent or else 1."""
+    """A value that a stage computes for each tile. On each axis, `shape` is either the stage's full size or 1."""
 
     dtype: DType
     shape: Shape
@@ -47,7 +47,7 @@ class Node:
 
     @property
     def label(self) -> str:
-        """A name for this value, in generated source and the memory plan."""
+        """Returns a name for this value, for use in generated source and the memory plan."""
         match self:
             case Load() | Take() | Swap():
                 return f"{self.window.buffer.name}_view"
@@ -84,7 +84,7 @@ class Load(Node):
 
 @dataclass(frozen=True, eq=False)
 class Take(Node):
-    """Reads `window` at the positions that indices, each one row, give; None keeps an axis."""
+    """A node that gathers from `window`. For each axis, `indices` has a row of positions, or None to keep the axis."""
 
     window: Window
     indices: tuple[Window | None, ...]
@@ -92,7 +92,7 @@ class Take(Node):
 
 @dataclass(frozen=True, eq=False)
 class Swap(Node):
-    """Reads `window` with `axis` and the next one exchanged."""
+    """A node that reads `window` with the axes `axis` and `axis + 1` exchanged."""
 
     window: Window
     axis: int
@@ -103,7 +103,7 @@ class Swap(Node):
 
 @dataclass(frozen=True, eq=False)
 class Matmul(Node):
-    """Sums over the whole inner axis, `depth_tile` terms at a time, on the cube unit."""
+    """A matrix product on the cube unit. It sums over the whole inner axis, `depth_tile` terms at a time."""
 
     left: Window
     right: Window
@@ -122,14 +122,14 @@ class Apply(Node):
 
 @dataclass(frozen=True, eq=False)
 class Cast(Node):
-    """Converts by the rules of `scalars.rounding.convert`."""
+    """A node that converts its argument to `dtype`, by the rules of `scalars.rounding.convert`."""
 
     mode: Mode | None = None
 
 
 @dataclass(frozen=True, eq=False)
 class Expand(Node):
-    """Broadcasts its argument to `shape`."""
+    """A node that broadcasts its argument to `shape`."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -139,7 +139,7 @@ class AlongRows(Node):
 
 @dataclass(frozen=True, eq=False)
 class Scan(AlongRows):
-    """The running sum of each tile, plus the total that is carried from the tiles before it."""
+    """A cumulative sum along `axis`. Each tile adds the total of the tiles before it."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -149,7 +149,7 @@ class Sort(AlongRows):
 
 @dataclass(frozen=True, eq=False)
 class Reduce(AlongRows):
-    """Reduces each tile, then carries the result along the axis. Lanes past the data hold `pad`."""
+    """A reduction along `axis`, within each tile and then across tiles. The unused part of a tile holds `pad`."""
 
     reduction: Reduction
     pad: float
@@ -157,12 +157,12 @@ class Reduce(AlongRows):
 
 @dataclass(frozen=True)
 class Store:
-    """Writes `value` to its place in `window`, or to the rows that `rows` names."""
+    """A write of `value` to `window`: at the tile's own position, or at the row numbers in `rows` if it is given."""
 
     window: Window
     value: Node
     rows: Node | None = None
-    combine: Reduction | None = None  # with what those rows hold
+    combine: Reduction | None = None  # It combines `value` with what those rows already hold.
 
     @property
     def nodes(self) -> tuple[Node, ...]:
@@ -171,9 +171,9 @@ class Store:
 
 @dataclass(frozen=True)
 class Stage:
-    """One loop nest: `trips` views along each axis of `extent`, each view cut into tiles.
+    """One loop nest over the shape `extent`. It has `trips` views along each axis, and cuts each view into tiles.
 
-    A schedule gives the tiling that is `asked` for. A target then sets the view, the tile and the trips.
+    A schedule sets `asked`, the requested tiling. A target then sets `view`, `tile` and `trips`.
     """
 
     name: str
@@ -186,18 +186,27 @@ class Stage:
 
     @cached_property
     def nodes(self) -> list[Node]:
-        """Every node, each after its arguments."""
-        return in_order(node for store in self.stores for node in store.nodes)
+        """Returns every node of the stage, each after its arguments."""
+        seen: dict[Node, None] = {}
+
+        def visit(nodes: Iterable[Node]) -> None:
+            for node in nodes:
+                if node not in seen:
+                    visit(node.args)
+                    seen[node] = None
+
+        visit(node for store in self.stores for node in store.nodes)
+        return list(seen)
 
     @cached_property
     def last_use(self) -> dict[Node, int]:
-        """For each node, the place in `nodes` of the last one that reads it; past them all, if it is stored."""
+        """Returns, for each node, the index in `nodes` of its last reader, or len(nodes) if the node is stored."""
         read = {arg: step for step, node in enumerate(self.nodes) for arg in node.args}
         return read | {node: len(self.nodes) for store in self.stores for node in store.nodes}
 
     @cached_property
     def whole_axes(self) -> frozenset[int]:
-        """The axes that no view may split."""
+        """Returns the axes that are reduced, scanned or sorted. A view must cover the whole of each."""
         return frozenset(node.axis for node in self.nodes if isinstance(node, AlongRows))
 
     @property
@@ -211,14 +220,14 @@ class Stage:
 
     @property
     def windows(self) -> list[Window]:
-        """Every window that is read or written."""
+        """Returns every window that the stage reads or writes."""
         read = [node.window for node in self.nodes if isinstance(node, Load | Take | Swap)]
         read += [index for node in self.nodes if isinstance(node, Take) for index in node.indices if index]
         read += [side for node in self.nodes if isinstance(node, Matmul) for side in (node.left, node.right)]
         return read + [store.window for store in self.stores]
 
     def rewrite(self, change: Callable[[Node], Node]) -> Stage:
-        """A copy in which each node, its arguments already rewritten, is replaced by `change(node)`."""
+        """Returns a copy of the stage with each node replaced by `change(node)`. Arguments are replaced first."""
         new: dict[Node | None, Node] = {}
         for node in self.nodes:
             args = tuple(new[arg] for arg in node.args)
@@ -236,17 +245,3 @@ class Program:
 
     def located(self, location: Location) -> list[Buffer]:
         return [buffer for buffer in self.buffers if buffer.location == location]
-
-
-def in_order(results: Iterable[Node]) -> list[Node]:
-    seen: dict[Node, None] = {}
-
-    def visit(node: Node) -> None:
-        if node not in seen:
-            for arg in node.args:
-                visit(arg)
-            seen[node] = None
-
-    for result in results:
-        visit(result)
-    return list(seen)

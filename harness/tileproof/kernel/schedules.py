@@ -19,17 +19,20 @@ Body: TypeAlias = Callable[..., Any]
 
 
 def constant(name: str, values: Array) -> Tensor:
-    """A small tensor that is known when the kernel is made, such as the positions along an axis."""
+    """Returns a tensor of `values`, which are written into the kernel's source and so should be few."""
     return current_trace().allocate(name, "constant", as_dtype(values.dtype), values.shape, values)
 
 
 def map(body: Body, *operands: Tensor | Element, shape: Shape = ()) -> Any:
-    """Tiles the output, broadcasting the operands and `shape`. `body` takes a tile of each, and gives one or more."""
+    """Returns the tensor, or tuple of tensors, that `body` computes from one tile of each operand at a time.
+
+    The operands are broadcast against each other and against `shape`.
+    """
     return _over_tiles("map", body, operands, None, shape)
 
 
 def rows(body: Body, *operands: Tensor | Element, axis: Sequence[int]) -> Any:
-    """As `map`, and `body` may reduce along `axis`. A result that stays reduced has size 1 there."""
+    """Returns the same as `map`, but `body` may also reduce along `axis`. A reduced result has size 1 on those axes."""
     return _over_tiles("rows", body, operands, tuple(axis))
 
 
@@ -40,9 +43,9 @@ def contraction(
     *operands: Tensor | Element,
     transposed: tuple[bool, bool] = (False, False),
 ) -> Tensor:
-    """Multiplies matrices on the cube unit, broadcasting their leading axes. Its tile is (m, k, n) or (m, n).
+    """Returns the matrix product, on the cube unit, with leading axes broadcast. The tile is (m, k, n) or (m, n).
 
-    `epilogue` takes the fp32 or int32 accumulator's tile, and a tile of each of `operands`.
+    `epilogue` computes the result from a tile of the fp32 or int32 accumulator and a tile of each of `operands`.
     """
     trace = current_trace()
     (height, _), (_, width) = (x.shape[-2:][:: -1 if t else 1] for x, t in zip((left, right), transposed, strict=True))
@@ -53,7 +56,7 @@ def contraction(
     folding = Folding(shape, (*filter(None, batches.groups), (len(shape) - 2,), (len(shape) - 1,)))
     extent, tile = folding.shape(shape), trace.tiling.tile
     if tile and len(tile) not in (2, 3):
-        raise TilingError(f"a matrix product's tile is MxKxN or MxN, not {format_shape(tile)}")
+        raise TilingError(f"the tile is {format_shape(tile)}, but a matrix product needs a tile of MxKxN or MxN")
     depth_tile = tile[1] if tile and len(tile) == 3 else 0
     accumulator = left.dtype.accumulator if left.dtype.is_float else INT32
     windows = (side.window(folding.shape(side.shape)) for side in (left, right))
@@ -90,15 +93,13 @@ def _over_tiles(
     results, stores = [], []
     for tile in returned if isinstance(returned, tuple) else (returned,):
         if not isinstance(tile, Tile):
-            raise BadInput(f"a body must return tiles, not {type(tile).__name__}")
+            raise BadInput(f"the body of tl.{name} returned {type(tile).__name__}, but must return tiles")
         stays_reduced = all(tile.node.shape[axis] == 1 for axis in row_axes)
         shape = tuple(1 if stays_reduced and gone else n for n, gone in zip(logical, reduced, strict=True))
         folded = folding.shape(shape)
-        value = (
-            tile.node
-            if tile.node.shape == folded and not isinstance(tile.node, Scalar)
-            else Expand(tile.dtype, folded, args=(tile.node,))
-        )
+        value = tile.node
+        if value.shape != folded or isinstance(value, Scalar):
+            value = Expand(value.dtype, folded, args=(value,))
         results.append(trace.allocate(f"{value.stem}_all", "scratch", value.dtype, shape))
         stores.append(Store(results[-1].window(folded), value))
     trace.stages.append(Stage(name, extent, tuple(stores), folding.tiling(trace.tiling)))

@@ -1,4 +1,4 @@
-"""The chips, with the sizes in PyPTO's configuration files."""
+"""The supported chips (SoCs), with the memory sizes from PyPTO's configuration files."""
 
 import re
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ BLOCK_BYTES = 32
 class Soc:
     name: str
     memories: Mapping[str, int]
-    flushes_subnormals: bool = False  # By default, in exp, log, sqrt and divide.
+    flushes_subnormals: bool = False  # It says whether exp, log, sqrt and divide flush subnormals by default.
 
 
 _SHARED = {"L1": 524_288, "L0A": 65_536, "L0B": 65_536}
@@ -27,7 +27,7 @@ _PREFIXES = {"910B": "910B", "910_93": "910B", "A2": "910B", "A3": "910B", "950"
 
 
 def find_soc(name: str | None) -> Soc:
-    """Returns the chip of this name, in our spelling or a card's (`Ascend910B3`). None gives the default."""
+    """Returns the chip with this name, such as `910B`, `A2` or `Ascend910B3`. None gives the default chip."""
     plain = (name or DEFAULT_SOC.name).upper().removeprefix("ASCEND").lstrip(" _")
     for prefix, family in _PREFIXES.items():
         if plain.startswith(prefix):
@@ -36,7 +36,7 @@ def find_soc(name: str | None) -> Soc:
 
 
 def soc_of_card(name: str) -> Soc | None:
-    """`Ascend910B` with no digit after it is the first-generation chip, and not an A2."""
+    """Returns the chip for a card's name, or None if it is unsupported, like the first-generation `Ascend910B`."""
     return find_soc(name) if re.match(r"Ascend(910B\d|910_93|950)", name) else None
 
 

@@ -24,24 +24,24 @@ def _method(name: str, swapped: bool = False) -> Callable[[Tile, Operand], Tile]
 
 @dataclass(frozen=True, eq=False)
 class Tile:
-    """One tile of a tensor. Operands must have one type: every conversion is written out with `to`."""
+    """One tile of a tensor. The operands of an operation must have the same dtype, so convert them with `to`."""
 
     node: Node
     row_axes: tuple[int, ...] | None = None
-    __array_priority__ = 1  # a numpy scalar on the left leaves the operation to the tile
+    __array_priority__ = 1  # With a numpy scalar on the left, the tile's operator is used.
 
     @property
     def dtype(self) -> DType:
         return self.node.dtype
 
     def to(self, dtype: object, mode: Mode | None = None) -> Tile:
-        """By default, floats round to nearest even, and a float becomes an integer by truncation."""
-        kind, node = as_dtype(dtype), self.node
-        if kind is node.dtype:
+        """Returns the tile as `dtype`. By default, floats round to nearest even, and float to integer truncates."""
+        dtype, node = as_dtype(dtype), self.node
+        if dtype is node.dtype:
             return self
         if isinstance(node, Scalar):
-            return Tile(Scalar(kind, node.shape, convert(node.value, kind, mode)), self.row_axes)
-        return Tile(Cast(kind, node.shape, mode, args=(node,)), self.row_axes)
+            return Tile(Scalar(dtype, node.shape, convert(node.value, dtype, mode)), self.row_axes)
+        return Tile(Cast(dtype, node.shape, mode, args=(node,)), self.row_axes)
 
     def __array__(self, *_: object, **__: object) -> NoReturn:
         raise BadInput("numpy can't compute on a tile; in a kernel use the functions of tileproof.tl")
@@ -84,10 +84,10 @@ def scalar(value: Element | float, dtype: DType, rank: int) -> Scalar:
 
 def apply(name: str, *operands: Operand) -> Tile:
     primitive, tiles = PRIMITIVES[name], [operand for operand in operands if isinstance(operand, Tile)]
-    dtypes = {tile.dtype for tile in tiles[name == "where" :]}
+    dtypes = {tile.dtype for tile in (tiles[1:] if name == "where" else tiles)}
     if len(dtypes) != 1:
         found = " and ".join(sorted(map(str, dtypes))) or "no tile"
-        raise BadInput(f"{name} needs tiles of one type, and has {found}; convert with .to(dtype)")
+        raise BadInput(f"{name} needs tiles of one type, but got {found}; convert with .to(dtype)")
     dtype, first = dtypes.pop(), tiles[0]
     needed = Trait.FLOAT if dtype.is_float else Trait.INTEGER | Trait.BOOL if dtype is BOOL else Trait.INTEGER
     if not needed & primitive.traits:
@@ -115,13 +115,13 @@ def reduce(name: str, tile: Tile) -> Tile:
 
 
 def cumsum(x: Tile) -> Tile:
-    """The running sum along each row, in the tile's own type."""
+    """Returns the cumulative sum along each row, in the tile's dtype."""
     axes = _row_axes("cumsum", x, most=1)
     return Tile(Scan(x.dtype, x.node.shape, axes[0], args=(x.node,)), x.row_axes) if axes else x
 
 
 def argsort(x: Tile, descending: bool = False) -> Tile:
-    """The int32 positions that sort each row. NaN is greatest, and equal values keep their order."""
+    """Returns the int32 indices that sort each row. NaN is greatest, and equal values keep their order."""
     axes, shape = _row_axes("argsort", x, most=1), x.node.shape
     node = Sort(INT32, shape, axes[0], descending, args=(x.node,)) if axes else scalar(0, INT32, len(shape))
     return Tile(node, x.row_axes)
@@ -131,5 +131,5 @@ def _row_axes(name: str, tile: Tile, most: int | None = None) -> tuple[int, ...]
     if tile.row_axes is None:
         raise BadInput(f"{name} works along rows, so it needs the `rows` schedule")
     if most is not None and len(tile.row_axes) > most:
-        raise BadInput(f"{name} works along one axis")
+        raise BadInput(f"{name} works along one axis, but tl.rows was given {len(tile.row_axes)}")
     return tile.row_axes

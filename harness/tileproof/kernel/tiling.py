@@ -9,7 +9,7 @@ from tileproof.scalars.dtypes import Shape, format_shape
 
 @dataclass(frozen=True)
 class Tiling:
-    """A view (one step of the outer loops) and a tile. Either may be left to be chosen.
+    """The sizes of a view (what one step of the outer loops covers) and of a tile. None lets the target choose.
 
     Sizes line up with the last axes. A view size of -1 takes the whole axis.
     """
@@ -23,7 +23,7 @@ class Tiling:
             if sizes is None:
                 continue
             if not isinstance(sizes, Sequence) or not sizes or not all(hasattr(n, "__index__") for n in sizes):
-                raise TilingError(f"a {name} is a sequence of sizes such as (8, 256), not {sizes!r}")
+                raise TilingError(f"{name} is {sizes!r}, but must be a sequence of sizes such as (8, 256)")
             if any(size < 1 and size != whole for size in sizes):
                 raise TilingError(f"{name} {format_shape(tuple(sizes))} has a size below 1")
             object.__setattr__(self, name, tuple(map(int, sizes)))

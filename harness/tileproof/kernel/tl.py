@@ -1,4 +1,4 @@
-"""The tile language, public as `tileproof.tl`: schedules, and the functions that a body calls."""
+"""The tile language, public as `tileproof.tl`: the schedules, and the functions that compute on tiles."""
 
 from functools import partial
 
@@ -11,8 +11,7 @@ from tileproof.kernel.tracing import Tensor, automatic_tiling
 __all__ = [
     "Operand", "Tensor", "Tile", "abs", "argsort", "automatic_tiling", "cbrt", "ceil", "concat", "constant",
     "contraction", "copysign", "cos", "cumsum", "exp", "expm1", "floor", "fmod", "gcd", "hypot", "log", "log1p", "log2",
-    "log10", "map", "max", "maximum", "min",
-    "minimum", "move", "pow", "prod", "reciprocal", "round", "rows", "rsqrt",
+    "log10", "map", "max", "maximum", "min", "minimum", "move", "pow", "prod", "reciprocal", "round", "rows", "rsqrt",
     "scatter", "sin", "sqrt", "sum", "transpose", "trunc", "where",
 ]
 # fmt: on
@@ -25,5 +24,5 @@ log2, log10 = (partial(apply, name) for name in ("log2", "log10"))
 copysign, gcd, where = (partial(apply, name) for name in ("copysign", "gcd", "where"))
 maximum, minimum = (partial(apply, name) for name in ("maximum", "minimum"))
 
-# Along each row, in the tile's own type.
+# These reduce along each row, in the tile's dtype.
 sum, prod, max, min = (partial(reduce, name) for name in ("sum", "prod", "max", "min"))

@@ -1,4 +1,4 @@
-"""Running a kernel function on stand-in tensors, to record its program."""
+"""Running a kernel function on tensors that have no values, to record its tile program."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
-from tileproof.errors import BadInput
+from tileproof.errors import BadInput, counted
 from tileproof.kernel.program import Buffer, Location, Program, Stage, Window
 from tileproof.kernel.soc import Soc
 from tileproof.kernel.tiling import Tiling
@@ -19,7 +19,7 @@ from tileproof.scalars.element import Element
 
 @dataclass(frozen=True)
 class TensorType:
-    """All that is known of a tensor before it has values."""
+    """The shape and dtype of a tensor, without its values."""
 
     shape: Shape
     dtype: DType
@@ -44,7 +44,7 @@ class Tensor(TensorType):
 
     def reshape(self, shape: Shape) -> Tensor:
         if math.prod(shape) != self.size:
-            raise BadInput(f"can't reshape {self} to {format_shape(shape)}")
+            raise BadInput(f"can't reshape a tensor of shape {self.shape} to {shape}: the numbers of elements differ")
         return Tensor(shape, self.dtype, self.buffer)
 
     def window(self, shape: Shape, offset: Shape | None = None) -> Window:
@@ -71,12 +71,12 @@ def current_trace() -> Trace:
     try:
         return _current.get()
     except LookupError:
-        raise BadInput("a schedule can be called only from a spec's kernel function") from None
+        raise BadInput("a schedule, such as tl.map, can be called only inside a spec's kernel function") from None
 
 
 @contextmanager
 def automatic_tiling() -> Iterator[None]:
-    """Schedules called within choose their own views and tiles: for steps whose axes are not those of the case."""
+    """Makes the schedules in the `with` block choose their own view and tile, ignoring the requested ones."""
     trace = current_trace()
     asked, trace.tiling = trace.tiling, Tiling()
     try:
@@ -105,12 +105,12 @@ def trace_kernel(
         _current.reset(token)
     results = returned if isinstance(returned, tuple) else (returned,)
     if len(results) != len(outputs):
-        raise BadInput(f"{name}'s kernel returns {len(results)} tensors, and the spec has {len(outputs)}")
+        raise BadInput(f"{name}'s kernel returns {counted(len(results), 'tensor')}, but must return {len(outputs)}")
     for number, (result, output) in enumerate(zip(results, outputs, strict=True)):
         if not isinstance(result, Tensor) or result.buffer.location != "scratch":
-            raise BadInput(f"{name}'s kernel must return the results of schedules, each one once")
+            raise BadInput(f"{name}'s kernel must return a separate schedule result (such as tl.map's) per output")
         if (result.dtype, result.size) != (output.dtype, output.size):
-            raise BadInput(f"{name}'s kernel gives {result} where the spec's output is {output}")
+            raise BadInput(f"{name}'s kernel returns {result}, but the spec's output is {output}")
         result.buffer.location, result.buffer.shape = "output", output.shape
         result.buffer.name = "out" if len(outputs) == 1 else f"out{number}"
     others = [buffer for buffer in trace.buffers if buffer.location != "output"]

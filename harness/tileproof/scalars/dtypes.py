@@ -1,4 +1,4 @@
-"""The one table of data types, with every spelling in use."""
+"""The table of data types, with their names and codes in each library."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ Shape: TypeAlias = tuple[int, ...]
 
 @dataclass(frozen=True, eq=False, repr=False)
 class DType:
-    """One data type. A spelling is None where that library lacks the type."""
+    """A data type, with its name or code in each library. A field is None if that library lacks the type."""
 
     name: str
     kind: Literal["signed", "unsigned", "bool", "float", "bottom"]
@@ -42,12 +42,12 @@ class DType:
     @cached_property
     def numpy(self) -> np.dtype[Any]:
         if self.scalar is None:
-            raise BadInput(f"{self} has no numpy type, so its values can't be computed here")
+            raise BadInput(f"{self} has no numpy dtype, so tileproof can't compute with its values")
         return np.dtype(self.scalar)  # type: ignore[no-any-return]
 
     @property
     def size(self) -> int:
-        """Bytes per element, unpacked."""
+        """Returns the bytes per element. A 4-bit type is not packed, so it takes one byte."""
         return -(-self.bits // 8)
 
     @property
@@ -60,31 +60,31 @@ class DType:
 
     @cached_property
     def max(self) -> float:
-        """The greatest finite value; an exact int for the integer types."""
+        """Returns the greatest finite value. For an integer type, it is an exact int."""
         if self.is_float:
             return float(ml_dtypes.finfo(self.numpy).max)
         return 1 if self.kind == "bool" else (1 << self.bits - (self.kind == "signed")) - 1
 
     @cached_property
     def min(self) -> float:
-        """The lowest finite value; an exact int for the integer types."""
+        """Returns the lowest finite value. For an integer type, it is an exact int."""
         if self.is_float:
             return float(ml_dtypes.finfo(self.numpy).min)
         return -self.max - 1 if self.kind == "signed" else 0
 
     @cached_property
     def mantissa_bits(self) -> int:
-        """Stored fraction bits, without the implicit one."""
+        """Returns the number of stored fraction bits, without the implicit leading 1."""
         return int(ml_dtypes.finfo(self.numpy).nmant)
 
     @cached_property
     def min_exponent(self) -> int:
-        """The exponent of the smallest normal value."""
+        """Returns the base-2 exponent of the smallest normal value."""
         return int(ml_dtypes.finfo(self.numpy).minexp)
 
     @property
     def epsilon(self) -> float:
-        """The gap above 1; zero for the types that are exact."""
+        """Returns the gap between 1 and the next greater value, or 0 if this is not a float type."""
         return math.ldexp(1, -self.mantissa_bits) if self.is_float else 0.0
 
     @property
@@ -101,16 +101,16 @@ class DType:
 
     @property
     def accumulator(self) -> DType:
-        """The type in which a kernel usually computes on this one: fp32 for the narrower floats."""
+        """Returns the dtype that kernels usually compute in: fp32 for a narrower float, or else this dtype."""
         return FP32 if self.is_float and self.bits < 32 else self
 
     @cached_property
     def spacing(self) -> tuple[float, float, float]:
-        """What a fused loop needs to find an ULP: epsilon, the smallest normal and the greatest value."""
+        """Returns (epsilon, smallest normal, greatest value), which compiled loops need to compute an ULP."""
         return self.epsilon, self.smallest_normal, self.max
 
     def holds(self, other: DType) -> bool:
-        """Whether every value of `other` is exactly a value of this type."""
+        """Returns whether this dtype can represent every value of `other` exactly."""
         if self.min > other.min or self.max < other.max:
             return False
         if not self.is_float:
@@ -162,7 +162,7 @@ _BY_NAME |= {"half": _BY_NAME["fp16"], "e4m3": _BY_NAME["fp8e4m3"], "e5m2": _BY_
 
 
 def dtype(spelling: object) -> DType:
-    """The type that a name, a numpy type or a torch type stands for."""
+    """Returns the DType for a name, a numpy dtype or a torch dtype."""
     if isinstance(spelling, DType):
         return spelling
     if isinstance(spelling, np.dtype) and spelling in _BY_NUMPY:
@@ -181,7 +181,7 @@ as_dtype = dtype  # Other modules use this name, because `dtype` is their usual 
 
 
 def dtype_from_code(library: Literal["pypto", "onnx", "nncase"], code: int) -> DType:
-    """The type that one library's numeric code stands for."""
+    """Returns the DType that has this numeric code in `library`."""
     for row in TABLE:
         if type(code) is int and getattr(row, f"{library}_code") == code:
             return row
@@ -199,7 +199,7 @@ NUMBERS = FLOATS + INTEGERS
 
 
 def bits_of(array: Array) -> Array:
-    """The same memory as unsigned integers, for comparing bit patterns."""
+    """Returns a view of the array as unsigned integers of the same width, for comparing bit patterns."""
     return array.view(f"u{array.itemsize}")
 
 

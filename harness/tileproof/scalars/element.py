@@ -20,15 +20,15 @@ _NOT_FINITE = {"nan": math.nan, "inf": math.inf, "-inf": -math.inf}
 
 
 class Element:
-    """A data type and a value, held without narrowing in a signed, unsigned or float lane of 64 bits."""
+    """A scalar with a dtype. The value is stored as int64, uint64 or fp64, and is not narrowed to the dtype."""
 
     __slots__ = ("_dtype", "_value")
-    __hash__ = None  # type: ignore[assignment]  # equality within an epsilon is not transitive
+    __hash__ = None  # type: ignore[assignment]  # Equality within an epsilon is not transitive.
     __array_ufunc__ = None
 
     def __init__(self, dtype: object = BOTTOM, value: object = None) -> None:
         self._dtype = as_dtype(dtype)
-        self._value: Any = _hold(self._dtype, value)
+        self._value: Any = _checked_value(self._dtype, value)
 
     @property
     def dtype(self) -> DType:
@@ -36,12 +36,12 @@ class Element:
 
     @property
     def value(self) -> Any:
-        """A Python int or float; None for the empty Element."""
+        """Returns the value as a Python int or float, or None for the empty Element."""
         return self._value
 
     @classmethod
     def of(cls, value: object) -> Element:
-        """`value` as an Element: a numpy scalar keeps its type, and a Python number loses no bits."""
+        """Returns `value` as an Element. A numpy scalar keeps its dtype, and a Python int or float gets 64 bits."""
         if isinstance(value, Element):
             return value
         if isinstance(value, np.generic):
@@ -54,48 +54,48 @@ class Element:
 
     @classmethod
     def parse(cls, dtype: object, text: str) -> Element:
-        """Reads decimal text, or `min` or `max`. An integer never passes through a float."""
-        kind, word = as_dtype(dtype), text.strip().lower()
-        named = {"true": 1, "false": 0}.get(word) if word not in ("min", "max") else getattr(kind, word)
+        """Returns the Element for a decimal number, `true`, `false`, `min` or `max`. Integers are read exactly."""
+        dtype, word = as_dtype(dtype), text.strip().lower()
+        named = {"true": 1, "false": 0}.get(word) if word not in ("min", "max") else getattr(dtype, word)
         try:
-            return cls(kind, Decimal(word) if named is None else named)
+            return cls(dtype, Decimal(word) if named is None else named)
         except InvalidOperation:
             raise BadInput(f"{text!r} is not a number") from None
 
     def cast(self, dtype: object) -> Any:
-        """A numpy scalar, by C's rules. What C leaves undefined is an error."""
+        """Returns the value as a numpy scalar of `dtype`, by C's rules. Raises BadInput where C is undefined."""
         to = as_dtype(dtype)
         if to is BOOL:
             return np.bool_(bool(self))
-        value = self._in_lane()
+        value = self._as_stored()
         if self._dtype.is_float and to.is_integer:
             if not (math.isfinite(self._value) and to.min <= int(self._value) <= to.max):
-                raise BadInput(f"{self!r} has no value in {to}")
+                raise BadInput(f"can't cast {self!r} to {to}: the value must be from {to.min} to {to.max}")
             return to.numpy.type(int(self._value))
         return convert(value, to)[()]
 
     def as_operand(self, compute: DType) -> Array:
-        """The value that a kernel computing in `compute` sees: narrowed to its own type, then converted."""
-        own = self._dtype
-        if not own.is_float and not own.min <= self._in_lane().item() <= own.max:
-            raise BadInput(f"{self!r} does not fit {own}")
-        narrowed = np.asarray(self.cast(own))
+        """Returns the value as a kernel sees it: narrowed to the Element's dtype, then converted to `compute`."""
+        dtype = self._dtype
+        if not dtype.is_float and not dtype.min <= self._as_stored().item() <= dtype.max:
+            raise BadInput(f"{self!r} does not fit {dtype}")
+        narrowed = np.asarray(self.cast(dtype))
         if not compute.is_float:
-            value = Element(own, narrowed[()]).value
+            value = Element(dtype, narrowed[()]).value
             if not (compute.min <= value <= compute.max and value == int(value)):
                 raise BadInput(f"{self!r} does not fit {compute}")
         return convert(narrowed, compute)
 
     def identical(self, other: Element) -> bool:
-        """The same type, and the same bytes in that type."""
+        """Returns whether both Elements have the same dtype, and the same bytes when cast to it."""
         if self._dtype is not other._dtype:
             return False
         return self._dtype is BOTTOM or bool(self.cast(self._dtype).tobytes() == other.cast(self._dtype).tobytes())
 
     def to_json(self) -> dict[str, Any]:
-        """PyPTO's form. Strict JSON has no NaN or infinity, so those are "nan", "inf" and "-inf"."""
+        """Returns the Element in PyPTO's JSON format. NaN and infinities become the strings "nan", "inf", "-inf"."""
         if self._dtype.pypto_code is None:
-            raise BadInput(f"PyPTO has no code for {self._dtype}")
+            raise BadInput(f"can't write the Element as JSON: PyPTO has no dtype code for {self._dtype}")
         finite = not self._dtype.is_float or math.isfinite(self._value)
         return {"data_type": self._dtype.pypto_code, "value": self._value if finite else str(self._value)}
 
@@ -103,7 +103,7 @@ class Element:
     def from_json(cls, obj: Mapping[str, Any]) -> Element:
         for key in ("data_type", "value"):
             if not isinstance(obj, Mapping) or key not in obj:
-                raise BadInput(f"an Element's JSON needs the key {key!r}: {obj!r}")
+                raise BadInput(f"an Element's JSON needs the key {key!r}, but is {obj!r}")
         dtype, value = dtypes.dtype_from_code("pypto", obj["data_type"]), obj["value"]
         if value is None:
             return cls()
@@ -121,7 +121,7 @@ class Element:
         return "Element()" if self._dtype is BOTTOM else f"Element({self._dtype.name!r}, {self._value!r})"
 
     def __bool__(self) -> bool:
-        return bool(abs(self._in_lane().item()) > EPSILON)
+        return bool(abs(self._as_stored().item()) > EPSILON)
 
     def __add__(self, other: Element) -> Element:
         return self._calculate(other, operator.add)
@@ -160,14 +160,14 @@ class Element:
     def __ge__(self, other: Element) -> bool:
         return bool(operator.ge(*self._values_with(other)))
 
-    def _in_lane(self) -> Array:
+    def _as_stored(self) -> Array:
         if self._dtype is BOTTOM:
             raise BadInput("the empty Element has no value")
-        return np.array(self._value, _lane(self._dtype).numpy)
+        return np.array(self._value, _storage_dtype(self._dtype).numpy)
 
     def _values_with(self, other: Element) -> tuple[Any, Any]:
         if not isinstance(other, Element) or other._dtype is not self._dtype:
-            raise TypeError(f"{self!r} and {other!r} must be Elements of one type")
+            raise TypeError(f"{self!r} and {other!r} must be Elements of the same dtype")
         if self._dtype is BOTTOM:
             raise TypeError("the empty Element has no value")
         return self._value, other._value
@@ -175,27 +175,27 @@ class Element:
     def _calculate(self, other: Element, function: Callable[[Any, Any], Any]) -> Element:
         result = function(*self._values_with(other))
         if not self._dtype.is_float:
-            lowest = _lane(self._dtype).min
+            lowest = _storage_dtype(self._dtype).min
             result = (result - lowest) % 2**64 + lowest
         return Element(self._dtype, result)
 
 
-def _lane(dtype: DType) -> DType:
+def _storage_dtype(dtype: DType) -> DType:
     return FP64 if dtype.is_float else UINT64 if dtype.kind == "unsigned" else INT64
 
 
-def _hold(dtype: DType, value: Any) -> int | float | None:
+def _checked_value(dtype: DType, value: Any) -> int | float | None:
     if dtype is BOTTOM and value is None:
         return None
     if isinstance(value, np.generic):
         value = value.item()
     if dtype is BOTTOM or not isinstance(value, int | float | Decimal):
-        raise BadInput(f"{value!r} can't be the value of a {dtype} Element")
+        raise BadInput(f"an Element needs a number and a dtype other than bottom, but got {value!r} and {dtype}")
     if dtype.is_float:
         return float(Decimal(value) if isinstance(value, int) else value)
-    lane = _lane(dtype)
-    if value != value or not lane.min <= value <= lane.max or value != int(value):
-        raise BadInput(f"{value} is not a whole number that a {dtype} Element can hold")
+    storage = _storage_dtype(dtype)
+    if value != value or not storage.min <= value <= storage.max or value != int(value):
+        raise BadInput(f"an Element of {dtype} needs a whole number from {storage.min} to {storage.max}, not {value}")
     return int(value)
 
 

@@ -1,4 +1,4 @@
-"""Ranges, paddings and quantisation parameters, as nncase has them."""
+"""Ranges, paddings and quantisation parameters, with the same behaviour as nncase's."""
 
 import math
 from dataclasses import dataclass
@@ -18,8 +18,8 @@ class ValueRange:
 
     @classmethod
     def full(cls, dtype: object) -> "ValueRange":
-        kind = as_dtype(dtype)
-        return cls(-math.inf, math.inf) if kind.is_float else cls(kind.min, kind.max)
+        dtype = as_dtype(dtype)
+        return cls(-math.inf, math.inf) if dtype.is_float else cls(dtype.min, dtype.max)
 
     @classmethod
     def nonnegative(cls, dtype: object) -> "ValueRange":
@@ -41,23 +41,23 @@ class Padding:
 
 @dataclass(frozen=True)
 class QuantParam:
-    """A quantised q stands for (q - zero_point) * scale."""
+    """The parameters of a quantisation: the integer q stands for the real value (q - zero_point) * scale."""
 
     zero_point: int
     scale: float
 
     @classmethod
     def from_range(cls, values: ValueRange, dtype: object) -> "QuantParam":
-        """The range is widened to hold 0. One that holds nothing else gets the scale 1."""
-        kind, low, high = as_dtype(dtype), min(values.min, 0), max(values.max, 0)
-        if not kind.is_integer or not math.isfinite(high - low) or not values.min <= values.max:
-            raise BadInput(f"{values} can't be quantised to {kind}")
-        scale = (high - low) / (kind.max - kind.min) or 1.0
-        return cls(round(-low / scale) + int(kind.min), scale)
+        """Returns the parameters that map `values`, widened to include 0, onto `dtype`. For 0 to 0, the scale is 1."""
+        dtype, low, high = as_dtype(dtype), min(values.min, 0), max(values.max, 0)
+        if not dtype.is_integer or not math.isfinite(high - low) or not values.min <= values.max:
+            raise BadInput(f"quantising needs a finite, ordered range and an integer dtype, not {values} and {dtype}")
+        scale = (high - low) / (dtype.max - dtype.min) or 1.0
+        return cls(round(-low / scale) + int(dtype.min), scale)
 
     def range(self, dtype: object) -> ValueRange:
-        kind = as_dtype(dtype)
-        return ValueRange((kind.min - self.zero_point) * self.scale, (kind.max - self.zero_point) * self.scale)
+        dtype = as_dtype(dtype)
+        return ValueRange((dtype.min - self.zero_point) * self.scale, (dtype.max - self.zero_point) * self.scale)
 
     def almost_equal(self, other: "QuantParam") -> bool:
         return self.zero_point == other.zero_point and abs(self.scale - other.scale) <= FP32.epsilon

@@ -14,7 +14,7 @@ from tileproof.compiling import jit
 from tileproof.scalars.dtypes import BF16, FP16, FP32, FP64, INT8, Array, DType, as_dtype, bits_of
 
 Mode: TypeAlias = Literal["rint", "round", "floor", "ceil", "trunc", "odd"]
-# PyPTO's modes, as roundings to a whole number.
+# Each of PyPTO's rounding modes has a function that rounds to a whole number.
 ROUNDINGS: dict[Mode, Callable[[Array], Array]] = {
     "rint": np.rint,
     "round": lambda x: np.trunc(x) + np.copysign(np.abs(x - np.trunc(x)) >= 0.5, x),
@@ -28,7 +28,7 @@ _EXPONENT_FIELD = 0x7FF << 52
 
 
 def widen(values: Array) -> Array:
-    """Floats narrower than fp32 as fp32 and 4-bit integers as int8, on which numpy is fast; others as they are."""
+    """Returns floats narrower than fp32 as fp32, and 4-bit integers as int8, for speed. Other dtypes are unchanged."""
     if as_dtype(values.dtype).bits < 8:
         return values.astype(np.int8)
     if values.dtype == np.float16:
@@ -44,10 +44,10 @@ def to_fp64(values: Array) -> Array:
 
 
 def convert(values: ArrayLike, to: DType, mode: Mode | None = None) -> Array:
-    """`values` in the type `to`.
+    """Returns `values` converted to the dtype `to`.
 
-    A float result is rounded once, to nearest even. An integer wraps to a narrower one. A float becomes an
-    integer by truncation, saturating at the limits, with NaN as 0. `mode` names another way to round.
+    A float result is rounded once, to nearest even. An integer wraps to a narrower one. A float becomes an integer by
+    truncation, saturating at the limits, with NaN as 0. `mode` chooses another way to round.
     """
     array = np.asarray(values)
     if array.dtype == to.numpy:
@@ -69,17 +69,17 @@ def convert(values: ArrayLike, to: DType, mode: Mode | None = None) -> Array:
 
 
 def ulp(values: Array, of: DType) -> Array:
-    """The gap between neighbouring values of the type `of` around each of `values`, in fp64."""
+    """Returns, in fp64, the ULP of each value: the gap between neighbouring values of the dtype `of` at that size."""
     values = to_fp64(values)
     out = np.empty(values.shape)
     _fill_ulps(values.ravel(), *of.spacing, out.reshape(-1))
     return out
 
 
-def _from_fp16(values: Array, kind: type) -> Array:
+def _from_fp16(values: Array, dtype: type) -> Array:
     if not values.ndim:
-        return values.astype(kind)
-    out: Array = np.empty(values.shape, kind)
+        return values.astype(dtype)
+    out: Array = np.empty(values.shape, dtype)
     _decode_fp16(bits_of(values).ravel(), out.reshape(-1))
     return out
 
@@ -97,7 +97,7 @@ def _round_by_mode(array: Array, to: DType, mode: Mode) -> Array:
 def _round_to_narrow_float(array: Array, to: DType) -> Array:
     if array.dtype.kind != "f":
         array = _to_fp64_rounding_to_odd(array)
-    if to in (FP16, BF16) and array.ndim:  # a scalar does without numba, which takes half a second to load
+    if to in (FP16, BF16) and array.ndim:  # A scalar avoids numba, which takes half a second to load.
         out, flat = np.empty(array.shape, to.numpy), array.ravel()
         if array.dtype == np.float32:
             words, digits = bits_of(flat), FP32.mantissa_bits
@@ -111,7 +111,7 @@ def _round_to_narrow_float(array: Array, to: DType) -> Array:
 
 
 def _to_fp64_rounding_to_odd(integers: Array) -> Array:
-    """Keeps a trace of the bits that fp64 drops, so that a second rounding is still right."""
+    """Returns the integers as fp64, rounded to odd, so that a later rounding to a narrower float is still correct."""
     if integers.itemsize == 8:
         dtype = integers.dtype.type
         low = integers & dtype(0x7FF)
@@ -125,7 +125,7 @@ def _truncate(floats: Array, to: DType) -> Array:
     inside = np.asarray(np.clip(floats, np.float64(to.min), np.nextafter(limit, 0), dtype=np.float64))
     inside[np.isnan(floats)] = 0
     whole = inside.astype(to.numpy)
-    if to.bits == 64:  # fp64 does not hold the greatest of these
+    if to.bits == 64:  # fp64 can't represent the greatest 64-bit integer.
         whole[floats >= limit] = to.max
     return whole
 
@@ -144,7 +144,7 @@ def scalar_ulp(value: float, epsilon: float, smallest_normal: float, largest: fl
 
 @jit
 def scalar_round(value: float, epsilon: float, smallest_normal: float, largest: float) -> float:
-    """`value` rounded to a float type, as fp64."""
+    """Returns `value` rounded to the float type that the other three arguments describe. The result is an fp64."""
     gap = scalar_ulp(value, epsilon, smallest_normal, largest)
     rounded: float = np.rint(value / gap) * gap
     return rounded * math.inf if abs(rounded) > largest else rounded
@@ -158,7 +158,7 @@ def _fill_ulps(values: Array, epsilon: float, smallest_normal: float, largest: f
 
 @jit
 def high_word(value: float) -> np.uint32:
-    """An fp64's sign, exponent and first 20 digits. The last is set if any later one is, so it rounds the same way."""
+    """Returns the top 32 bits of an fp64. The last is set if any dropped bit is, so later rounding stays correct."""
     bits = np.float64(value).view(np.uint64)
     return np.uint32((bits | (bits & np.uint64(0xFFFFFFFF)) + np.uint64(0xFFFFFFFF)) >> np.uint64(32))
 
@@ -171,9 +171,10 @@ def _fill_high_words(values: Array, out: Array) -> None:
 
 @jit
 def encode_16_bits(words: Array, digits: int, mantissa_bits: int, min_exponent: int, out: Array) -> None:
-    """`words` are floats of 32 bits, with `digits` of them after the point.
+    """Rounds 32-bit floats to a 16-bit format, and writes their bits to `out`.
 
-    numba's operators would widen each step to 64 bits, and halve the speed; its ufuncs don't.
+    `words` holds the bits of the floats, which have `digits` fraction bits. The loop calls ufuncs because numba's
+    operators widen each step to 64 bits, which halves the speed.
     """
     u32, one, bias = np.uint32, np.uint32(1 << digits), (1 << 30 - digits) - 1
     infinity, lowest = u32(0x7FFF >> mantissa_bits << mantissa_bits), u32(min_exponent + bias << digits)
@@ -192,9 +193,9 @@ def encode_16_bits(words: Array, digits: int, mantissa_bits: int, min_exponent: 
 
 @jit
 def fp16_value(code: int) -> np.float32:
-    """No step is subnormal, so a kernel that has made the CPU flush those changes nothing here."""
+    """Returns the fp16 with the bits `code` as an fp32. It is correct even if the CPU flushes subnormals to zero."""
     bits = np.int32(np.int32(np.int16(code)) << 13)
-    # Infinity and NaN land on their own exponent, and stay what they are.
+    # Infinity and NaN get the all-ones exponent, so the scaling leaves them unchanged.
     normal = np.int32(bits & 0x0FFFE000 | 0x70000000).view(np.float32) * np.float32(2.0**-112)
     subnormal = normal + normal - np.float32(2.0**-14)
     size = np.float32(subnormal if subnormal < normal else normal)

@@ -1,6 +1,6 @@
-"""Random numbers that are the same bits on every machine and with every numpy.
+"""Random numbers that have the same bits on every machine and with every version of numpy.
 
-They are SplitMix64 of a counter, scaled by IEEE additions and multiplications alone: no maths library is used.
+They come from SplitMix64 of a counter. Only IEEE additions and multiplications scale them, never a maths library.
 """
 
 from collections.abc import Callable
@@ -20,7 +20,7 @@ _STEP = np.uint64(0x9E3779B97F4A7C15)
 class Stream:
     def __init__(self, name: str) -> None:
         self._key = np.uint64(xxhash.xxh64_intdigest(name.encode()))
-        self._drawn = 0
+        self._position = 0
 
     def bits(self, count: int) -> Array:
         out = np.empty(count, np.uint64)
@@ -28,7 +28,7 @@ class Stream:
         return out
 
     def uniform(self, low: float, high: float, count: int, dtype: DType = FP64) -> Array:
-        def draw(first: int, out: Array) -> None:
+        def generate(first: int, out: Array) -> None:
             ends = (self._key, first, float(low), float(high))
             if dtype in (FP32, FP64):
                 _fill_uniform(*ends, out)
@@ -38,27 +38,27 @@ class Stream:
                 _fill_uniform(*ends, values := np.empty(out.size))
                 out[...] = convert(values, dtype)
 
-        return self._filled(count, dtype, draw)
+        return self._filled(count, dtype, generate)
 
     def integers(self, low: int, high: int, count: int, dtype: DType = INT64) -> Array:
-        """From `low` to `high`, both included."""
+        """Returns `count` random integers from `low` to `high`, both included."""
 
-        def draw(first: int, out: Array) -> None:
+        def generate(first: int, out: Array) -> None:
             bits = np.empty(out.size, np.uint64)
             _fill_bits(self._key, first, bits)
             if (span := high - low + 1) < 2**64:
-                bits -= bits // np.uint64(span) * np.uint64(span)  # numpy divides by a constant fast, unlike its %
+                bits -= bits // np.uint64(span) * np.uint64(span)  # This is faster than numpy's %.
             bits += np.uint64(low % 2**64)
             out[...] = convert(bits.view(np.int64), dtype)
 
-        return self._filled(count, dtype, draw)
+        return self._filled(count, dtype, generate)
 
-    def _filled(self, count: int, dtype: DType, draw: Callable[[int, Array], None]) -> Array:
+    def _filled(self, count: int, dtype: DType, generate: Callable[[int, Array], None]) -> Array:
         out, first = np.empty(count, dtype.numpy), self._advance(count)
 
         def fill(start: int) -> None:
             for at in range(start, min(start + LONG_RUN, count), _BLOCK):
-                draw(first + at, out[at : at + _BLOCK])
+                generate(first + at, out[at : at + _BLOCK])
 
         in_parallel(fill, range(0, count, LONG_RUN))
         return out
@@ -67,8 +67,8 @@ class Stream:
         return np.argsort(self.bits(count), kind="stable")
 
     def _advance(self, count: int) -> int:
-        self._drawn += count
-        return self._drawn - count
+        self._position += count
+        return self._position - count
 
 
 @jit
@@ -105,7 +105,7 @@ def _fill_uniform(key: np.uint64, first: int, low: float, high: float, out: Arra
 def _fill_16_bits(
     key: np.uint64, first: int, low: float, high: float, mantissa_bits: int, min_exponent: int, out: Array
 ) -> None:
-    """In runs that stay in the first cache."""
+    """Fills `out` with the bits of uniform random fp16 or bf16 values, in blocks that fit the L1 cache."""
     words, state = np.empty(4096, np.uint32), key + np.uint64(first) * _STEP
     for at in range(0, out.size, words.size):
         part = out[at : at + words.size]

@@ -37,7 +37,7 @@ def without_device_autoload() -> Iterator[None]:
 
 
 def import_torch() -> Any:
-    """torch, without loading torch_npu."""
+    """Imports and returns torch, without loading torch_npu."""
     if "torch" not in sys.modules:
         with without_device_autoload():
             import torch  # noqa: F401
@@ -56,7 +56,7 @@ def import_torch_npu() -> Any:
     except Exception as error:
         raise BackendUnavailable(
             f"torch_npu is installed but does not load ({first_line(error).rstrip('.')}); "
-            "install CANN and source its set_env.sh, or use --backend sim. `tileproof doctor` names any mismatch"
+            "install CANN and source its set_env.sh, or use --backend sim. `tileproof doctor` checks the versions"
         ) from None
 
 
@@ -66,19 +66,19 @@ def is_tensor(value: object) -> bool:
 
 def torch_dtype(dtype: DType) -> torch.dtype:
     if dtype.torch is None:
-        raise BadInput(f"torch has no type for {dtype}")
+        raise BadInput(f"torch has no dtype for {dtype}")
     return getattr(import_torch(), dtype.torch)  # type: ignore[no-any-return]
 
 
 def to_numpy(tensor: Any) -> Array:
-    """A numpy array or scalar, or a torch tensor on any device, as a contiguous array of the same type."""
+    """Returns a numpy array, numpy scalar or torch tensor (on any device) as a contiguous array of the same dtype."""
     if isinstance(tensor, np.ndarray | np.generic):
         as_dtype(tensor.dtype)
         return np.asarray(tensor, order="C")
     if not is_tensor(tensor):
         raise BadInput(f"expected a numpy array or a torch tensor, not {type(tensor).__name__}")
     if tensor.layout is not import_torch().strided:
-        raise BadInput(f"expected a dense tensor, not one of layout {tensor.layout}")
+        raise BadInput(f"the tensor has layout {tensor.layout}, but must be dense (torch.strided)")
     dtype = as_dtype(tensor.dtype)
     carrier = getattr(import_torch(), f"int{dtype.bits}")
     host = tensor.detach().cpu().resolve_neg().contiguous()
@@ -86,7 +86,7 @@ def to_numpy(tensor: Any) -> Array:
 
 
 def to_torch(array: Array) -> torch.Tensor:
-    """A CPU tensor over the same memory."""
+    """Returns a torch CPU tensor that shares the array's memory."""
     carrier = array.view(f"i{array.itemsize}")
     return import_torch().from_numpy(carrier).view(torch_dtype(as_dtype(array.dtype)))  # type: ignore[no-any-return]
 

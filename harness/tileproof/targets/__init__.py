@@ -1,1 +1,1 @@
-"""A target is a kernel language: the tiles that it allows, and how a tile program is written in it."""
+"""A target is a kernel language. It decides which tiles are allowed, and writes a tile program as source code."""

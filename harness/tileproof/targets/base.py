@@ -28,7 +28,10 @@ class Allocation:
 
 @dataclass(frozen=True)
 class Generated:
-    """A generated module. `kernel` and `launcher` name two of its functions. The launcher takes the outputs last."""
+    """The source of a generated kernel module, with its tile program.
+
+    `kernel` and `launcher` are the names of two of its functions. The launcher takes the inputs, then the outputs.
+    """
 
     program: Program
     source: str
@@ -44,11 +47,11 @@ class Target(ABC):
 
     @abstractmethod
     def memory_plan(self, program: Program) -> list[Allocation]:
-        """Returns where each of the program's buffers lies."""
+        """Returns the memory, start and size of each of the program's buffers."""
 
     @abstractmethod
     def generate(self, call: Call, soc: Soc, tiling: Tiling) -> Generated:
-        """Returns the kernel's source. Raises Unsupported if the language lacks something that it needs."""
+        """Returns the generated kernel for `call`. Raises Unsupported if the target's language can't express it."""
 
     def program(self, call: Call, soc: Soc, tiling: Tiling) -> Program:
         """Returns the call's tile program, with this target's tiles."""

@@ -1,1 +1,1 @@
-"""The PyPTO target. All of PyPTO's rules and spellings are here."""
+"""The PyPTO target, with all of PyPTO's limits and function names."""

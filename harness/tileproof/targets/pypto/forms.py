@@ -1,4 +1,4 @@
-"""Building nodes in the forms that PyPTO's calls take: their casts, scalars and broadcasts."""
+"""Building nodes that obey PyPTO's rules for casts, scalar operands and broadcasts."""
 
 from collections import deque
 from functools import cache
@@ -45,13 +45,13 @@ class Forms:
             return Scalar(to, value.shape, convert(value.value, to, mode))
         route = _cast_route(value.dtype, to)
         if route is None:
-            raise Unsupported(f"no chain of PyPTO's casts takes {value.dtype} to {to} with one rounding")
+            raise Unsupported(f"PyPTO can't cast {value.dtype} to {to} with at most one rounding")
         for step in route:
             value = Cast(step, value.shape, mode if step is to else None, args=(value,))
         return value
 
     def expand(self, value: Node, shape: Shape) -> Node:
-        """`expand_clone` broadcasts one axis a call."""
+        """Returns `value` broadcast to `shape`, one axis at a time, as PyPTO's `expand_clone` requires."""
         if isinstance(value, Scalar):
             return self._fill(value, shape)
         for axis in self._missing_axes(value, shape):
@@ -60,7 +60,10 @@ class Forms:
         return value
 
     def apply(self, name: str, *operands: Node | float) -> Node:
-        """A call takes a scalar only as its second operand, and broadcasts along at most one axis."""
+        """Returns a node that applies the primitive `name`, with operands expanded where PyPTO requires it.
+
+        A PyPTO call takes a scalar only as its second operand, and broadcasts along at most one axis.
+        """
         primitive = PRIMITIVES[name]
         dtype = [operand for operand in operands if isinstance(operand, Node)][-1].dtype
         args = [operand if isinstance(operand, Node) else self.scalar(operand, dtype) for operand in operands]
@@ -96,19 +99,19 @@ class Forms:
             held = (value.item() == scalar.value.item() or value != value) and dtype.is_float >= scalar.dtype.is_float
             if held and self.can_cast(dtype, scalar.dtype):
                 return self.cast(Expand(dtype, shape, args=(Scalar(dtype, scalar.shape, value),)), scalar.dtype)
-        raise Unsupported(f"pypto.full can't make a {scalar.dtype} value that int32 and fp32 don't hold")
+        raise Unsupported(f"pypto.full can't fill with this {scalar.dtype} value: it must be exact in int32 or fp32")
 
 
 def _is_infinite_fp32(scalar: Scalar) -> bool:
-    """PyPTO 0.2.0's interpreter turns such a scalar into the greatest finite one; fp16's infinity is safe."""
+    """Returns whether the scalar is an fp32 infinity, which PyPTO 0.2.0's interpreter wrongly makes finite."""
     return scalar.dtype is FP32 and bool(np.isinf(scalar.value))
 
 
 @cache
 def _cast_route(source: DType, to: DType) -> list[DType] | None:
-    """The shortest chain of direct casts in which only the last step can change a value."""
+    """Returns the dtypes of the shortest chain of PyPTO casts in which only the last can change a value, or None."""
     if source in (INT32, INT64) and to is FP16:
-        return [FP32, FP16]  # what fp32 would round is infinite in fp16 anyway
+        return [FP32, FP16]  # Any integer that fp32 rounds is infinite in fp16 anyway.
     routes = deque([[source]])
     while routes:
         route = routes.popleft()

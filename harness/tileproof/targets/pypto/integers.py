@@ -1,6 +1,6 @@
 """Integer operations that PyPTO lacks, composed exactly from its int16, int32 and fp32 ones.
 
-A value here is always in the signed type of its width; `kind` says how its bits are meant.
+Every value here is stored in the signed dtype of its width. The argument `dtype` says how to interpret its bits.
 """
 
 from tileproof.errors import Unsupported
@@ -14,9 +14,9 @@ _GREATEST_FP32_IN_INT32 = 2**31 - 128
 
 
 def value_of(forms: Forms, bits: Node, dtype: DType, to: DType) -> Node:
-    """The number that `bits` stand for, in a type that holds it."""
+    """Returns a node with the number that `bits` represent when read as `dtype`, converted exactly to `to`."""
     if not to.holds(dtype):
-        raise Unsupported(f"PyPTO computes in no type that holds every {dtype}")
+        raise Unsupported(f"PyPTO would compute this in {to}, which can't represent every {dtype} value")
     value = forms.cast(bits, to)
     if dtype.kind == "signed":
         return value
@@ -24,7 +24,7 @@ def value_of(forms: Forms, bits: Node, dtype: DType, to: DType) -> Node:
 
 
 def narrowed(forms: Forms, value: Node, to: DType) -> Node:
-    """The low bits of an integer. PyPTO's casts from int64 and int32 wrap, but int8 is reached only from fp16."""
+    """Returns a node with the integer `value` wrapped to the narrower integer dtype `to`."""
     if value.dtype is storage(to):
         return value
     for step in (INT32, INT16):
@@ -34,6 +34,7 @@ def narrowed(forms: Forms, value: Node, to: DType) -> Node:
         return value
     if to.bits < 8:
         raise Unsupported(f"PyPTO's operations don't take {to}")
+    # PyPTO's casts from int64 and int32 wrap, but it casts to int8 only from fp16.
     low_byte = forms.apply("and", forms.apply("add", value, 128), 255)
     return forms.cast(Cast(FP16, value.shape, None, args=(forms.apply("sub", low_byte, 128),)), INT8)
 
@@ -54,13 +55,10 @@ def integer_operation(forms: Forms, primitive: Primitive, dtype: DType, args: li
         return narrowed(forms, _floor_div(forms, *(value_of(forms, arg, dtype, INT32) for arg in args)), dtype)
     for wider in (INT16, INT32):
         if wider in spelling(primitive).dtypes and wider.holds(dtype):
-            return narrowed(
-                forms,
-                forms.apply(name, *(value_of(forms, arg, storage(dtype) if blind else dtype, wider) for arg in args)),
-                dtype,
-            )
+            values = (value_of(forms, arg, storage(dtype) if blind else dtype, wider) for arg in args)
+            return narrowed(forms, forms.apply(name, *values), dtype)
     function, dtypes, *_ = spelling(primitive)
-    raise Unsupported(f"pypto.{function} takes {', '.join(map(str, dtypes))}, none of which holds {dtype}")
+    raise Unsupported(f"pypto.{function} takes {', '.join(map(str, dtypes))}, and none can represent every {dtype}")
 
 
 def _minus_one_if_negative(forms: Forms, value: Node) -> Node:
@@ -68,7 +66,7 @@ def _minus_one_if_negative(forms: Forms, value: Node) -> Node:
 
 
 def _flip(forms: Forms, bits: Node) -> Node:
-    """Flips the top bit, which puts uint32 in the order of int32."""
+    """Returns `bits` with the top bit flipped, so that uint32 values keep their order when compared as int32."""
     return forms.apply("add", bits, -(2**31))
 
 
@@ -93,7 +91,7 @@ def _comparison(forms: Forms, name: str, dtype: DType, a: Node, b: Node) -> Node
 
 
 def _floor_div(forms: Forms, a: Node, b: Node) -> Node:
-    """Two rounds of fp32 division come within one of the quotient, and the remainder's sign settles it."""
+    """Returns a // b for int32. Two fp32 divisions come within 1 of it, and the remainder's sign corrects the rest."""
     divisor, remainder, steps = forms.cast(b, FP32), a, []
     for _ in range(2):
         guess = forms.apply(

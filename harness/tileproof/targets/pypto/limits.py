@@ -1,6 +1,4 @@
-"""What the docs of PyPTO 0.2.0, or of a later release, exclude. Its interpreter accepts more than a card does,
-so the docs decide.
-"""
+"""Checks for what the docs of PyPTO 0.2.0 or later exclude. Its interpreter accepts more than a card does."""
 
 import math
 from collections.abc import Sequence
@@ -55,7 +53,7 @@ _CUBE_TYPES = {"910B": (*FLOATS, INT8), "950": (*FLOATS, INT8, as_dtype("fp8e4m3
 
 
 def check_program(program: Program) -> None:
-    """Raises Unsupported for a lowered program's types, shapes and tiles."""
+    """Raises Unsupported if PyPTO does not allow a dtype, shape or tile of this lowered program."""
     for buffer in program.buffers:
         if not math.prod(buffer.shape):
             raise Unsupported("PyPTO's operations don't take empty tensors")
@@ -65,11 +63,11 @@ def check_program(program: Program) -> None:
             raise Unsupported(f"PyPTO's operations don't take {buffer.dtype}")
     for stage in program.stages:
         if len(stage.extent) > HIGHEST_RANK:
-            raise Unsupported(f"PyPTO takes {HIGHEST_RANK} axes, and this needs {len(stage.extent)} after folding")
+            raise Unsupported(f"the kernel has {len(stage.extent)} axes after merging, but PyPTO allows {HIGHEST_RANK}")
         try:
             check_fits(stage, program.soc)
         except TilingError as error:
-            raise Unsupported(f"in PyPTO's operations, {error}") from None
+            raise Unsupported(f"after the kernel is rewritten into PyPTO's operations, {error}") from None
         for node in stage.nodes:
             _check_node(program, stage, node)
         for store in stage.stores:
@@ -77,7 +75,7 @@ def check_program(program: Program) -> None:
                 _check_type("index_put_", store.value.dtype, FLOATS + INTEGERS)
                 if store.combine and store.combine.name != "sum":
                     named = {"prod": "mul"}.get(store.combine.name, store.combine.name)
-                    raise Unsupported(f"PyPTO's index_put_ only replaces or adds, so no ScatterND(reduction={named})")
+                    raise Unsupported(f"PyPTO's index_put_ can only replace or add, not reduce by {named}")
                 if store.combine:
                     _check_type("index_put_(accumulate=True)", store.value.dtype, _SELECT_TYPES)
             elif isinstance(store.value, Load):
@@ -85,9 +83,9 @@ def check_program(program: Program) -> None:
 
 
 def check_shapes(call: Call) -> None:
-    """Raises Unsupported for tensors that a jit kernel can't take as they are."""
+    """Raises Unsupported if an input or output is empty, or has a number of axes that a jit kernel can't take."""
     if not all(tensor.size and 0 < tensor.ndim <= HIGHEST_RANK for tensor in (*call.inputs, *call.outputs)):
-        raise Unsupported(f"PyPTO takes tensors of 1 to {HIGHEST_RANK} axes that are not empty")
+        raise Unsupported(f"PyPTO needs each tensor to have 1 to {HIGHEST_RANK} axes and at least one element")
 
 
 def _check_node(program: Program, stage: Stage, node: Node) -> None:
@@ -109,12 +107,13 @@ def _check_node(program: Program, stage: Stage, node: Node) -> None:
             _check_type("cumsum", node.args[0].dtype, (*FLOATS, INT16, INT32))
             spare = _ROWS_TO_TRANSPOSE * min(stage.tile[-1], stage.view[-1]) * node.args[0].dtype.size
             if node.axis == len(stage.extent) - 1 and spare > program.soc.memories["UB"]:
-                raise Unsupported(
-                    f"pypto.cumsum transposes a tile of the last axis in {spare:,} bytes, more than UB has"
-                )
+                raise Unsupported(f"pypto.cumsum needs {spare:,} bytes to transpose a tile, more than UB has")
         case Sort():
             if stage.tile[node.axis] % 32 or (len(node.shape) == 4 and node.axis == 0):
-                raise Unsupported("pypto.argsort needs a multiple of 32 as its tile, and no first axis of four")
+                raise Unsupported(
+                    "pypto.argsort needs a tile size that is a multiple of 32 on the sorted axis, and can't sort "
+                    "along the first of four axes"
+                )
         case Swap():
             _check_type("transpose", node.dtype, (*FLOATS, INT16, INT32))
         case Take():
@@ -128,27 +127,26 @@ def _check_node(program: Program, stage: Stage, node: Node) -> None:
             if max(node.left.shape[-1], node.right.shape[-1]) > _LONGEST_MATRIX_ROW:
                 raise Unsupported(f"pypto.matmul takes rows of at most {_LONGEST_MATRIX_ROW:,} elements")
             multiple = max(16, BLOCK_BYTES // operand.size)
-            if (
-                node.depth_tile % multiple
-                or stage.tile[-1] % multiple
-                or (node.transposed[0] and stage.tile[-2] % multiple)
-            ):
+            rows, columns = stage.tile[-2:]
+            if node.depth_tile % multiple or columns % multiple or (node.transposed[0] and rows % multiple):
                 raise Unsupported(
-                    f"PyPTO needs a cube tile's k, n and transposed m to be multiples of {multiple} for {operand}"
+                    f"for {operand}, PyPTO needs a matmul tile's k and n (and m, if a is transposed) to be multiples "
+                    f"of {multiple}"
                 )
 
 
 def _check_room_for_log1p(program: Program, stage: Stage) -> None:
     *outer, last = stage.tile
     if _LOG1P_TILES * math.prod(outer) * align_up(last * FP32.size, BLOCK_BYTES) > program.soc.memories["UB"]:
-        raise Unsupported(f"pypto.log1p needs room for {_LOG1P_TILES} tiles of fp32, which UB lacks")
+        raise Unsupported(f"the tile is too large: pypto.log1p needs room in UB for {_LOG1P_TILES} tiles of fp32")
 
 
 def _check_room_for_copysign(program: Program, stage: Stage, node: Node) -> None:
-    """It needs a temporary tile, and on more than two axes may pad its result instead of overwriting an operand."""
+    """Raises Unsupported if the tiles of pypto.copysign may not fit UB, the vector unit's buffer."""
+    # It needs a temporary tile, and on more than two axes may pad its result instead of overwriting an operand.
     sizes = [size for size in map(min, node.shape, stage.view, stage.tile) if size > 1]
     if len(sizes) > 2 and 4 * math.prod(sizes) * node.dtype.size >= program.soc.memories["UB"]:
-        raise Unsupported("on more than two axes pypto.copysign needs room for over four tiles, which UB lacks")
+        raise Unsupported("the tile is too large: on over two axes, pypto.copysign needs room in UB for over 4 tiles")
 
 
 def _check_type(operation: str, dtype: DType, allowed: Sequence[DType]) -> None:
@@ -160,7 +158,7 @@ def _check_aligned(what: str, size: int, dtype: DType) -> None:
     if size * dtype.size % BLOCK_BYTES:
         raise Unsupported(
             f"PyPTO needs the last axis of {what} to be a multiple of {BLOCK_BYTES} bytes, "
-            f"and {size} {dtype} elements are {size * dtype.size}"
+            f"but {size} {dtype} elements take {size * dtype.size} bytes"
         )
 
 

@@ -27,7 +27,7 @@ from tileproof.targets.pypto.memory import vector_tile
 from tileproof.targets.pypto.spellings import spelling
 from tileproof.targets.pypto.syntax import INDENT, Names, listed, literal, pypto_type, wrapped
 
-# Of one axis of a view: its size, its offset and its valid size, as source text.
+# A Cut is the size, the offset and the valid size of one axis of a view, as source text.
 Cut = tuple[str, str, str]
 
 
@@ -45,7 +45,7 @@ class LoopNest:
         self.set_tiles()
         self.open_loops(alone)
         for node in stage.nodes:
-            if not self.leaves_cube_as_cast(node):
+            if not self.is_fused_with_cast(node):
                 self.values[node] = self.define(node)
         for store in stage.stores:
             self.store(store)
@@ -62,7 +62,7 @@ class LoopNest:
             rows, columns = self.stage.tile[-2:]
             sizes = (rows, node.depth_tile, columns)
             self.call(None, "set_cube_tile_shapes", *(listed([size, size]) for size in sizes))
-        nodes_on_the_cube = sum(1 + self.leaves_cube_as_cast(node) for node in products)
+        nodes_on_the_cube = sum(1 + self.is_fused_with_cast(node) for node in products)
         if len(self.stage.extent) > 2 or len(self.stage.nodes) > nodes_on_the_cube:
             self.call(None, "set_vec_tile_shapes", *vector_tile(self.stage))
 
@@ -72,7 +72,7 @@ class LoopNest:
         waits = any(store.rows is not None for store in stage.stores)
         for axis, (extent, view, trips) in enumerate(zip(stage.extent, stage.view, stage.trips, strict=True)):
             if trips == 1:
-                self.cuts.append((str(view), "0", str(view)))
+                self.cuts.append(_whole(view))
                 continue
             index = self.loop(trips, str(axis), waits and self.depth == 1)
             start, valid = self.names.new(f"start{axis}"), str(view)
@@ -86,7 +86,7 @@ class LoopNest:
     def loop(self, trips: int, axis: str, waits: bool) -> str:
         index = self.names.new(f"i{axis}")
         options = f'name="{self.label}{axis and "_axis"}{axis}", idx_name="{self.label}_{index}"'
-        options += ", submit_before_loop=True" * waits
+        options += ", submit_before_loop=True" if waits else ""
         self.lines.append(f"{INDENT * self.depth}for {index} in pypto.loop({trips}, {options}):")
         self.depth += 1
         return index
@@ -101,8 +101,8 @@ class LoopNest:
         sizes = listed(size for size, _, _ in cuts)
         return self.call(name, "view", tensor, sizes, _offsets(window, cuts), *_valid_shape(cuts))
 
-    def leaves_cube_as_cast(self, node: Node) -> bool:
-        """Whether `node` is a product that the cube unit can hand over already in its operands' type."""
+    def is_fused_with_cast(self, node: Node) -> bool:
+        """Returns whether `node` is a matrix product whose only use is a cast back to its operands' 16-bit dtype."""
         if not isinstance(node, Matmul) or any(node in store.nodes for store in self.stage.stores):
             return False
         readers = [other for other in self.stage.nodes if node in other.args]
@@ -111,7 +111,7 @@ class LoopNest:
         return fits and len(readers) == 1 and isinstance(readers[0], Cast) and readers[0].dtype is operand
 
     def define(self, node: Node) -> str:
-        if isinstance(node, Cast) and isinstance(node.args[0], Matmul) and self.leaves_cube_as_cast(node.args[0]):
+        if isinstance(node, Cast) and isinstance(node.args[0], Matmul) and self.is_fused_with_cast(node.args[0]):
             return self.multiply(node.args[0], node)
         args = [self.values[arg] for arg in node.args]
         cuts = self.cuts_of(node.shape)
@@ -125,14 +125,10 @@ class LoopNest:
             case Matmul():
                 return self.multiply(node, node)
             case Apply():
-                if node.primitive.name == "where" or node.dtype is not node.args[0].dtype:  # these take Elements
+                if node.primitive.name == "where" or node.dtype is not node.args[0].dtype:  # These take Elements.
                     args = [_element(arg) if isinstance(arg, Scalar) else self.values[arg] for arg in node.args]
-                return self.call(
-                    node.label,
-                    spelling(node.primitive).function,
-                    *args,
-                    *["decimals=0"] * (node.primitive.name == "round"),
-                )
+                options = ["decimals=0"] if node.primitive.name == "round" else []
+                return self.call(node.label, spelling(node.primitive).function, *args, *options)
             case Scan():
                 return self.call(node.label, "cumsum", *args, f"dim={node.axis}")
             case Sort():
@@ -142,9 +138,8 @@ class LoopNest:
             case Cast():
                 return self.call(node.label, "cast", *args, pypto_type(node.dtype), *_cast_modes(node))
             case Reduce():
-                return self.call(
-                    node.label, spelling(node.reduction).function, *args, f"dim={node.axis}", "keepdim=True"
-                )
+                function = spelling(node.reduction).function
+                return self.call(node.label, function, *args, f"dim={node.axis}", "keepdim=True")
             case Expand():
                 sizes, dtype = listed(size for size, _, _ in cuts), pypto_type(node.dtype)
                 if isinstance(node.args[0], Scalar):
@@ -152,7 +147,7 @@ class LoopNest:
                 if [cut[0] for cut in self.cuts_of(node.args[0].shape)] == [cut[0] for cut in cuts]:
                     return args[0]
                 return self.call(node.label, "expand_clone", *args, sizes, *_valid_shape(cuts))
-        raise Unsupported(f"PyPTO has no spelling for {type(node).__name__}")
+        raise Unsupported(f"PyPTO has no operation for a {type(node).__name__} node")
 
     def take(self, node: Take, cuts: Sequence[Cut]) -> str:
         source = [
@@ -168,7 +163,7 @@ class LoopNest:
         return value
 
     def swap(self, node: Swap, cuts: Sequence[Cut]) -> str:
-        """pypto.transpose cuts its input by the tile, so the tile is swapped too while it runs."""
+        """Writes the transpose, and returns its variable name. pypto.transpose needs the tile's axes swapped too."""
         *outer, last = node.swapped(self.stage.tile)
         self.call(None, "set_vec_tile_shapes", *outer, align_up(last, BLOCK_BYTES // node.dtype.size))
         value = self.view(node.label, node.window, node.swapped(cuts))
@@ -182,11 +177,11 @@ class LoopNest:
     def multiply(self, node: Matmul, result: Node) -> str:
         cuts, depth = self.cuts_of(node.shape), _whole(node.depth)
 
-        def matrix(window: Window, own: list[Cut], transposed: bool) -> str:
-            own = own[::-1] if transposed else own
+        def matrix(window: Window, matrix_cuts: list[Cut], transposed: bool) -> str:
+            matrix_cuts = matrix_cuts[::-1] if transposed else matrix_cuts
             stack = self.cuts_of((*window.shape[:-2], 1, 1))[:-2]
-            value = self.view(f"{window.buffer.name}_view", window, stack + own)
-            return self.reshape(f"{window.buffer.name}_matrix", value, own) if stack else value
+            value = self.view(f"{window.buffer.name}_view", window, stack + matrix_cuts)
+            return self.reshape(f"{window.buffer.name}_matrix", value, matrix_cuts) if stack else value
 
         left = matrix(node.left, [cuts[-2], depth], node.transposed[0])
         right = matrix(node.right, [depth, cuts[-1]], node.transposed[1])
@@ -201,7 +196,8 @@ class LoopNest:
             self.call(None, "assemble", value, _offsets(store.window, cuts), target)
         else:
             rows = self.reshape("rows", self.values[store.rows], cuts[:1])
-            self.call(None, "index_put_", target, f"({rows},)", value, *["accumulate=True"] * bool(store.combine))
+            options = ["accumulate=True"] if store.combine else []
+            self.call(None, "index_put_", target, f"({rows},)", value, *options)
 
 
 def _element(scalar: Scalar) -> str:

@@ -29,7 +29,7 @@ def _lower_stage(stage: Stage) -> Stage:
         lowered[node] = _lower(forms, node, [lowered[arg] for arg in node.args])
 
     def stored(node: Node) -> Node:
-        """An axis whose view is 1 needs no broadcast, but a store must still step along it."""
+        """Returns the lowered node in its full shape, which a store needs even on an axis whose view size is 1."""
         value = forms.expand(lowered[node], node.shape)
         return value if value.shape == node.shape else Expand(value.dtype, node.shape, args=(value,))
 
@@ -51,28 +51,28 @@ def _lower(forms: Forms, node: Node, args: list[Node]) -> Node:
         case Apply() if dtype.is_integer:
             return integer_operation(forms, node.primitive, dtype, args)
         case Apply() if dtype is BOOL and BOOL not in spelling(node.primitive).dtypes:
-            own = node.primitive.name == "where"
-            numbers = [*args[:own], *(_cast(forms, arg, BOOL, FP16, None) for arg in args[own:])]
+            kept = 1 if node.primitive.name == "where" else 0  # The condition stays a bool.
+            numbers = [*args[:kept], *(_cast(forms, arg, BOOL, FP16, None) for arg in args[kept:])]
             result = forms.apply(node.primitive.name, *numbers)
             return result if result.dtype is BOOL else forms.apply("ne", result, 0)
         case Apply():
             return forms.apply(node.primitive.name, *args)
-        case Reduce() | Sort() if dtype not in (
-            spelling(node.reduction).dtypes if isinstance(node, Reduce) else (FP32,)
-        ):
+        case Reduce() if dtype not in spelling(node.reduction).dtypes:
             return _through_fp32(forms, node, args[0], dtype)
-        case Scan() if dtype.is_integer and dtype.bits < 64:  # like torch's, pypto.cumsum gives int64 for integers
+        case Sort() if dtype is not FP32:
+            return _through_fp32(forms, node, args[0], dtype)
+        case Scan() if dtype.is_integer and dtype.bits < 64:  # pypto.cumsum gives int64 for integers.
             sums = replace(node, dtype=INT64, args=(forms.cast(args[0], INT32),))
             return narrowed(forms, forms.cast(sums, INT32), dtype)
     return replace(node, dtype=storage(node.dtype), args=tuple(args))
 
 
 def _through_fp32(forms: Forms, node: Reduce | Sort, value: Node, dtype: DType) -> Node:
-    """PyPTO reduces and sorts only floats. fp32 serves where it holds every value on the way."""
+    """Returns the reduction or sort computed in fp32. Raises Unsupported if fp32 would not give the exact result."""
     name = node.reduction.name if isinstance(node, Reduce) else "argsort"
     reach = max(dtype.max, -dtype.min) * (value.shape[node.axis] if name == "sum" else 1)
     if not FP32.holds(dtype) or (name in ("sum", "prod") and (dtype.is_float or name == "prod" or reach > 2**24)):
-        raise Unsupported(f"pypto.{name} takes only floats, and fp32 can't do it exactly for {dtype}")
+        raise Unsupported(f"pypto.{name} does not take {dtype}, and computing it in fp32 would not be exact")
     wide = forms.cast(value, FP32) if dtype.is_float else value_of(forms, value, dtype, FP32)
     if isinstance(node, Sort):
         return replace(node, args=(wide,))
@@ -91,7 +91,7 @@ def _cast(forms: Forms, value: Node, dtype: DType, to: DType, mode: Mode | None)
         if to.kind == "signed" and forms.can_cast(dtype, to):
             return forms.cast(value, to, mode)
         if to.bits == 64:
-            raise Unsupported("no cast of PyPTO's reaches the upper half of uint64")
+            raise Unsupported("PyPTO can't cast a float to uint64 values of 2^63 or more")
         return narrowed(forms, forms.cast(value, INT64 if to.bits == 32 else INT32, mode), to)
     if dtype.is_integer and to.is_integer and to.bits <= dtype.bits:
         return narrowed(forms, value, to)

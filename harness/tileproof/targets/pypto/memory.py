@@ -15,7 +15,7 @@ MOST_TILE_ELEMENTS = 16_384
 
 
 def plan_memory(program: Program) -> list[Allocation]:
-    """Every buffer in global memory, then the on-chip buffers of each stage."""
+    """Returns the allocations of every buffer in global memory, then those of each stage's on-chip buffers."""
     plan = []
     ends: dict[str, int] = {}
     for buffer in program.buffers:
@@ -27,7 +27,7 @@ def plan_memory(program: Program) -> list[Allocation]:
 
 
 def plan_stage(stage: Stage) -> list[Allocation]:
-    """The on-chip buffers of one tile. A buffer is reused once its last reader has run."""
+    """Returns the on-chip allocations for one tile of the stage. Memory is reused once its last reader has run."""
     last_use = stage.last_use
     plan: list[Allocation] = []
     live: dict[Node, Allocation] = {}
@@ -48,21 +48,21 @@ def plan_stage(stage: Stage) -> list[Allocation]:
 
 
 def check_fits(stage: Stage, soc: Soc) -> None:
-    """PyPTO spills to global memory what an operation does not touch, so each need only fit by itself."""
+    """Raises TilingError if a single operation's buffers don't fit on the chip. PyPTO spills all other values."""
     places = list(_each_operation_alone(stage))
     for place in places:
-        there = soc.memories[place.location]
-        if place.end > there:
+        capacity = soc.memories[place.location]
+        if place.end > capacity:
             needed = max(other.end for other in places if other.location == place.location)
             raise TilingError(
                 f"the tile does not fit {place.location} on {soc.name}: "
-                f"it needs {needed:,} bytes and there are {there:,}. The first buffer that overflows is "
+                f"it needs {needed:,} bytes, but there are only {capacity:,}. The first buffer that overflows is "
                 f"{place.name} ({place.dtype} {format_shape(place.shape)}, {place.size:,} bytes)"
             )
 
 
 def vector_tile(stage: Stage) -> Shape:
-    """Returns the tile of the vector unit, which takes the large tile of a matrix product a few rows at a time."""
+    """Returns the tile for the vector unit: the stage's tile, with fewer rows if a matrix product's tile is large."""
     if not stage.has_matmul:
         return stage.tile
     *batches, rows, columns = stage.tile
@@ -77,17 +77,17 @@ def _each_operation_alone(stage: Stage) -> Iterator[Allocation]:
         end = 0
         for held in dict.fromkeys(node.args if _written_over(node, step, last_use) else (*node.args, node)):
             if _is_in_ub(stage, held):
-                # PyPTO writes out an operand that an elementwise operation broadcasts.
+                # PyPTO stores a broadcast operand of an elementwise operation at its full size.
                 spread = replace(held, shape=node.shape) if isinstance(node, Apply) else held
                 yield (place := _in_ub(stage, spread, end))
                 end = place.end
 
 
 def _written_over(node: Node, step: int, last_use: dict[Node, int]) -> set[Node]:
-    """An elementwise operation may write over an argument that nothing reads after it. PyPTO's copysign can't."""
+    """Returns the arguments that an elementwise `node` may overwrite because nothing reads them later."""
     if not isinstance(node, Apply) or node.primitive.name == "copysign":
         return set()
-    return {arg for arg in node.args if last_use[arg] == step and _alike(arg, node)}
+    return {arg for arg in node.args if last_use[arg] == step and (arg.shape, arg.dtype) == (node.shape, node.dtype)}
 
 
 def _is_in_ub(stage: Stage, node: Node) -> bool:
@@ -100,10 +100,6 @@ def _in_ub(stage: Stage, node: Node, start: int) -> Allocation:
     shape = tuple(map(min, node.shape, stage.view, vector_tile(stage)))
     size = math.prod(shape[:-1]) * align_up(shape[-1] * node.dtype.size, BLOCK_BYTES)
     return Allocation(f"{stage.name}.{node.label}", "UB", node.dtype, shape, start, size)
-
-
-def _alike(one: Node, other: Node) -> bool:
-    return (one.shape, one.dtype) == (other.shape, other.dtype)
 
 
 def _cube_buffers(stage: Stage, node: Matmul) -> Iterator[Allocation]:

@@ -33,7 +33,7 @@ class _Module:
         self.kernel = self.names.new(f"{program.name}_kernel")
         self.buffers = {buffer: self.names.new(buffer.name) for buffer in program.buffers}
         windows = [window for stage in program.stages for window in stage.windows]
-        # A buffer is declared in the shape in which the first stage to touch it sees it.
+        # A buffer is declared with the shape that the first stage to use it needs.
         self.shapes = {buffer: (1, 1, *buffer.shape)[-max(len(buffer.shape), 2) :] for buffer in program.buffers}
         self.shapes |= {window.buffer: window.shape for window in reversed(windows)}
         self.inputs, self.outputs = program.located("input"), program.located("output")
@@ -57,7 +57,9 @@ class _Module:
         tensors = {(buffer, shape): self.buffers[buffer] for buffer, shape in self.shapes.items()}
         seen: Counter[str] = Counter()
         for stage in self.program.stages:
-            lines += [""] * bool(seen) + [f"{INDENT}# {_summary(stage, self.program.soc)}"]
+            if seen:
+                lines.append("")
+            lines.append(f"{INDENT}# {_summary(stage, self.program.soc)}")
             lines += self.reshapes(stage, tensors)
             seen[stage.name] += 1
             label = stage.name + (str(seen[stage.name]) if seen[stage.name] > 1 else "")
@@ -90,9 +92,9 @@ class _Module:
         name, shape = self.buffers[buffer], buffer.shape
         if buffer.values is not None:
             name, shape = f"{name.upper()}.to({device})", (buffer.values.size,)
-        name += ".contiguous()" * (buffer.location == "input")
-        name += f".view({listed(self.shapes[buffer])})" * (self.shapes[buffer] != shape)
-        return name + f".view(torch.{storage(buffer.dtype).torch})" * (storage(buffer.dtype) is not buffer.dtype)
+        name += ".contiguous()" if buffer.location == "input" else ""
+        name += f".view({listed(self.shapes[buffer])})" if self.shapes[buffer] != shape else ""
+        return name if storage(buffer.dtype) is buffer.dtype else f"{name}.view(torch.{storage(buffer.dtype).torch})"
 
     def main(self) -> list[str]:
         lines = ['if __name__ == "__main__":']

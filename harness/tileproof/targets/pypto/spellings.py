@@ -9,7 +9,7 @@ _ARITHMETIC = (*FLOATS, INT16, INT32)
 
 
 class Spelling(NamedTuple):
-    """A function in `pypto`. `dtypes` are those that the docs of every release list for it, on both SoCs."""
+    """A function in `pypto` and its limits. `dtypes` are those that every release's docs allow on both SoCs."""
 
     function: str
     dtypes: tuple[DType, ...] = FLOATS
@@ -38,5 +38,5 @@ _SPELLINGS = {
 
 
 def spelling(operation: Primitive | Reduction) -> Spelling:
-    """Returns how PyPTO writes it. Any that is not listed above has the same name there, and takes floats."""
+    """Returns the PyPTO function for an operation. By default, it has the same name and takes floats."""
     return _SPELLINGS.get(operation.name) or Spelling(operation.name)

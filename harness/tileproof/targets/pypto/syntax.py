@@ -1,4 +1,4 @@
-"""Spelling names, numbers and calls as Python."""
+"""Writing names, numbers and calls as Python source."""
 
 import keyword
 import math
@@ -14,16 +14,16 @@ INDENT = "    "
 
 
 class Names:
-    """Hands out identifiers that differ from each other and from what generated source needs."""
+    """A generator of unique identifiers. It avoids keywords and the names that generated source already uses."""
 
     def __init__(self, taken: Iterable[str] = ()) -> None:
         self.taken = {"pypto", "torch", "range", "float", "print", *keyword.kwlist, *taken}
 
-    def new(self, wish: str) -> str:
-        name, number = wish, 1
+    def new(self, preferred: str) -> str:
+        name, number = preferred, 1
         while name in self.taken:
             number += 1
-            name = f"{wish}_{number}"
+            name = f"{preferred}_{number}"
         self.taken.add(name)
         return name
 
@@ -37,7 +37,7 @@ def pypto_type(dtype: DType) -> str:
 
 
 def literal(value: Array) -> str:
-    """A number that reads back as exactly `value`."""
+    """Returns Python source for a number that evaluates to exactly `value` in its dtype."""
     dtype = as_dtype(value.dtype)
     if not dtype.is_float:
         return str(value.item())
@@ -49,7 +49,7 @@ def literal(value: Array) -> str:
 
 
 def index_list(positions: Array) -> str:
-    """A list display in which each arithmetic run is one `range`."""
+    """Returns Python source for a list of `positions`. Evenly spaced integers are written as a `range`."""
     if not as_dtype(positions.dtype).is_integer:
         return listed(literal(np.asarray(value)) for value in positions)
     values, parts, at = positions.tolist(), [], 0
@@ -70,7 +70,7 @@ def index_list(positions: Array) -> str:
 
 
 def wrapped(depth: int, head: str, args: Iterable[str]) -> list[str]:
-    """`head(args)` on one line if it fits, else with one argument a line."""
+    """Returns the source lines of the call `head(args)`: one line if it fits, or else one line for each argument."""
     pad, args = INDENT * depth, list(args)
     line = f"{pad}{head}({', '.join(args)})"
     if len(line) <= _LINE_LENGTH:

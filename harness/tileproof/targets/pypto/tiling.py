@@ -9,7 +9,7 @@ from tileproof.kernel.tiling import Tiling
 from tileproof.scalars.dtypes import Shape
 from tileproof.targets.pypto.memory import MOST_TILE_ELEMENTS, check_fits, plan_stage
 
-# PyPTO's docs allow a reduction at most 255 on its second-last axis.
+# PyPTO's docs allow a reduction's tile at most 255 elements on its second-last axis.
 _MOST_TILE_ROWS = 128
 # PyPTO unrolls the tiles of a view, so this bounds its compile time.
 _TILES_PER_VIEW = 32
@@ -26,7 +26,7 @@ def tile_stage(stage: Stage, soc: Soc) -> Stage:
     )
     if stage.has_matmul:
         stage = stage.rewrite(_with_depth_tile)
-        view = (*[1] * (len(view) - 2), *view[-2:])  # PyPTO multiplies views of one matrix at a time
+        view = (*[1] * (len(view) - 2), *view[-2:])  # PyPTO multiplies one matrix at a time.
     stage = replace(stage, view=view)
     stage = replace(stage, tile=_with_whole_rows(stage, wanted.tile or _choose_tile(stage, soc)))
     view = view if wanted.view else _choose_view(stage)
@@ -37,7 +37,7 @@ def tile_stage(stage: Stage, soc: Soc) -> Stage:
 
 
 def _allowed(stage: Stage) -> Tiling:
-    """Returns the tiling that the stage asks for. In a scatter no row is cut, since `index_put_` takes whole rows."""
+    """Returns the stage's requested tiling. For a scatter it is widened to whole rows, which `index_put_` needs."""
     view, tile = stage.asked.view, stage.asked.tile
     if all(store.rows is None for store in stage.stores):
         return stage.asked
@@ -53,7 +53,7 @@ def _with_depth_tile(node: Node) -> Node:
 
 
 def _choose_tile(stage: Stage, soc: Soc) -> Shape:
-    """The largest tile that leaves half of UB free for double buffering."""
+    """Returns the largest tile that leaves half of UB, the vector unit's buffer, free for double buffering."""
     if stage.has_matmul:
         return (*stage.view[:-2], *(min(_CUBE_TILE, align_up(size, 32)) for size in stage.view[-2:]))
     last = len(stage.view) - 1
@@ -75,16 +75,14 @@ def _choose_tile(stage: Stage, soc: Soc) -> Shape:
 
 
 def _with_whole_rows(stage: Stage, tile: Shape) -> Shape:
-    """PyPTO's sort and running sum are sure only of rows that no tile splits, so the other axes give way."""
+    """Returns `tile` reshaped, if possible, so that it splits no row of a sort or cumsum, which PyPTO may get wrong."""
     axes = [node.axis for node in stage.nodes if isinstance(node, Scan | Sort)]
     sizes = list(tile)
     if axes and (whole := align_up(stage.view[axes[0]], 32)) > sizes[axes[0]] and whole <= _LONGEST_WHOLE_ROW:
         sizes[axes[0]], least = whole, [*[1] * (len(tile) - 1), stage.block_elements]
         for axis in (axis for axis in range(len(tile)) if axis != axes[0]):
             while math.prod(sizes) > MOST_TILE_ELEMENTS // 2 and sizes[axis] > least[axis]:
-                sizes[axis] = max(
-                    align_up(sizes[axis] // 2, least[axis]) if sizes[axis] > 2 * least[axis] else 0, least[axis]
-                )
+                sizes[axis] = align_up(sizes[axis] // 2, least[axis])
     lanes = math.prod(sizes[:-1]) * align_up(sizes[-1], stage.block_elements)
     return tuple(sizes) if lanes <= MOST_TILE_ELEMENTS else tile
 
