@@ -1,4 +1,4 @@
-"""The departures from IEEE arithmetic that a user accepts, by name."""
+"""The departures from IEEE arithmetic that a user accepts with `--accept`."""
 
 import math
 from collections.abc import Iterable
@@ -18,7 +18,7 @@ _HF32_ROUNDOFF = 2.0**-11
 
 @dataclass(frozen=True)
 class Acceptance:
-    """`approximation` is a number of correct bits."""
+    """The extra errors that a user accepts. `approximation` is the number of bits that must be correct."""
 
     switches: frozenset[str] = frozenset()
     approximation: float | None = None
@@ -36,7 +36,7 @@ class Acceptance:
                 amounts[name] = _amount(name, amount)
             elif name:
                 known = ", ".join([*_SWITCHES, "approximation=BITS", "rtol=X", "atol=X"])
-                raise BadInput(f"can't accept {item!r}; the choices are {known}")
+                raise BadInput(f"accept: {item!r} is not a valid choice; the choices are {known}")
         return cls(frozenset(switches), **amounts)
 
     def __str__(self) -> str:
@@ -51,6 +51,7 @@ class Acceptance:
         return any(getattr(self, name) is not None for name in _AMOUNTS)
 
     def widen(self, budget: Budget, problem: Problem, suspects: Suspects) -> tuple[Array, Array]:
+        """Returns the suspects' expected values and allowed errors, adjusted for what the user accepts."""
         expected, actual, dtype = suspects.expected, suspects.actual, problem.output
         size = np.abs(to_fp64(expected))
         slack = np.fmax(suspects.slack, (self.atol or 0) + (self.rtol or 0) * size)
@@ -71,7 +72,7 @@ class Acceptance:
 
 
 def flushed(values: Array) -> Array:
-    """`values` with zeros in place of its subnormals; the same array if it has none."""
+    """Returns `values` with its subnormals replaced by zeros, or the same array if it has no subnormals."""
     dtype = as_dtype(values.dtype)
     if not dtype.is_float:
         return values
@@ -86,4 +87,5 @@ def _amount(name: str, text: str) -> float:
             return float(text)
     except ValueError:
         pass
-    raise BadInput(f"{name} needs a number that is not negative, such as {name}={10 if name[0:2] == 'ap' else 1e-3}")
+    example = 10 if name == "approximation" else 1e-3
+    raise BadInput(f"accept: {name} is {text!r}, but needs a number that is not negative, such as {name}={example}")

@@ -15,36 +15,40 @@ from tileproof.trace.runs import Trace
 
 @dataclass(frozen=True)
 class Problem:
-    """What a budget may depend on. The kernel under test is not among it."""
+    """The data from which one output's error budget is computed. It holds nothing about the kernel under test."""
 
-    operands: Sequence[Any]  # arrays, and None for an optional one that is left out
+    operands: Sequence[Any]  # Each is an array, or None for an omitted optional operand.
     attributes: Mapping[str, Any]
     compute: DType
     output: DType
-    reference: Callable[..., Array]  # this output, from other operands
+    reference: Callable[..., Array]  # It computes this output from any given operands.
     is_last_output: bool = True
-    memo: dict[str, Any] = field(default_factory=dict)  # for work that several second looks share
+    memo: dict[str, Any] = field(default_factory=dict)  # It caches work between calls of `second_look`.
 
 
 @dataclass(frozen=True)
 class Suspects:
-    """Elements that lie outside their first budget. `expected`, `slack` and `actual` are flat."""
+    """The output elements whose error exceeds the first budget. `expected`, `slack` and `actual` are 1-D."""
 
     index: tuple[Array, ...]
     expected: Array
     slack: Array
     actual: Array
-    output: Array  # all of it
+    output: Array  # This is the kernel's whole output.
 
     def overflowed(self, up: Array, down: Array) -> Array:
-        """Those that hold what an overflow gives, where one may go `up` or `down`, unless the golden rules that out."""
+        """Returns a mask of the suspects whose infinity or NaN can come from an allowed overflow.
+
+        `up` and `down` mark where an overflow to +inf or -inf is allowed. A suspect is not marked if its golden is NaN
+        or the opposite infinity.
+        """
         a = self.actual
         reached = np.where(np.isnan(a), up & down, np.isinf(a) & np.where(a > 0, up, down))
         return np.asarray(reached & (a != -self.expected) & ~np.isnan(self.expected))
 
 
 class Revised(NamedTuple):
-    """The answer of a second look: each suspect's slack, and the mask of those that are right whatever their error."""
+    """The result of `second_look`: each suspect's new allowed error, and a mask of those that pass regardless."""
 
     slack: Array
     accepted: Any = False
@@ -52,10 +56,11 @@ class Revised(NamedTuple):
 
 @dataclass(frozen=True)
 class Look:
-    """How closely a budget is worked out. A quick look may be too strict, so an output that it refuses gets another.
+    """The options for computing a budget.
 
-    `accepted` holds the names of what the user accepts. `actual` is the kernel's outputs, which a budget may read
-    only to learn which of several right choices the kernel made.
+    A `quick` budget is cheaper but may be too strict, so an output that fails it is judged again with the full one.
+    `accepted` holds the user's `--accept` names. `actual` holds the kernel's outputs, which a budget may read only to
+    learn which of several right choices the kernel made.
     """
 
     quick: bool = False
@@ -65,71 +70,74 @@ class Look:
 
 @dataclass(frozen=True)
 class Task:
-    """A reference and its operands, for a budget to make a golden of."""
+    """A reference bound to its operands. A budget runs it to compute the golden and the allowed errors."""
 
     outputs: Sequence[DType]
     look: Look
-    plainly: Callable[[], list[tuple[Array, Problem]]]  # Runs the reference once, and returns each output.
+    plainly: Callable[[], list[tuple[Array, Problem]]]  # It runs the reference once, without tracing.
     trace: Callable[[], Trace]
-    checked: Callable[[Sequence[Any]], list[Array]]  # Takes the results of a run of the trace to the outputs.
+    checked: Callable[[Sequence[Any]], list[Array]]  # It checks a traced run's results, and returns the outputs.
 
 
 @dataclass(frozen=True)
 class Expected:
-    """One output's golden, and what a right kernel may make of it."""
+    """One output's golden values, and the errors that a right kernel may have in them."""
 
     values: Array
-    slack: Array | None  # The error allowed in each element before the last rounding, if any is.
+    slack: Array | None  # The error allowed in each element before the last rounding, or None for no error.
     groups: Array | None = None  # The limits of the tests on groups.
-    unproven: Array | None = None  # The elements at which a miss proves nothing.
-    provisional: bool = False  # A closer look may accept what this refuses.
+    unproven: Array | None = None  # A mismatch in these elements is inconclusive.
+    provisional: bool = False  # If set, the full budget may accept an output that this one rejects.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Budget:
-    """No error at all: the result is the golden, rounded once. `signed_zero` tells -0 from +0."""
+    """The base class of error budgets. It allows no error: the result must be the golden, rounded once.
+
+    If `signed_zero` is set, -0 and +0 count as different values.
+    """
 
     signed_zero: bool = False
-    # A golden is stale once this differs. Raise it in a budget with any change to what that budget gives.
+    # Increase a budget's version whenever its results change. That marks its stored goldens as stale.
     version = 1
-    on_the_cube: ClassVar[bool] = False  # HF32 can apply
-    may_vary: ClassVar[bool] = False  # a right kernel's bits may differ between launches
+    on_the_cube: ClassVar[bool] = False  # The cube (matrix) unit computes it, so HF32 can apply.
+    may_vary: ClassVar[bool] = False  # A right kernel's bits may differ between launches.
     is_traced: ClassVar[bool] = False
-    in_blocks: ClassVar[bool] = True  # it may be worked out for each block of an output apart
+    in_blocks: ClassVar[bool] = True  # It can be computed separately for each block of an output.
 
     @property
     def exact(self) -> bool:
-        """Whether tensor operands give no slack, so that a stored golden is just its rounded values."""
+        """Returns whether it allows no error on tensor operands. Then only the rounded golden is stored."""
         return type(self).slack in (Budget.slack, Exact.slack)
 
     def of_output(self, at: int) -> "Budget":
-        """Returns the budget that judges this output."""
+        """Returns the budget for the output at position `at`."""
         return self
 
     def expect(self, task: Task) -> list[Expected]:
-        """Returns what is expected of each output."""
+        """Returns the golden values and the allowed errors of each output."""
         return [Expected(values, self.slack(problem, values)) for values, problem in task.plainly()]
 
     def slack(self, problem: Problem, expected: Array) -> Array | None:
-        """The error allowed before the last rounding, for each element; None where there is none."""
+        """Returns the error allowed in each element before the last rounding, or None if no error is allowed."""
         return None
 
     def second_look(self, problem: Problem, suspects: Suspects) -> Revised | None:
-        """Returns what a costlier analysis allows for the suspects, or None if this budget has no such analysis."""
+        """Returns new allowed errors for the failing elements from a slower analysis, or None if there is none."""
         return None
 
     def terms(self, problem: Problem, index: tuple[Array, ...]) -> Array | None:
-        """For a sum, one row of fp64 terms for each of the output's elements at `index`."""
+        """Returns one row of fp64 terms for each output element at `index`, or None if the output is not a sum."""
         return None
 
     def second_look_cost(self, problem: Problem) -> int:
-        """About how many values `second_look` reads for each suspect."""
+        """Returns about how many values `second_look` reads for each failing element."""
         return 1
 
 
 @dataclass(frozen=True)
 class EachOutput(Budget):
-    """One budget for each output. A spec makes this from a list of budgets."""
+    """A budget that holds a separate budget for each output. A spec makes it from a list of budgets."""
 
     budgets: tuple[Budget, ...]
 
@@ -154,10 +162,10 @@ class EachOutput(Budget):
 
 @dataclass(frozen=True)
 class Exact(Budget):
-    """For integers, moves, casts, and arithmetic that IEEE 754 rounds correctly."""
+    """The budget for exact results: integers, copies, casts, and arithmetic that IEEE 754 rounds correctly."""
 
     def slack(self, problem: Problem, expected: Array) -> Array | None:
-        # A finer scalar makes the rounding in the compute type visible, and a kernel may round once or twice.
+        # With such a scalar, a kernel may round to the compute type before it rounds to the output type.
         if not problem.output.is_float or not _has_a_finer_scalar(problem):
             return None
         return np.asarray(np.abs(to_fp64(convert(expected, problem.compute)) - expected))
@@ -165,10 +173,10 @@ class Exact(Budget):
 
 @dataclass(frozen=True)
 class Ulps(Budget):
-    """`count` units in the output's last place.
+    """A budget that allows an error of `count` ULPs (units in the last place) of the output type.
 
-    `condition(*operands)` is how much the function magnifies the rounding of an intermediate value, and
-    `cancels(*operands)` the size of terms that the usual formula subtracts.
+    `condition(*operands)` returns how much the function magnifies the rounding of an intermediate value.
+    `cancels(*operands)` returns the size of the terms that the usual formula subtracts. Both widen the budget.
     """
 
     count: float
@@ -191,18 +199,19 @@ class Ulps(Budget):
 
 
 def last_ulps(problem: Problem) -> float:
-    """A kernel that accumulates in fp32 may round to a 16-bit output more than once."""
+    """Returns the extra ULPs allowed in the output: 1 if a kernel may round to 16 bits more than once, else 0."""
     return 0.0 if problem.output.holds(problem.compute) or _has_a_finer_scalar(problem) else 1.0
 
 
 def with_last_roundings(problem: Problem, expected: Array, error: Any, underflow: float = 0.0) -> Array:
+    """Returns `error` plus `underflow`, plus one ULP if a kernel may round the output more than once."""
     total, ulps = np.empty(expected.shape), last_ulps(problem)
     _add_ulps(flat(error, expected.shape), flat(expected), ulps, problem.output.spacing, underflow, total.reshape(-1))
     return total
 
 
 def flat(values: Any, shape: Shape | None = None) -> Array:
-    """As the fused loops take it: fp64, contiguous and read-only, so that numba compiles each only once."""
+    """Returns `values` as a 1-D, contiguous, read-only fp64 array, so that numba compiles each loop only once."""
     given = np.asarray(values)
     array = to_fp64(given) if given.dtype == np.float16 else given.astype(np.float64, copy=False)
     view = (array if shape in (None, array.shape) else np.broadcast_to(array, shape or ())).ravel()
@@ -235,7 +244,7 @@ def _add_ulps(
 
 
 def _has_a_finer_scalar(problem: Problem) -> bool:
-    """Then no 16-bit instruction can do the work, since the scalar must not be narrowed."""
+    """Returns whether a scalar operand is more precise than the output type, so a kernel must compute in fp32."""
     if len(problem.operands) < 2 or not problem.compute.is_float or problem.output.holds(problem.compute):
         return False
     scalars = [x for x in problem.operands if x is not None and x.ndim == 0 and as_dtype(x.dtype).is_float]

@@ -13,9 +13,9 @@ from tileproof.scalars.rounding import convert
 
 @dataclass(frozen=True)
 class AnyWriter(Budget):
-    """Exact, but where several updates name one element, any of them may win.
+    """An exact budget for scatters. If several updates write to one element, any of their values is accepted.
 
-    `writes(*operands, **attributes)` gives the flat position and the value of every update.
+    `writes(*operands, **attributes)` returns the flat position and the value of every update.
     """
 
     writes: Callable[..., tuple[Array, Array]]
@@ -35,7 +35,7 @@ class AnyWriter(Budget):
 
 @dataclass(frozen=True)
 class AnyOfEqual(Budget):
-    """Exact, but the last output, indices into the first operand, may name any equal values, none of them twice."""
+    """An exact budget that accepts any distinct indices of equal values. The indices must be the last output."""
 
     def second_look(self, problem: Problem, suspects: Suspects) -> Revised | None:
         if not problem.is_last_output or problem.output.is_float:
@@ -58,14 +58,14 @@ class AnyOfEqual(Budget):
         if "repeats" not in problem.memo:
             problem.memo["repeats"] = (np.diff(np.sort(chosen, axis), axis=axis) == 0).any(axis)
         repeats = problem.memo["repeats"][(*index[:axis], *index[axis + 1 :])]
-        mine, right = value_at(suspects.actual), value_at(suspects.expected)
-        equal = (mine == right) | ((mine != mine) & (right != right))
-        fine = equal & ~repeats & (suspects.actual >= 0) & (suspects.actual < x.shape[axis])
-        return Revised(suspects.slack, fine)
+        found, right = value_at(suspects.actual), value_at(suspects.expected)
+        equal = (found == right) | ((found != found) & (right != right))
+        accepted = equal & ~repeats & (suspects.actual >= 0) & (suspects.actual < x.shape[axis])
+        return Revised(suspects.slack, accepted)
 
 
 def _index_axes(problem: Problem) -> tuple[int, ...]:
-    """Returns the `axis` attribute, or else the axes along which the order of the values changes the indices."""
+    """Returns the axes that the output indices refer to: the `axis` attribute, or else those found by testing."""
     x, *others = problem.operands
     if isinstance(stated := problem.attributes.get("axis"), tuple):
         return stated

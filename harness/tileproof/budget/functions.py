@@ -49,7 +49,7 @@ ULP_LIMITS: dict[str, float] = {
 
 @dataclass(frozen=True)
 class Elementary(Ulps):
-    """`count` ULPs of fp32, or `in_16_bits` ULPs of a 16-bit output: a limit for fp32 would be far too wide there."""
+    """A budget of `count` ULPs for an fp32 output, or `in_16_bits` ULPs for a 16-bit output."""
 
     in_16_bits: float = field(default=1, kw_only=True)
 

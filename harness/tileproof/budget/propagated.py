@@ -1,4 +1,4 @@
-"""Budgets written as a formula: each step's rounding, carried through to the result."""
+"""Budgets written as a formula that carries each step's rounding error through to the result."""
 
 import math
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from tileproof.scalars.rounding import to_fp64
 
 @dataclass(frozen=True)
 class Rounding:
-    """What a formula knows of the arithmetic. `g` is the golden, and `u` the compute type's unit roundoff."""
+    """The first argument of a budget formula. `g` is the golden, and `u` is the compute type's unit roundoff."""
 
     g: Array
     compute: DType
@@ -27,7 +27,7 @@ class Rounding:
         return self.compute.unit_roundoff
 
     def sum(self, terms: Array, axis: tuple[int, ...]) -> Array:
-        """The error of adding `terms` in any order, with the axes kept."""
+        """Returns the error allowed when `terms` are added along `axis` in any order. The axes are kept."""
         count = math.prod(terms.shape[at] for at in axis)
         total, squares = moments(terms, axis)
         spread = np.sqrt(squares) + np.abs(total) / 2
@@ -38,15 +38,15 @@ class Rounding:
         return error
 
     def overflows(self, terms: Array, axis: tuple[int, ...]) -> Array:
-        """Where the finite ones among `terms` may overflow as they are added, with the axes kept."""
+        """Returns a mask of the sums along `axis` whose finite terms may overflow. The axes are kept."""
         return np.asarray(np.where(np.isfinite(terms), np.abs(terms), 0).sum(axis, keepdims=True) >= self.compute.max)
 
 
 @dataclass(frozen=True)
 class Bound:
-    """An error, and masks of where a right kernel may overflow on the way.
+    """An allowed error, with masks of the elements where an intermediate value may overflow in a right kernel.
 
-    Where `overflows`, infinity and NaN are accepted too. Where `undefined`, an overflow can end as any value.
+    Where `overflows` is true, infinity and NaN are also accepted. Where `undefined` is true, any value is accepted.
     """
 
     error: Any
@@ -56,9 +56,10 @@ class Bound:
 
 @dataclass(frozen=True)
 class Propagated(Budget):
-    """`formula(rounding, *operands, **attributes)` gives the error or a Bound, or None where there is none.
+    """A budget that is computed by `formula(rounding, *operands, **attributes)`.
 
-    On a second look, the errors of sums are measured on their own terms.
+    The formula returns the allowed error, a Bound, or None for no error. Before an element fails, the formula runs
+    again, and `rounding.sum` then measures the error by really adding the terms.
     """
 
     formula: Callable[..., Any]

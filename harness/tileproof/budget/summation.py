@@ -1,4 +1,4 @@
-"""Budgets for operators that add many terms, in whatever order. docs/accuracy.md derives them."""
+"""Budgets for operators that add many terms, in any order. docs/accuracy.md derives them."""
 
 import math
 from collections.abc import Callable
@@ -37,13 +37,13 @@ class _Summation(Budget):
 
 @dataclass(frozen=True)
 class Sum(_Summation):
-    """For a sum of the first operand over the attribute `axis`."""
+    """The budget for a sum of the first operand along the attribute `axis`."""
 
     def slack(self, problem: Problem, expected: Array) -> Array | None:
         x, axes = problem.operands[0], problem.attributes["axis"]
         if not problem.output.is_float:
             return None
-        if _whole(x) and np.abs(x).sum(axes).max(initial=0) <= _exact_up_to(problem.compute):
+        if is_whole(x) and np.abs(x).sum(axes).max(initial=0) <= _exact_up_to(problem.compute):
             return None
         squares = moments(x, axes)[1].reshape(expected.shape)
         return self.first_look(problem, expected, self.second_look_cost(problem), squares)
@@ -57,7 +57,7 @@ class Sum(_Summation):
 
 @dataclass(frozen=True)
 class Matmul(_Summation):
-    """For a product of stacks of matrices. `factors(*operands, **attributes)` gives (left, right, bias or None)."""
+    """The budget for a batched matmul. `factors(*operands, **attributes)` returns (left, right, bias or None)."""
 
     factors: Callable[..., tuple[Array, Array, Array | None]] = lambda left, right: (left, right, None)
     on_the_cube: ClassVar[bool] = True
@@ -66,10 +66,10 @@ class Matmul(_Summation):
         left, right, bias = self.factors(*problem.operands, **problem.attributes)
         if not problem.output.is_float:
             return None
-        if left.dtype.kind != "f":  # only the scaling of the exact product rounds
+        if left.dtype.kind != "f":  # An integer product is exact, so only its scaling rounds.
             return np.asarray(3 * problem.output.accumulator.unit_roundoff * np.abs(expected))
         bias = np.zeros(()) if bias is None else bias
-        whole = _whole(left) and _whole(right) and _whole(bias)
+        whole = is_whole(left) and is_whole(right) and is_whole(bias)
         if whole and (np.abs(left) @ np.abs(right) + np.abs(bias)).max(initial=0) <= _exact_up_to(problem.compute):
             return None
         count, squares = left.shape[-1] + bias.any(), np.square(left) @ np.square(right) + np.square(bias)
@@ -96,7 +96,7 @@ class Matmul(_Summation):
 
 @dataclass(frozen=True)
 class Softmax(Budget):
-    """For the softmax of the first operand over the attribute `axis`."""
+    """The budget for the softmax of the first operand along the attribute `axis`."""
 
     def slack(self, problem: Problem, expected: Array) -> Array | None:
         x, axes, compute = problem.operands[0], problem.attributes["axis"], problem.compute
@@ -126,14 +126,14 @@ def _distances_to_slack(
     values: Array, expected: Array, of_type: tuple[float, ...], u: float, of_the_sum: float, ulps: float, floor: float
 ) -> None:
     for i in range(values.size):
-        # Where the result is 0 the distance may be infinite, and counts for nothing.
+        # Where the result is 0 the distance may be infinite, so it is capped to avoid NaN.
         g, distance = expected[i], 1000.0 if values[i] > 1000 else values[i]
         last = ulps * scalar_ulp(g, *of_type)
         values[i] = g * (u * (8 + 3 * distance + of_the_sum)) + last + floor
 
 
 def moments(terms: Array, axes: tuple[int, ...]) -> tuple[Array, Array]:
-    """The sums of `terms` and of their squares, with the axes kept."""
+    """Returns the sums of `terms` and the sums of their squares along `axes`. The axes are kept."""
     axes = tuple(sorted(axis % terms.ndim for axis in axes))
     kept = [1 if axis in axes else size for axis, size in enumerate(terms.shape)]
     first = axes[0] if axes else 0
@@ -146,7 +146,7 @@ def moments(terms: Array, axes: tuple[int, ...]) -> tuple[Array, Array]:
 
 @jit_sums
 def _add_moments(terms: Array, totals: Array, squares: Array) -> None:
-    """Along the middle one of three axes."""
+    """Adds the terms to `totals` and their squares to `squares`, along the middle one of three axes."""
     outer, count, inner = terms.shape
     rows = terms.reshape(outer, count * inner)
     for at in range(outer):
@@ -164,7 +164,7 @@ def _add_moments(terms: Array, totals: Array, squares: Array) -> None:
 
 
 def rows_at(x: Array, axes: tuple[int, ...], index: tuple[Array, ...]) -> Array:
-    """The values along `axes`, for each position in `index`, which may keep or drop those axes."""
+    """Returns one fp64 row of the values along `axes` for each position in `index`, which may omit those axes."""
     kept = [axis for axis in range(x.ndim) if axis not in axes]
     picked = tuple(index[axis] for axis in kept) if len(index) == x.ndim else index[: len(kept)]
     count = len(index[0]) if index else 1
@@ -174,7 +174,7 @@ def rows_at(x: Array, axes: tuple[int, ...], index: tuple[Array, ...]) -> Array:
 
 
 def summation_error(terms: Array, accumulator: DType) -> Array:
-    """For each row, the error that adding it forwards, backwards or in lanes shows, or could have shown."""
+    """Returns each row's largest measured or estimated error when it is added forwards, backwards or in lanes."""
     worst = np.zeros(len(terms))
     for lanes in _LANE_COUNTS:
         for ordered in (terms, terms[:, ::-1]):
@@ -202,7 +202,7 @@ def _raise_to_running_error(terms: Array, sums: Array, unit_roundoff: float, wor
 
 
 def _may_overflow_to(actual: Array, terms: Array, accumulator: DType) -> Array:
-    """Where some order of adding gives this infinity or NaN: 3e38 + 3e38 - 3e38 may be infinite."""
+    """Returns a mask of the rows where some order of adding the terms gives the infinity or NaN in `actual`."""
     limit = accumulator.max * (1 - terms.shape[1] * accumulator.unit_roundoff)
     up, down = np.maximum(terms, 0).sum(1) > limit, np.minimum(terms, 0).sum(1) < -limit
     # An infinite term can meet an overflow and give NaN, but it can't turn into the other infinity.
@@ -212,10 +212,9 @@ def _may_overflow_to(actual: Array, terms: Array, accumulator: DType) -> Array:
     )
 
 
-def _whole(values: Array) -> bool:
-    """Whether all are whole numbers. The first few nearly always settle it."""
-    flat = values.reshape(-1)
-    return all(np.array_equal(part, np.rint(part)) for part in (flat[:16], flat))
+def is_whole(values: Array) -> bool:
+    """Returns whether all values are whole numbers. It checks the first 16 first, since they usually decide."""
+    return all(np.array_equal(part, np.rint(part)) for part in (values.flat[:16], values))
 
 
 def _exact_up_to(accumulator: DType) -> float:

@@ -1,1 +1,1 @@
-"""Running a reference in fp64 one step at a time, so that each step can be watched, rounded or changed."""
+"""Runs a reference in fp64 one step at a time, so that each step can be recorded, rounded or changed."""

@@ -1,4 +1,4 @@
-"""Tracing a reference that is written in numpy. It has no types of its own, so every step counts as fp32."""
+"""Traces a reference that is written in numpy. It computes in fp64, and every step counts as fp32."""
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
@@ -45,7 +45,7 @@ _TORCH_NAMES = {
     "tile": "repeat",
     "repeat": "repeat_interleave",
 }
-# numpy writes these with an array's methods and ufuncs, which are traced in turn.
+# numpy implements these with array methods and ufuncs, which are already traced.
 _BUILT_FROM_STEPS = """sum mean max min amax amin prod cumsum cumprod clip round around diff average ptp nansum nanmean
     reshape ravel transpose swapaxes moveaxis squeeze expand_dims split array_split flip shape ndim size"""
 _MOVES = """stack hstack vstack column_stack append take_along_axis put_along_axis broadcast_to broadcast_arrays pad
@@ -60,13 +60,13 @@ def run_numpy(
     run.inputs = [None if x is None else for_reference(x) for x in operands]
     names = map(run.trace.input_name, itertools.count())
     read = [x if x is None or not x.ndim else run.given(x, next(names)) for x in run.inputs]
-    given = [None if x is None else (run.blur(x, True) if is_float_array(x) else x).view(Tracked) for x in read]
-    returned = reference(*given, **attributes)
+    given = [run.with_untraced_error(x, is_input=True) if is_float_array(x) else x for x in read]
+    returned = reference(*(None if x is None else x.view(Tracked) for x in given), **attributes)
     return [_result(run, each) for each in (returned if isinstance(returned, tuple) else (returned,))]
 
 
 def for_reference(operand: Array) -> Array:
-    """Returns a copy, so that a reference can't change what the kernel reads. Floats become fp64."""
+    """Returns a copy of the operand with floats in fp64, so that a reference can't change the kernel's input."""
     wide = to_fp64(operand) if as_dtype(operand.dtype).is_float else widen(operand)
     return wide.copy() if wide is operand else wide
 
@@ -79,7 +79,7 @@ def _result(run: Run, value: Any) -> Array:
 
 
 class Tracked(np.ndarray[Any, Any]):
-    """An array whose operations are steps of the active run."""
+    """A numpy array that passes each operation on it to the active run as a step."""
 
     product: Site | None = None
 
@@ -160,6 +160,7 @@ class Tracked(np.ndarray[Any, Any]):
 def _take(
     name: str, role: Role, call: Any, operands: Sequence[Any], options: Mapping[str, Any], axes: tuple[int, ...] = ()
 ) -> Any:
+    """Returns the result of one numpy operation, which the active run computes as a step."""
     run, name = ACTIVE.get(), _TORCH_NAMES.get(name, name)
     plain = [_plain(run, each) for each in operands]
     options = {key: _plain(run, each) for key, each in options.items()}
@@ -191,10 +192,10 @@ def _plain(run: Run | None, value: Any) -> Any:
         return type(value)(_plain(run, each) for each in value)
     if isinstance(value, np.floating):
         return float(value) if value.dtype == np.float64 else value
-    # A table of constants can't be told from the result of code that took its operands out of the trace.
+    # A plain fp64 array may be a table of constants, but it may also be the result of untraced code.
     if run and is_float_array(value) and value.dtype == np.float64 and (value.astype(np.float32) != value).any():
         run.trace.leaves_the_trace = True
-        return run.blur(value, False)
+        return run.with_untraced_error(value, is_input=False)
     return value
 
 

@@ -23,10 +23,10 @@ def _default_dtype() -> str:
 
 @dataclass(frozen=True, eq=False)
 class TorchReference:
-    """A torch function or module as a spec's reference. It takes its operands in their real types.
+    """A torch function or module that serves as a spec's reference. It takes its operands in their real types.
 
-    The operands at the positions in `numbers` reach it as Python numbers. It runs under the default type that torch had
-    when it was made.
+    The operands at the positions in `numbers` are passed as Python numbers. It runs with the default dtype that torch
+    had when this object was created.
     """
 
     function: Callable[..., Any]
@@ -48,7 +48,7 @@ def takes_real_types(reference: Any) -> bool:
 
 
 def on_torch(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Lets a torch function be a reference, or part of one, that is given numpy arrays in fp64."""
+    """Returns a wrapper of a torch function that takes fp64 numpy arrays, for use as or in a numpy reference."""
 
     def reference(*operands: Any, **attributes: Any) -> Any:
         return _call_in_fp64(function, operands, attributes)
@@ -70,21 +70,20 @@ def _call_in_fp64(function: Callable[..., Any], operands: Sequence[Any], attribu
 
 
 def run_torch(run: Run, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Array]:
-    """Returns the tensors that `function` returns; or if it returns None, the arguments that it has written."""
+    """Returns the results of `function` as arrays. If it returns None, returns the arguments that it wrote to."""
     torch, trace = import_torch(), run.trace
     from tileproof.trace.torch_tensors import make_real
 
     random_state = torch.get_rng_state()
     try:
         results = _run_torch(run, function, args, kwargs)
-        # A reference may build a module, which draws weights, and then give it others.
+        # Random numbers are fine if no result depends on them, as when a new module gets its weights replaced.
         if run.random_operator and not trace.ignores_its_random_numbers:
             trace.ignores_its_random_numbers = True
-            if not all(
-                np.array_equal(a, b, equal_nan=True) for a, b in zip(results, Run(trace).results(), strict=True)
-            ):
+            again = Run(trace).results()
+            if not all(np.array_equal(a, b, equal_nan=True) for a, b in zip(results, again, strict=True)):
                 trace.ignores_its_random_numbers = False
-                advice = "give it those as an input, or call .eval()"
+                advice = "pass them in as an input, or call .eval() on a module with dropout"
                 raise BadInput(f"the reference draws random numbers in {run.random_operator}; {advice}")
         return results
     finally:
@@ -114,16 +113,18 @@ def _run_torch(run: Run, function: Callable[..., Any], args: Sequence[Any], kwar
             returned = function(*args, **kwargs)
             results = named_results([each for each in given if each.memory.written] if returned is None else returned)
         if not results:
-            raise BadInput(f"the reference returns {type(returned).__name__}, and no tensor")
+            raise BadInput(
+                f"the reference returns {type(returned).__name__}, and no tensor; it must return at least one"
+            )
         tensors = [mode.shadow(as_tensor(each)) for each in results.values()]
     run.output_names, run.output_types = list(results), [as_dtype(each.dtype) for each in tensors]
     return [each.traced_values() for each in tensors]
 
 
 def named_results(results: Any, name: str = "") -> dict[str, Any]:
-    """Returns each tensor among nested tuples, lists, dicts and records, by its path.
+    """Returns a dict from path to tensor, for each tensor inside nested tuples, lists, dicts and dataclasses.
 
-    A number counts as a tensor, and a complex tensor gets a last axis for its two parts. Other values are passed over.
+    A number counts as a tensor, and a complex tensor gets a last axis for its two parts. Other values are ignored.
     """
     if isinstance(results, SimpleNamespace) or (is_dataclass(results) and not isinstance(results, Mapping)):
         results = vars(results)
@@ -138,12 +139,13 @@ def named_results(results: Any, name: str = "") -> dict[str, Any]:
 
 
 def in_order(results: Any, names: Sequence[str]) -> list[Any]:
-    """Returns a kernel's results in the order of the reference's `names`. Those in a dict are matched by their keys."""
+    """Returns a kernel's results as a list, in the order of the reference's output `names`."""
     found = named_results(results)
     if found.keys() == set(names):
         return [found[name] for name in names]
     if all(any(not name.replace(".", "").isdecimal() for name in each) for each in (found, names)):
-        raise BadInput(f"the results have the keys {', '.join(found)}, and the reference's have {', '.join(names)}")
+        keys, expected = ", ".join(found), ", ".join(names)
+        raise BadInput(f"the results have the keys {keys}, and the reference's have {expected}; they must match")
     return list(found.values())
 
 
@@ -155,7 +157,7 @@ def as_tensor(value: Any) -> Any:
 
 @contextmanager
 def _state_kept(module: Any) -> Iterator[None]:
-    """Undoes what a module assigns to itself, so that every run starts alike and the user's module is unchanged."""
+    """Restores a module's attributes, buffers and parameters on exit, so that every run starts in the same state."""
     tables = [table for each in module.modules() for table in (vars(each), each._buffers, each._parameters)]
     before = [dict(table) for table in tables]
     try:

@@ -1,4 +1,4 @@
-"""A reference with its operands, and the runs of it."""
+"""A reference bound to its operands, and single runs of it."""
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -14,27 +14,27 @@ ACTIVE: ContextVar["Run | None"] = ContextVar("run", default=None)
 
 
 class InputWritten(BaseException):
-    """The reference writes to an input that all runs share. It is no Exception, so that no reference catches it."""
+    """Raised when a reference writes to an input that all runs share. `except Exception` does not catch it."""
 
 
 class Trace:
-    """What all runs of one reference on one set of operands have in common.
+    """A reference bound to its operands, with the state that all its runs share.
 
     `start(run)` calls the reference, and returns its results as arrays whose floats are fp64.
     """
 
     def __init__(self, start: Callable[["Run"], list[Array]], operands: Sequence[Any], types: Sequence[DType]) -> None:
         self.start, self.operands = start, operands
-        self.types = set(types)  # Those of the inputs, the outputs and the tensors that the reference holds.
+        self.types = set(types)  # These are the dtypes of the inputs, the outputs and the reference's weights.
         self.input_names: Sequence[str] = ()
-        self.held_tensors: dict[int, Any] = {}  # Those that a torch reference reads besides its operands, by their ids.
+        self.held_tensors: dict[int, Any] = {}  # The tensors that a torch reference reads besides its operands, by id.
         self.ignores_its_random_numbers = False
         self.shares_inputs = True
         self.fp64_copies: dict[Any, Any] = {}
-        self.leaves_the_trace = False  # Some of its values come from code whose steps can't be seen.
+        self.leaves_the_trace = False  # If set, some values come from untraced code.
 
     def input_name(self, at: int) -> str:
-        """Returns the name of a tensor among the operands, by its position among those."""
+        """Returns the name of the input tensor at position `at`, counting only the operands that are tensors."""
         return self.input_names[at] if at < len(self.input_names) else f"input {at}"
 
     def has_operands(self, operands: Sequence[Any]) -> bool:
@@ -42,17 +42,17 @@ class Trace:
 
     @property
     def work(self) -> DType:
-        """The widest type in which a right kernel computes."""
+        """Returns the widest type in which a right kernel computes: fp32, or fp64 if the whole case is in fp64."""
         return FP64 if FP64 in self.types and not self.types & {FP32, FP16, BF16} else FP32
 
     @property
     def narrow(self) -> DType | None:
-        """The 16-bit type of the case, if it has one."""
+        """Returns the 16-bit float type that the case uses, or None if it uses none."""
         return next((dtype for dtype in (BF16, FP16) if dtype in self.types), None)
 
 
 class Run:
-    """The exact run. Subclasses round its steps, or change them."""
+    """One run of a reference in fp64, with no rounding. Subclasses round its steps or change them."""
 
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
@@ -61,12 +61,12 @@ class Run:
     def reset(self) -> None:
         self.occurrences: Counter[Site] = Counter()
         self._last = ""
-        self.random_operator = ""  # The name of one that it has called.
+        self.random_operator = ""  # The name of a random operator that the reference called, if any.
         self.inputs: list[Any] = []  # The operands as the reference got them.
-        self.output_types: list[DType] = []  # Only a torch reference tells them.
+        self.output_types: list[DType] = []  # Only a torch reference sets these.
         self.output_names: list[str] = []
-        self.stand_ins: list[Any] = []  # Weak references to the torch tensors that it has made.
-        self.used_selections: set[Hashable] = set()  # The keys of those whose indices are read.
+        self.stand_ins: list[Any] = []  # Weak references to the Shadow tensors that this run created.
+        self.used_selections: set[Hashable] = set()  # The keys of the selection steps whose indices are read.
 
     def results(self) -> list[Array]:
         token = ACTIVE.set(self)
@@ -81,7 +81,7 @@ class Run:
             ACTIVE.reset(token)
 
     def take(self, step: Step) -> Any:
-        """Returns the result of a step that the reference asks for."""
+        """Records where the reference called the step, and returns the step's result."""
         step.site = site = site_of(step.name)
         step.after, self._last = self._last, step.name
         self.occurrences[site] += 1
@@ -92,7 +92,7 @@ class Run:
         return step.result()
 
     def type_of(self, dtype: DType) -> DType:
-        """Returns the type in which a kernel holds a value that the reference holds in `kind`."""
+        """Returns the type in which a kernel holds a value that the reference holds in `dtype`."""
         return self.trace.work if dtype is FP64 else dtype
 
     def round(self, values: Array, dtype: DType) -> bool:
@@ -100,18 +100,18 @@ class Run:
         return False
 
     def given(self, values: Array, name: str) -> Array:
-        """Returns an input or a weight as a kernel reads it."""
+        """Returns the values that the run reads for the input or weight `name`. A subclass may change them."""
         return values
 
-    def blur(self, values: Array, is_input: bool) -> Array:
-        """Returns the values that enter or leave code whose steps can't be seen, with the errors that it may make."""
+    def with_untraced_error(self, values: Array, is_input: bool) -> Array:
+        """Returns values that enter or leave untraced code. A subclass adds the errors that such code may make."""
         return values
 
 
 def trace_of(
     reference: Any, operands: Sequence[Any], attributes: Mapping[str, Any], types: Sequence[DType] = ()
 ) -> Trace:
-    """`operands` are in their real types. A reference takes numpy arrays unless it has a `run_in` method."""
+    """Returns a Trace of `reference` on `operands`, which must be in their real types."""
     from tileproof.trace.numpy_calls import run_numpy
 
     if hasattr(reference, "run_in"):
@@ -120,5 +120,5 @@ def trace_of(
 
 
 def flat_view(values: Array) -> Array:
-    """Returns the floats of a dense array in the order of its memory, over that same memory."""
+    """Returns a 1-D fp64 view of a dense array, in memory order."""
     return values.ravel("K").view(np.float64)

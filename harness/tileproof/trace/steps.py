@@ -17,7 +17,7 @@ from tileproof.scalars.dtypes import DType
 
 
 class Role(Enum):
-    """How an operation may err."""
+    """The category of an operation, which decides what errors it may have."""
 
     MOVE = auto()  # It copies or picks values, and adds no error.
     PICK = auto()  # It picks values and their indices by comparing them, as pooling does.
@@ -25,9 +25,9 @@ class Role(Enum):
     FUNCTION = auto()  # It may be a few ULP off.
     SUM = auto()  # It adds along `axes`, in any order.
     SCAN = auto()
-    PRODUCT = auto()  # A product of stacks of matrices.
-    CONTRACTION = auto()  # Any other product on the cube unit, such as a convolution.
-    LINEAR = auto()  # Any other sum, such as pooling or index_add.
+    PRODUCT = auto()  # It is a batched matrix product.
+    CONTRACTION = auto()  # It is any other product on the cube unit, such as a convolution.
+    LINEAR = auto()  # It is any other sum, such as pooling or index_add.
     SOFTMAX = auto()
     VARIANCE = auto()
     JUMP = auto()  # It is a step function of its first operand, as rounding to an integer is.
@@ -65,7 +65,7 @@ _NAMES = {
     Role.CLAMP: "relu clamp clamp_min clamp_max hardtanh maximum minimum fmax fmin threshold",
     Role.FUNCTION: "silu gelu prod cumprod",
 }
-# By torch's names. numpy's are translated first.
+# The keys are torch's operator names. numpy's names are translated before the lookup.
 ROLES = {name: role for role, names in _NAMES.items() for name in names.split()}
 _LIBRARIES = tuple(
     f"{Path(sysconfig.get_path(kind), name)}/" for kind in ("purelib", "platlib") for name in ("torch", "numpy")
@@ -75,7 +75,7 @@ _OUTERMOST = str(Path(__file__).with_name("runs.py"))
 
 
 class Site(NamedTuple):
-    """The instruction in the reference that asked for an operation. The file is empty for torch's own modules."""
+    """The place in the reference's code that called an operation. `file` is empty inside torch's modules."""
 
     name: str
     file: str
@@ -111,9 +111,9 @@ def _is_library(file: str) -> bool:
 
 @dataclass(slots=True)
 class Step:
-    """`call(*operands, **options)` computes it on numpy arrays, whose floats are fp64.
+    """One operation of a reference. `call(*operands, **options)` computes it on numpy arrays with fp64 floats.
 
-    `kind` is the float type in which a kernel would do it, or None for a step on integers alone.
+    `dtype` is the float type in which a kernel would compute it, or None for a step on integers only.
     """
 
     name: str
@@ -121,7 +121,7 @@ class Step:
     call: Callable[..., Any]
     operands: list[Any]
     options: dict[str, Any]
-    kind: DType | None
+    dtype: DType | None
     axes: tuple[int, ...] = ()
     held: tuple[DType | None, ...] = ()  # For each operand, a type that is known to hold its values.
     reads_only_inputs: bool = False

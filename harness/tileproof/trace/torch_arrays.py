@@ -1,4 +1,4 @@
-"""Calling torch's operators on numpy arrays, whose floats are fp64."""
+"""Calls torch's operators on numpy arrays whose floats are fp64."""
 
 import math
 from collections.abc import Callable
@@ -17,6 +17,8 @@ _LARGE = 1 << 19
 
 
 def on_arrays(func: Any, zeroes: bool) -> Callable[..., Any]:
+    """Returns a function that calls the ATen operator on numpy arrays. With `zeroes`, its result is all zeros."""
+
     def call(*operands: Any, **options: Any) -> Any:
         args = _from_arrays(operands)
         options = {key: _from_arrays(each) for key, each in options.items()}
@@ -24,8 +26,8 @@ def on_arrays(func: Any, zeroes: bool) -> Callable[..., Any]:
             func.overloadpacket(*args, out=torch.from_numpy(out := np.empty(shape)))
             return out
         result = func(*args, **options)
-        is_narrow = isinstance(result, torch.Tensor) and result.dtype is torch.float32
-        if is_narrow and not any(map(is_float_array, operands)):  # It made floats of integers.
+        is_fp32 = isinstance(result, torch.Tensor) and result.dtype is torch.float32
+        if is_fp32 and not any(map(is_float_array, operands)):  # It turned integers into fp32, so repeat it in fp64.
             if any(each.name == "dtype" for each in func._schema.arguments):
                 result = func(*args, **options | {"dtype": torch.float64})
             else:
@@ -36,7 +38,7 @@ def on_arrays(func: Any, zeroes: bool) -> Callable[..., Any]:
 
 
 def _large_result(name: str, operands: tuple[Any, ...]) -> tuple[int, ...] | None:
-    """Returns the shape of a large fp64 result, for the operators that take most of a model's time."""
+    """Returns the shape of the result if it is large, fp64 and worth allocating with numpy, or else None."""
     if name not in ("mm", "bmm", "add", "sub", "mul", "div", "_softmax"):
         return None
     arrays = [x for x in operands if isinstance(x, np.ndarray)]

@@ -1,4 +1,4 @@
-"""Tracing a reference that is written in torch: a dispatch mode that turns each ATen call into a step."""
+"""Traces a reference that is written in torch, with a dispatch mode that turns each ATen call into a step."""
 
 import inspect
 import threading
@@ -34,7 +34,7 @@ from tileproof.trace.torch_tensors import (
     holds,
     new_shadow,
     our_type,
-    settle,
+    round_pending,
     shadow_of,
     wide_numpy_type,
     wide_type,
@@ -44,7 +44,7 @@ aten = torch.ops.aten
 _UNDECLARED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "unsafe_chunk")
 # None leaves a flag as it is. Which flags there are depends on torch's version.
 _WITHOUT_MKLDNN = dict.fromkeys(inspect.signature(torch.backends.mkldnn.flags).parameters) | {"enabled": False}
-_setting_flags = threading.RLock()  # They belong to the whole process.
+_setting_flags = threading.RLock()  # torch's flags are global to the process.
 _SET_DATA = torch.Tensor.data.__set__  # type: ignore[attr-defined]
 
 
@@ -55,16 +55,17 @@ class Tracing(TorchDispatchMode):
         self.copies = run.trace.fp64_copies if run.trace.shares_inputs else {}
         self.gradients: dict[int, tuple[torch.Tensor, Any]] = {}
         self.being_decomposed: set[Any] = set()
-        self.names: dict[int, str] = {}  # Of the real tensors, by their ids.
+        self.names: dict[int, str] = {}  # The names of the real tensors, by id.
         self.operands: dict[int, torch.Tensor] = {}
         self.replaced: dict[int, tuple[torch.Tensor, Shadow]] = {}  # Real tensors whose `.data` was set.
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        """Else the first call would import torch's compiler, which takes seconds."""
+        """Returns False, so that the first call does not import torch's compiler, which takes seconds."""
         return False
 
     def shadow(self, value: Any) -> Any:
+        """Returns `value` with each real tensor in it replaced by a Shadow, which holds its values in fp64."""
         if isinstance(value, Shadow):
             return value
         if type(value) in (list, tuple):
@@ -74,7 +75,7 @@ class Tracing(TorchDispatchMode):
         if id(value) in self.replaced:
             return self.replaced[id(value)][1]
         if value.layout is not torch.strided:
-            raise BadInput(f"a reference can't be traced on a tensor of layout {value.layout}")
+            raise BadInput(f"a tensor has the layout {value.layout}, but a reference can be traced only on dense ones")
         if value.requires_grad and value.is_leaf and id(value) not in self.gradients:
             self.gradients[id(value)], value.grad = (value, value.grad), None
         shadow = shadow_of(self.run, value, self.copies)
@@ -90,7 +91,7 @@ class Tracing(TorchDispatchMode):
         if func.namespace == "prims":
             with self:
                 return func.impl_aten(*args, **kwargs)
-        if is_implicit(func):  # autograd takes such an operator apart, but is off in the calls that we make.
+        if is_implicit(func):  # autograd normally decomposes such an operator, but it is off here.
             with self:
                 return func._op_dk(IMPLICIT, *args, **kwargs)
         if name == "lift_fresh":
@@ -106,7 +107,7 @@ class Tracing(TorchDispatchMode):
             return self.view(func, given, options)
         if func._schema.is_mutable and (functional := functional_form(func)):
             outs = [each.name for each in func._schema.arguments if each.is_out]
-            # The two forms may have other defaults.
+            # The two forms may have different defaults.
             given += [each.default_value for each in func._schema.arguments[len(given) :] if not each.kwarg_only]
             self.write(functional, given, options, [options.pop(each) for each in outs])
             return args[0] if not outs else kwargs[outs[0]] if len(outs) == 1 else tuple(kwargs[each] for each in outs)
@@ -115,7 +116,7 @@ class Tracing(TorchDispatchMode):
     def view(self, func: Any, args: list[Any], options: dict[str, Any]) -> Any:
         source = args[0]
         if func is aten.view.dtype and source.dtype != args[1]:  # It reads the bits, so it needs real values.
-            settle(self.run, source)
+            round_pending(self.run, source)
             bits = source.wide.to(source.dtype).view(args[1])
             made = new_shadow(as_array(bits.to(wide_type(args[1]), copy=True)), args[1], our_type(args[1]))
             if not (source.memory.is_input and self.run.trace.shares_inputs):  # That memory outlives the run.
@@ -123,7 +124,7 @@ class Tracing(TorchDispatchMode):
             made.memory.same_bits.append((made, source))
             return made
 
-        def shown(wide: Any) -> Shadow:
+        def as_shadow(wide: Any) -> Shadow:
             if wide.is_conj():
                 return new_shadow(as_array(wide), source.dtype)
             dtype = source.dtype
@@ -132,7 +133,7 @@ class Tracing(TorchDispatchMode):
             return Shadow(wide, dtype, source.memory)
 
         wide = source.wide if func is aten.view.dtype else func(*_wide_tensors(args), **options)
-        return list(map(shown, wide)) if isinstance(wide, list | tuple) else shown(wide)
+        return list(map(as_shadow, wide)) if isinstance(wide, list | tuple) else as_shadow(wide)
 
     def reshape_in_place(self, func: Any, args: list[Any], options: dict[str, Any]) -> None:
         target = args[0]
@@ -144,7 +145,7 @@ class Tracing(TorchDispatchMode):
         return_and_correct_aliasing(func, tuple(args), options, target)  # type: ignore[no-untyped-call]
 
     def write(self, functional: Any, args: list[Any], options: dict[str, Any], outs: list[Shadow]) -> None:
-        """Does an operation that writes to its first operand, or to `outs`."""
+        """Runs an operation, and writes its results to `outs`, or to its first operand if `outs` is empty."""
         result = args[1] if functional.overloadpacket is aten.copy else self.compute(functional, args, options)
         targets = outs or (args[0] if isinstance(args[0], list) else args[:1])
         for target, source in zip(targets, result if isinstance(result, list | tuple) else [result], strict=True):
@@ -154,7 +155,7 @@ class Tracing(TorchDispatchMode):
                 self.reshape_in_place(aten.resize_.default, [target, list(source.shape)], {})
             source = source if source.dtype == target.dtype else self.cast(source, target.dtype)
             if target.memory.rounded:
-                settle(self.run, source)
+                round_pending(self.run, source)
             else:
                 target.memory.held = None
             target.memory.written, target.memory.selection = True, source.memory.selection
@@ -172,7 +173,7 @@ class Tracing(TorchDispatchMode):
             name, call = ("ne", is_not_zero) if to is torch.bool else ("trunc", quantiser(to))
             return self.step(name, Role.JUMP, call, [source], {}, to)  # type: ignore[no-any-return]
         if old and new and not holds(old, new):
-            settle(self.run, source)
+            round_pending(self.run, source)
         wide = source.wide
         is_dense = wide.is_contiguous() or (wide.ndim > 1 and wide.mT.is_contiguous())
         same_values = new and holds(new, memory.held) and wide.dtype == wide_type(to)
@@ -223,13 +224,14 @@ class Tracing(TorchDispatchMode):
         dtype: torch.dtype | None,
         axes: tuple[int, ...] = (),
     ) -> Any:
-        """`kind` is the type of its float results, where the operands or the options tell it."""
+        """Returns the results of one step as Shadow tensors. `dtype` is the type of its float results, if known."""
         run, tensors = self.run, list(_tensors([*args, *options.values()]))
         floats = [each for each in tensors if each.memory.values is not None]
-        # A move keeps its operands' values, so their rounding may as well come after it.
+        # A move keeps its operands' values, so their rounding can wait until after it.
         stays_pending = role is Role.MOVE and not any(each.memory.rounded or each.dtype != dtype for each in floats)
-        for each in () if stays_pending else floats:
-            settle(run, each)
+        if not stays_pending:
+            for each in floats:
+                round_pending(run, each)
         real = (our_type(dtype) if dtype else None) or (our_type(floats[0].dtype) if floats else None)
         if real is None and (role is Role.FUNCTION or any(isinstance(each, float) for each in args)):
             real = our_type(torch.get_default_dtype())
@@ -243,20 +245,17 @@ class Tracing(TorchDispatchMode):
         result = run.take(step)
         helds = {each.memory.held for each in floats}
         is_moved = role in (Role.MOVE, Role.PICK, Role.CLAMP, Role.SELECTION) and bool(floats)
-        held = (
-            step.result_held
-            if not is_moved
-            else helds.pop()
-            if len(helds) == 1
-            else None
-            if stays_pending
-            else step.kind
-        )
+        if not is_moved:
+            held = step.result_held
+        elif len(helds) == 1:
+            held = helds.pop()
+        else:
+            held = None if stays_pending else step.dtype
         rounded = is_moved and any(each.memory.rounded and each.dtype == dtype for each in floats)
 
-        def shown(values: Any) -> Any:
+        def as_shadow(values: Any) -> Any:
             if isinstance(values, list | tuple):
-                return type(values)(map(shown, values))
+                return type(values)(map(as_shadow, values))
             if not isinstance(values, np.ndarray):
                 return values
             if not is_float_array(values):
@@ -267,10 +266,10 @@ class Tracing(TorchDispatchMode):
             made.memory.product = step.site if role is Role.PRODUCT else None
             return made
 
-        return shown(result)
+        return as_shadow(result)
 
     def select(self, x: Shadow, axis: int | None, k: int | None, how: dict[str, bool], shape: Any) -> Any:
-        """`shape(values, indices)` gives the results as the operator returns them."""
+        """Returns the results of a selection such as topk, in the form that `shape(values, indices)` gives."""
         with self:
             rows, along = (x.reshape(-1), 0) if axis is None or not x.ndim else (x, axis % x.ndim)
 
@@ -291,7 +290,7 @@ class Tracing(TorchDispatchMode):
 
 
 class _AboveAutograd(TorchFunctionMode):
-    """Takes the calls that a dispatch mode can't: attention as a whole, and `x.data = y`, which never reaches one."""
+    """A torch function mode for two calls that a dispatch mode never sees: whole attention, and `x.data = y`."""
 
     def __init__(self, tracing: Tracing) -> None:
         super().__init__()
@@ -314,7 +313,7 @@ class _AboveAutograd(TorchFunctionMode):
 
 @contextmanager
 def tracing(run: Run) -> Iterator[Tracing]:
-    """torch's fused forms of attention and recurrent layers are switched off meanwhile, since they hide their steps."""
+    """Yields the dispatch mode for `run`, and disables torch's fused attention and RNNs, which hide their steps."""
     mode, needs_gradients = Tracing(run), torch.is_grad_enabled()
     with _setting_flags, ExitStack() as stack:
         fast_attention = torch.backends.mha.get_fastpath_enabled()
@@ -351,7 +350,7 @@ def _tensors(values: Any) -> Iterator[Shadow]:
 
 
 def _promoted(floats: list[Shadow]) -> torch.dtype | None:
-    """As in torch, a tensor of no axes counts only where no other is a float."""
+    """Returns the promoted dtype of the tensors. As in torch, 0-D tensors count only if there are no others."""
     dtypes = {each.dtype for each in floats if each.ndim} or {each.dtype for each in floats}
     return reduce(torch.promote_types, dtypes) if dtypes else None
 

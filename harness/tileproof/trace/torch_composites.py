@@ -1,4 +1,4 @@
-"""torch's operators that are several steps in a kernel, each written with the simpler ones."""
+"""Decompositions of the torch operators that a kernel computes in several steps."""
 
 from collections.abc import Callable
 from functools import cache
@@ -9,7 +9,7 @@ from torch._decomp import core_aten_decompositions, decomposition_table
 
 from tileproof.trace.steps import ROLES
 
-# Beyond the core decompositions, torch has these too.
+# torch's decompositions of these operators are used in addition to its core ones.
 _ALSO_DECOMPOSED = """_log_softmax native_layer_norm _native_batch_norm_legit _native_batch_norm_legit_no_training
     _batch_norm_no_update _batch_norm_with_update linalg_vector_norm dist elu leaky_relu polar
     grid_sampler_2d upsample_bicubic2d _addmm_activation"""
@@ -20,7 +20,7 @@ def _wide(x: Any) -> Any:
 
 
 def _with_bias(product: Callable[[Any, Any], Any]) -> Callable[..., Any]:
-    """The bias is added to the accumulator, before the result is rounded."""
+    """Returns a function like `addmm`, which adds a bias to `product` before the result is rounded."""
 
     def call(bias: Any, a: Any, b: Any, *, beta: Any = 1, alpha: Any = 1) -> Any:
         total = product(_wide(a), _wide(b))
@@ -64,7 +64,7 @@ def attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Any:
-    """torch's scaled_dot_product_attention, in the order of a kernel's steps. A row that is all masked gives zeros."""
+    """Returns scaled_dot_product_attention, computed in a kernel's order. A fully masked row gives zeros."""
     q, k, v = map(_wide, (query, key, value))
     if enable_gqa:
         k, v = (x.repeat_interleave(q.shape[-3] // x.shape[-3], -3) for x in (k, v))
@@ -81,7 +81,7 @@ def attention(
 
 
 def _with_gain(normal: Any, weight: Any, bias: Any) -> Any:
-    """The weight and the bias have one value for each channel."""
+    """Returns `normal * weight + bias`. The weight and the bias have one value for each channel, or are None."""
     shape = (-1, *[1] * (normal.ndim - 2))
     normal = normal if weight is None else normal * _wide(weight).reshape(shape)
     return normal if bias is None else normal + _wide(bias).reshape(shape)
@@ -98,7 +98,7 @@ def _group_norm(x: Any, weight: Any, bias: Any, batch: int, channels: int, area:
 def _batch_norm(
     x: Any, weight: Any, bias: Any, means: Any, variances: Any, training: bool, step: float, eps: float
 ) -> Any:
-    """Its mean and scale are results too, in the parameters' type, and torch normalises with those rounded values."""
+    """Returns the result, the mean and the scale. As in torch, it normalises with the rounded mean and scale."""
     dtype = next(each.dtype for each in (weight, bias, means, x) if each is not None)
     if training:
         variance, mean = _var_mean(_wide(x), [0, *range(2, x.ndim)], correction=0)
@@ -152,7 +152,7 @@ _OURS: dict[str, Callable[..., Any]] = {
 
 @cache
 def composite(func: Any) -> Callable[..., Any] | None:
-    """Returns a function that takes the operator's steps. It may decline a call by returning NotImplemented."""
+    """Returns a function that computes the operator in simpler steps, or None. It may return NotImplemented."""
     name = func.overloadpacket.__name__
     if name in _OURS:
         return _OURS[name]

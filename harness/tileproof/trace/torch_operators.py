@@ -1,4 +1,4 @@
-"""What an ATen operator is, as its schema and arguments tell."""
+"""Classifies ATen operators by their schemas and arguments."""
 
 from functools import cache
 from typing import Any
@@ -13,7 +13,7 @@ IMPLICIT = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
 def selection_of(func: Any, args: list[Any], options: dict[str, Any]) -> tuple[Any, ...] | None:
-    """Returns the arguments of `Tracing.select`, for an operator that returns the indices of extreme values."""
+    """Returns the arguments for `Tracing.select` if the operator is a selection such as topk or sort, else None."""
     name = func.overloadpacket.__name__
     if name not in ("topk", "sort", "argmax", "argmin") and func not in (aten.max.dim, aten.min.dim):
         return None
@@ -44,9 +44,9 @@ def role_of(func: Any, args: list[Any], options: dict[str, Any]) -> Role:
     if "index_put" in name or name in ("scatter", "scatter_reduce", "index_reduce", "put"):
         named = _named(func, args, options)
         how = "sum" if named.get("accumulate") else named.get("reduce")
-        return {"sum": Role.LINEAR, "add": Role.LINEAR, "prod": Role.OTHER, "mean": Role.OTHER}.get(
-            how or "", Role.MOVE
-        )
+        if how in ("sum", "add"):
+            return Role.LINEAR
+        return Role.OTHER if how in ("prod", "mean") else Role.MOVE
     if name in UNINITIALISED or name.endswith("_copy"):
         return Role.MOVE
     return ROLES.get(name) or (Role.FUNCTION if torch.Tag.pointwise in func.tags else Role.OTHER)
@@ -66,7 +66,7 @@ def is_implicit(func: Any) -> bool:
 
 @cache
 def functional_form(func: Any) -> Any:
-    """Returns the overload that gives the same results as new tensors, if there is one."""
+    """Returns the out-of-place overload of an in-place or `out=` operator, or None if there is none."""
 
     def inputs(overload: Any) -> list[tuple[str, str]]:
         return [(each.name, str(each.type)) for each in overload._schema.arguments if not each.is_out]

@@ -1,6 +1,6 @@
-"""The tensors that a torch reference gets. Each shows its real type, and holds fp64.
+"""The tensors that a torch reference gets. Each reports its real dtype, but holds its values in fp64.
 
-A result is rounded to its type only when another step reads it. So an output's last rounding is left to the verdict.
+A result is rounded to its dtype only when another step reads it. So an output's last rounding is left to the verdict.
 """
 
 import weakref
@@ -21,19 +21,21 @@ from tileproof.trace.steps import Site
 
 @dataclass(slots=True, eq=False)
 class Memory:
-    """What is known of the values that a tensor and its views share."""
+    """The values that a Shadow tensor and its views share, and what is known about them."""
 
-    values: Array | None  # All of them, or None where they are integers.
-    held: DType | None = None  # A type that holds them. If theirs does not, their rounding is still to come.
+    values: Array | None  # All the values as a 1-D array, or None for integers.
+    held: DType | None = None  # A type that holds them exactly. If the tensor's does not, a rounding is pending.
     rounded: bool = False  # This run has rounded them.
     is_input: bool = False
     written: bool = False
     product: Site | None = None  # The matrix product that gave them.
     selection: Hashable = None  # The key of the selection whose indices they are.
-    same_bits: list[tuple["Shadow", "Shadow"]] = field(default_factory=list)  # A part of it, and that as another type.
+    same_bits: list[tuple["Shadow", "Shadow"]] = field(default_factory=list)  # Pairs of x and x.view(dtype).
 
 
 class Shadow(torch.Tensor):
+    """A tensor that reports its real dtype, but holds its values in `wide`, where floats are fp64."""
+
     wide: torch.Tensor
     memory: Memory
 
@@ -51,7 +53,7 @@ class Shadow(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        """This runs only outside a trace, on the result of tp.on_torch or a tensor that could not be made real."""
+        """Returns the result of `func` on real copies of the tensors. This is called only outside a trace."""
         args, kwargs = torch.utils._pytree.tree_map_only(Shadow, lambda x: x.wide.to(x.dtype), (args, kwargs or {}))
         return func(*args, **kwargs)
 
@@ -68,7 +70,7 @@ class Shadow(torch.Tensor):
 
     def numpy(self, *, force: bool = False) -> Any:
         if run := ACTIVE.get():
-            settle(run, self)
+            round_pending(run, self)
         return self.traced_values().view(Tracked)
 
     def tolist(self) -> Any:
@@ -76,7 +78,7 @@ class Shadow(torch.Tensor):
 
 
 def new_shadow(values: Array, dtype: torch.dtype, held: DType | None = None, rounded: bool = False) -> Shadow:
-    """`values` are the result of a step, which nothing else holds."""
+    """Returns a Shadow tensor that takes ownership of `values`, so nothing else may use that array."""
     if not (dtype.is_floating_point or dtype.is_complex):
         return Shadow(torch.from_numpy(values), dtype, Memory(None))
     if not (values.flags.c_contiguous or np.may_share_memory(values, values.ravel("K"))):
@@ -85,7 +87,7 @@ def new_shadow(values: Array, dtype: torch.dtype, held: DType | None = None, rou
 
 
 def shadow_of(run: Run, tensor: torch.Tensor, copies: dict[Any, Any]) -> Shadow:
-    """Returns the stand-in for a real tensor, which is never written. Views of one storage stay views of one."""
+    """Returns a Shadow copy of a real tensor. Tensors that share a storage also share their copy."""
     storage, dtype = tensor.untyped_storage(), tensor.dtype
     key = storage.data_ptr(), storage.nbytes(), dtype, tensor.device
     if key not in copies:
@@ -100,16 +102,16 @@ def shadow_of(run: Run, tensor: torch.Tensor, copies: dict[Any, Any]) -> Shadow:
 
 
 def make_real(run: Run) -> None:
-    """Turns each tensor that the reference has kept, as in a cache of rotary tables, into a real one."""
+    """Turns each Shadow that the reference has kept, as in a cache of rotary tables, into an ordinary tensor."""
     kept = [tensor for each in run.stand_ins if (tensor := each()) is not None]
     run.stand_ins.clear()
     for tensor in kept:
-        with suppress(RuntimeError):  # One that autograd or a view still holds stays a stand-in.
+        with suppress(RuntimeError):  # A tensor that autograd or a view still holds stays a Shadow.
             torch.utils.swap_tensors(tensor, tensor.wide.to(tensor.dtype, copy=True))  # type: ignore[no-untyped-call]
 
 
-def settle(run: Run, tensor: Shadow) -> None:
-    """Gives its values the rounding that they are still due, since a step is about to read them."""
+def round_pending(run: Run, tensor: Shadow) -> None:
+    """Applies the tensor's delayed rounding to its dtype, in place. Call it before a step reads the tensor."""
     memory, real = tensor.memory, our_type(tensor.dtype)
     if real and memory.values is not None and not (memory.is_input and not memory.written):
         dtype = run.type_of(real)
@@ -124,7 +126,7 @@ def holds(dtype: DType, other: DType | None) -> bool:
 
 @cache
 def our_type(dtype: torch.dtype) -> DType | None:
-    """Returns the type of a float or of a complex number's parts, and None for an integer."""
+    """Returns the DType of a torch float type or of a complex type's parts, or None for an integer type."""
     if dtype.is_complex:
         return FP64 if dtype is torch.complex128 else FP32
     return as_dtype(dtype) if dtype.is_floating_point else None
@@ -140,5 +142,5 @@ def wide_numpy_type(dtype: torch.dtype) -> np.dtype[Any]:
 
 
 def as_array(wide: torch.Tensor) -> Array:
-    with torch._C._DisableTorchDispatch():  # Else the mode would trace the `detach` that this makes.
+    with torch._C._DisableTorchDispatch():  # Otherwise the mode would trace the `detach` that this makes.
         return wide.resolve_conj().numpy() if wide.is_complex() else wide.resolve_neg().numpy()

@@ -1,1 +1,1 @@
-"""The budget that is traced from a reference. docs/accuracy.md gives the method."""
+"""The budget that is traced from a reference. docs/traced.md gives the method."""

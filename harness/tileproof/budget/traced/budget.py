@@ -1,6 +1,6 @@
-"""The traced budget: from the trials of a reference to an interval for each element, and limits for groups."""
+"""The traced budget. It runs a reference with simulated errors, and derives limits for elements and groups."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, ClassVar
@@ -19,14 +19,14 @@ from tileproof.scalars.rounding import convert, to_fp64, ulp
 from tileproof.trace.runs import Run
 from tileproof.trace.steps import Role, Step
 
-# Beyond so many values, the trials run twice and are not kept.
+# If the trials' results have more values than this, they are computed twice to save memory.
 _MOST_KEPT = 1 << 27
 _RANDOM_JUMP_RUNS = 4
 
 
 @dataclass(frozen=True)
 class Traced(Budget):
-    """Each step of the reference may err as much as the type of its result allows."""
+    """A budget derived from the reference, where each step may have the rounding error of its result type."""
 
     version: int = field(default=1, kw_only=True)
     is_traced: ClassVar[bool] = True
@@ -54,7 +54,10 @@ class Traced(Budget):
 
 
 class _Jumping(Following):
-    """The exact run, but for the jumps within each margin. They go `upwards`, downwards, or for a seed at random."""
+    """A run that moves the operand of each rounding, comparison or clamp by its margin (its possible error).
+
+    `upwards` is True to move operands up, False to move them down, or an integer seed for random directions.
+    """
 
     def __init__(self, exact: Recording, margins: dict[Hashable, Array], upwards: bool | int, only_rare: bool) -> None:
         super().__init__(exact)
@@ -72,7 +75,7 @@ class _Jumping(Following):
 
 
 def _results(task: Task, run: Run) -> list[Array] | None:
-    """Returns None where a run's errors make the reference raise, or change the shape of an output."""
+    """Returns the run's outputs, or None if the reference raises an exception or an output's shape changes."""
     try:
         return task.checked(run.results())
     except MemoryError:
@@ -82,7 +85,7 @@ def _results(task: Task, run: Run) -> list[Array] | None:
 
 
 def _allowed(task: Task, exact: Recording) -> tuple[list[Expected], dict[Hashable, Array]]:
-    """Returns what is allowed in each output, and the margin of each decision."""
+    """Returns each output's golden and allowed errors, and how far the operand of each decision step may move."""
     effort, golden = QUICK if task.look.quick else THOROUGH, task.checked(exact.golden)
     trials = Trials(exact, task.look.accepted, measures_sums=effort is THOROUGH)
     outputs = [_Output(values, dtype, exact.trace.work) for values, dtype in zip(golden, task.outputs, strict=True)]
@@ -100,7 +103,7 @@ def _allowed(task: Task, exact: Recording) -> tuple[list[Expected], dict[Hashabl
         count += 1
         for output, variance, errors in zip(outputs, variances, found, strict=True):
             variance += np.square(errors)
-            output.take_up(errors)
+            output.update_reach(errors)
     if count < 2:
         return [output.unproven() for output in outputs], {}
     margins = trials.margins.limits(exact.deciding, effort)
@@ -109,23 +112,25 @@ def _allowed(task: Task, exact: Recording) -> tuple[list[Expected], dict[Hashabl
     allowed = []
     for at, output in enumerate(outputs):
         slack = output.slack(variances[at] / count, [found[at] for found in (*every, *rare)], effort)
-        own = (found[at] for found in (of_trials() if kept is None else kept))
-        allowed.append(output.expected(slack, own, [found[at] for found in rare[:2]], real[at] if real else None))
+        in_trials = (found[at] for found in (of_trials() if kept is None else kept))
+        allowed.append(output.expected(slack, in_trials, [found[at] for found in rare[:2]], real[at] if real else None))
     return allowed, margins
 
 
 def _jumping_runs(exact: Recording, margins: dict[Hashable, Array], effort: Effort, only_rare: bool) -> Iterator[Run]:
     if margins.keys() - exact.selections.keys():
-        make: Callable[[Any], _Jumping] = partial(_Jumping, exact, margins, only_rare=only_rare)
+        make = partial(_Jumping, exact, margins, only_rare=only_rare)
         yield (first := make(True))
-        # Jumps that all go one way may cancel in a later sum, where jumps at random don't.
+        # Jumps that all go one way may cancel in a later sum, but jumps in random directions don't.
         seeds = range(2, 2 + _RANDOM_JUMP_RUNS) if effort is THOROUGH and only_rare else ()
         yield from map(make, [False, *seeds] if first.met_a_jump else [])
 
 
 class _Output:
+    """One output's golden, with the errors that the trials show for it."""
+
     def __init__(self, golden: Array, dtype: DType, work: DType) -> None:
-        self.golden, self.kind, self.work, self.wide = golden, dtype, work, flat(golden)
+        self.golden, self.dtype, self.work, self.wide = golden, dtype, work, flat(golden)
         self.is_quantised = not dtype.is_float or dtype.bits < 16
         self.unstable, self.reach = np.zeros(golden.size, bool), np.zeros(golden.shape)
 
@@ -134,15 +139,15 @@ class _Output:
         fill_deviations(flat(result), self.wide, errors.reshape(-1), self.unstable)
         return errors
 
-    def take_up(self, errors: Array) -> None:
+    def update_reach(self, errors: Array) -> None:
         if self.is_quantised:
             np.maximum(self.reach, np.abs(errors), out=self.reach)
 
     def slack(self, variance: Array, jumps: list[Array], effort: Effort) -> Array:
         slack = limit_of(variance, self.golden, effort)
         if self.is_quantised:
-            # The runs that jump show how far a rounding may go. Errors of several steps are those of a later sum.
-            step = ulp(self.golden, self.kind) if self.kind.is_float else 1
+            # The jumping runs show how far a rounding may go. Errors above one step come from a later sum.
+            step = ulp(self.golden, self.dtype) if self.dtype.is_float else 1
             reach = np.max([self.reach, *map(np.abs, jumps)], 0)
             return np.asarray(np.where(variance > np.square(step), np.maximum(slack, reach), reach))
         if jumps:
@@ -151,13 +156,16 @@ class _Output:
             in_rows = np.maximum(reach.reshape(as_rows(reach.shape)), 2 * of_rows).reshape(reach.shape)
             slack += 1.5 * np.where(variance + reach > 0, in_rows, 0)
         # A result that is not exact may be rounded in fp32 first, and to 16 bits more than once.
-        inexact = (slack > 0) | (to_fp64(convert(self.golden, self.kind)) != self.golden)
-        last = ulp(self.golden, self.kind) * (slack > 0) if not self.kind.holds(self.work) else 0
+        inexact = (slack > 0) | (to_fp64(convert(self.golden, self.dtype)) != self.golden)
+        last = ulp(self.golden, self.dtype) * (slack > 0) if not self.dtype.holds(self.work) else 0
         total = slack + last + inexact * self.work.epsilon * np.abs(self.golden)
         return np.where(np.isfinite(total), total, 0)
 
     def expected(self, slack: Array, trials: Iterable[Array], rare: list[Array], real: Array | None) -> Expected:
-        """`real` is the reference's own result at its real types. Where even that is refused, nothing is proved."""
+        """Returns the golden with its allowed errors and its group limits.
+
+        `real` is the reference's result with real rounding. Elements where even that exceeds `slack` are inconclusive.
+        """
         if real is not None:
             ends = (self.wide + side * flat(slack) for side in (-1, 1))
             low, high, found = (self._rounded(x) for x in (*ends, flat(real)))
@@ -165,7 +173,7 @@ class _Output:
         unproven = self.unstable.reshape(self.golden.shape) if self.unstable.any() else None
         if not slack.any():
             return Expected(self.golden, None, unproven=unproven)
-        groups = Groups(self.golden, slack, self.golden.shape, self.kind, unproven)
+        groups = Groups(self.golden, slack, self.golden.shape, self.dtype, unproven)
         limits = groups.limits(self._with_last_rounding(trials), rare)
         if real is not None:
             limits = np.maximum(limits, 1.5 * np.abs(groups.statistics(found - self.wide)))
@@ -175,14 +183,14 @@ class _Output:
         return Expected(self.golden, None, unproven=np.ones(self.golden.shape, bool))
 
     def _rounded(self, values: Array) -> Array:
-        return to_fp64(convert(values, self.kind)) if self.kind.is_float else values
+        return to_fp64(convert(values, self.dtype)) if self.dtype.is_float else values
 
     def _with_last_rounding(self, trials: Iterable[Array]) -> Iterator[Array]:
         random = np.random.default_rng(0)
         for errors in trials:
             if not self.is_quantised:
                 grid = Grid(0.75 + random.random() / 2, random.random())
-                # A kernel may fold constants into a factor of its own, which is rounded too.
+                # A kernel may fold constants into one factor, which is rounded too.
                 factor = self.work.epsilon * random.uniform(-1, 1)
-                round_last(errors.reshape(-1), self.wide, self.kind.spacing, grid, factor)
+                round_last(errors.reshape(-1), self.wide, self.dtype.spacing, grid, factor)
             yield errors

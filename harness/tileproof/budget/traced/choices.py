@@ -1,6 +1,6 @@
-"""Selections among scores that are nearly equal, where a right kernel may choose other indices than the golden's.
+"""Selections such as topk among nearly equal scores, where a right kernel may choose other indices than the golden.
 
-The kernel's indices are judged first. Where they are a possible choice, the golden is made again with them.
+The kernel's indices are judged first. If they are a possible choice, the golden is computed again with them.
 """
 
 import math
@@ -17,12 +17,12 @@ from tileproof.trace.runs import Run
 from tileproof.trace.steps import Role, Step
 
 _SEARCHES = 96
-# The shares of their margins by which the scores move. Near ties are the likeliest to turn, so most shares are small.
-_SHARES = (0.0, 0.1, 0.2, 0.3, 0.15, 0.5, 0.25, 1.0)
+# Scores move by these fractions of their margins. Most are small, since near ties are the likeliest to flip.
+_FRACTIONS = (0.0, 0.1, 0.2, 0.3, 0.15, 0.5, 0.25, 1.0)
 
 
 class _Choosing(Run):
-    """The exact run, but for its selections. `choose(step, indices)` proposes others, which it takes if possible."""
+    """An exact run whose selections use the indices from `choose(step, indices)`, where those are possible."""
 
     def __init__(self, exact: Recording, margins: dict[Hashable, Array], choose: Callable[[Step, Array], Any]) -> None:
         super().__init__(exact.trace)
@@ -51,9 +51,9 @@ def kernels_choices(
     actual: Sequence[Array],
     results_of: Callable[[Run], list[Array] | None],
 ) -> tuple[dict[Hashable, Array], list[Array | None]]:
-    """Returns the indices of each selection that explain `actual` best.
+    """Returns the indices that best explain the kernel's outputs `actual`, for each selection such as topk.
 
-    It also returns, for each output, the elements that depend on a choice which the search did not find.
+    It also returns, for each output, a mask of the elements that depend on a choice which the search did not find.
     """
     shown = {
         key: found.reshape(indices.shape).astype(np.int64)
@@ -62,7 +62,7 @@ def kernels_choices(
         if found.dtype.kind in "iu" and found.size == indices.size and (each.values.ravel() == indices.ravel()).all()
     }
     used = {key: found for key, found in exact.selections.items() if key in exact.used_selections}
-    hidden = {key: found for key, found in used.items() if key not in shown and not _is_settled(found[0])}
+    hidden = {key: found for key, found in used.items() if key not in shown and not _has_one_answer(found[0])}
     forced: dict[Hashable, Array] = {}
     unproven: list[Array | None] = [None] * len(actual)
     if hidden:
@@ -80,37 +80,38 @@ def _search(
     actual: Sequence[Array],
     results_of: Callable[[Run], list[Array] | None],
 ) -> tuple[dict[Hashable, Array], list[Array | None]]:
-    """Tries possible choices, and keeps for each row the one whose outputs lie nearest to the kernel's.
+    """Returns, for each row, the possible indices whose outputs are nearest to the kernel's.
 
-    A row of a selection, such as a token's experts, is taken to decide the same share of each output.
+    It also returns masks of the output elements that no choice explains. Each row of a selection, such as one token's
+    experts, is assumed to decide an equal part of each output.
     """
     row_counts = {key: indices.size // max(indices.shape[step.axes[0]], 1) for key, (step, indices) in hidden.items()}
     rows = math.gcd(*(count for count in row_counts.values() if count > 1)) or 1
     best = {key: _rows(*hidden[key]).reshape(rows, -1).copy() for key, count in row_counts.items() if count % rows == 0}
     lined_up = [at for at, found in enumerate(actual) if found.size and found.size % rows == 0]
-    rooms = [_room(each, as_dtype(found.dtype)) for each, found in zip(allowed, actual, strict=True)]
+    tolerances = [_tolerance(each, as_dtype(found.dtype)) for each, found in zip(allowed, actual, strict=True)]
     nearest, depends = np.full(rows, np.inf), [np.zeros(each.values.shape, bool) for each in allowed]
     random = np.random.default_rng(0)
 
     def choose(step: Step, indices: Array) -> Array | None:
         if step.key not in best or not number:
             return shown.get(step.key)
-        scores = _signed(step) + margin_of(step, margins) * share * random.uniform(-1, 1, step.operands[0].shape)
+        scores = _signed(step) + margin_of(step, margins) * fraction * random.uniform(-1, 1, step.operands[0].shape)
         positions = np.indices(scores.shape)[step.axes[0]]
         ties = {1: positions, 2: -positions}.get(number, random.random(scores.shape))
         order = np.lexsort((ties, -scores), step.axes[0])
         return np.take(order, np.arange(indices.shape[step.axes[0]]), step.axes[0])
 
     for number in range(_SEARCHES):
-        share = _SHARES[max(number - 2, 0) % len(_SHARES)]
+        fraction = _FRACTIONS[max(number - 2, 0) % len(_FRACTIONS)]
         results = results_of(run := _Choosing(exact, margins, choose))
         if results is None:
             continue
         distance = np.zeros(rows)
         for at, result in enumerate(results):
-            depends[at] |= _distance(result, allowed[at].values, rooms[at]) > 1
+            depends[at] |= _distance(result, allowed[at].values, tolerances[at]) > 1
             if at in lined_up:
-                distance = np.fmax(distance, _distance(result, actual[at], rooms[at]).reshape(rows, -1).max(1))
+                distance = np.fmax(distance, _distance(result, actual[at], tolerances[at]).reshape(rows, -1).max(1))
         better, nearest = distance < nearest, np.fmin(distance, nearest)
         for key in best.keys() & run.chosen.keys():
             best[key][better] = _rows(hidden[key][0], run.chosen[key]).reshape(rows, -1)[better]
@@ -119,18 +120,18 @@ def _search(
     for at in lined_up:
         depends[at] &= (nearest > 1).repeat(depends[at].size // rows).reshape(depends[at].shape)
     forced = {key: _from_rows(*hidden[key], found) for key, found in best.items()}
-    # No choice makes NaN or infinity of a finite golden.
+    # No choice of indices can turn a finite golden into NaN or infinity.
     depends = [mask & np.isfinite(to_fp64(found)) for mask, found in zip(depends, actual, strict=True)]
     return forced, [mask if mask.any() else None for mask in depends]
 
 
-def _is_settled(step: Step) -> bool:
-    """A stable sort of integers has one right answer."""
-    return bool(step.options["stable"]) and step.kind is None
+def _has_one_answer(step: Step) -> bool:
+    """Returns whether the step is a stable sort of integers, which has only one right answer."""
+    return bool(step.options["stable"]) and step.dtype is None
 
 
 def _is_possible(step: Step, indices: Array, margin: Array) -> Array:
-    """Returns, for each row, whether scores within their margins could give these indices."""
+    """Returns, for each row, whether the step could select `indices` if its scores moved by up to `margin`."""
     (axis,), scores = step.axes, _signed(step)
     inside = ((indices >= 0) & (indices < scores.shape[axis])).all(axis, keepdims=True)
     indices = np.where(inside, indices, 0)
@@ -147,22 +148,23 @@ def _is_possible(step: Step, indices: Array, margin: Array) -> Array:
 
 
 def _signed(step: Step) -> Array:
-    """Returns scores of which the greatest are chosen. NaN counts as the greatest value, as in torch and numpy."""
+    """Returns the scores, negated if the step selects the smallest. NaN counts as +inf, as in torch and numpy."""
     scores = step.operands[0].astype(np.float64)
     return np.asarray(np.where(np.isnan(scores), np.inf, scores) * (1 if step.options["largest"] else -1))
 
 
-def _room(allowed: Expected, dtype: DType) -> Array:
-    """Another choice gives other values, so each element gets at least the mean budget."""
+def _tolerance(allowed: Expected, dtype: DType) -> Array:
+    """Returns each element's tolerance for comparing choices. For floats it is at least the mean allowed error."""
     slack = np.zeros(1) if allowed.slack is None else allowed.slack
     if not dtype.is_float:
         return np.asarray(np.maximum(slack, 0.5))
     return np.asarray(np.maximum(slack, slack.mean()) + ulp(allowed.values, dtype))
 
 
-def _distance(one: Array, other: Array, room: Array) -> Array:
+def _distance(one: Array, other: Array, tolerance: Array) -> Array:
     a, b = (to_fp64(np.asarray(x)) for x in (one, other))
-    return np.where((a == b) | ((a != a) & (b != b)), 0, np.nan_to_num(np.abs(a - b) / room, nan=1e300, posinf=1e300))
+    distance = np.nan_to_num(np.abs(a - b) / tolerance, nan=1e300, posinf=1e300)
+    return np.where((a == b) | ((a != a) & (b != b)), 0, distance)
 
 
 def _rows(step: Step, indices: Array) -> Array:

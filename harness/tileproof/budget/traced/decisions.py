@@ -1,7 +1,7 @@
-"""Steps at which a small error in an operand makes a jump in the result: roundings, comparisons and clamps.
+"""Decision steps, where a small error in an operand makes the result jump: roundings, comparisons and clamps.
 
-A few trials will not show a rare jump. So they only measure how far each operand may move, which is its margin.
-Further runs then take every jump that lies within a margin.
+A few trials will not show a rare jump. So they only measure how far each operand may move, which is its margin. Further
+runs then take every jump that lies within a margin.
 """
 
 from collections.abc import Hashable
@@ -9,17 +9,18 @@ from typing import Any
 
 import numpy as np
 
+from tileproof.budget.summation import is_whole
 from tileproof.budget.traced.spread import Effort, limit_of
 from tileproof.scalars.dtypes import Array
 from tileproof.trace.steps import Role, Step
 
 DECIDING = (Role.JUMP, Role.COMPARISON, Role.CLAMP, Role.SELECTION)
-# In a row with more jumps than this within reach, the trials show some of them.
+# If a row has more possible jumps than this, the ordinary trials already show some of them.
 _FEW_JUMPS = 8
 
 
 def decided_by(step: Step) -> Array | None:
-    """Returns the values that decide a step: its operand, or the difference of two. Integers decide nothing here."""
+    """Returns the step's float operand, or the difference of its two float operands, or None if it has none."""
     floats = [x for x in step.operands[: 1 if step.role in (Role.JUMP, Role.SELECTION) else 2] if _is_real(x)]
     if not floats or not floats[0].size:
         return None
@@ -27,19 +28,21 @@ def decided_by(step: Step) -> Array | None:
 
 
 class Margins:
+    """A record of how far the trials move the operand of each decision step from its exact value."""
+
     def __init__(self) -> None:
         self._squares: dict[Hashable, tuple[Array, int]] = {}
 
     def observe(self, step: Step, exact: Array | None) -> None:
-        """Takes up a trial's operand. Whole numbers come from an earlier jump, which has its own margin."""
+        """Records how far the step's operand is from its `exact` value in one trial."""
         found = decided_by(step)
         if found is None or exact is None or found.shape != exact.shape:
             return
-        if step.role is not Role.SELECTION and all((x == np.rint(x)).all() for x in (found.flat[:16], found)):
-            return
+        if step.role is not Role.SELECTION and is_whole(found):
+            return  # Whole numbers come from an earlier jump, which has its own margin.
         total, count = self._squares.get(step.key, (0, 0))
         squares = np.square(found - exact)
-        # So does a move as large as the values themselves, which a clamp would pass on.
+        # At a clamp, a move as large as the values also comes from an earlier jump, so it is ignored.
         most = np.nan_to_num(np.square(exact), posinf=0).mean() / 4 if step.role is Role.CLAMP else np.inf
         self._squares[step.key] = np.where(squares < most, squares, 0) + total, count + 1
 
@@ -49,9 +52,9 @@ class Margins:
 
 
 def jumped(step: Step, result: Array, margin: Array, upwards: Any, only_rare: bool) -> tuple[Array, bool]:
-    """Returns the result with the operand moved by its margin, and whether any element has a jump within reach.
+    """Returns the step's result with its operand moved by `margin`, and whether that can change any element.
 
-    `upwards` gives the direction of each move. With `only_rare`, a row with many jumps within reach takes none.
+    `upwards` gives the direction of each move. With `only_rare`, rows where many elements can change stay as they are.
     """
     at = next(at for at, x in enumerate(step.operands) if _is_real(x))
     x = step.operands[at]

@@ -1,7 +1,7 @@
-"""Tests on groups of elements, which find a fault far below the budget of any one of them.
+"""Tests on groups of elements. They find faults that are far smaller than any single element's budget.
 
-Each error is first divided by its element's budget. A group then has three statistics: the root mean square, the
-slope against the golden, and the mean. The trials tell how large each may be, whatever errors the elements share.
+Each error is first divided by its element's budget. A group then has three statistics: the root mean square, the slope
+against the golden, and the mean. The trials show how large each may be, even if the errors are correlated.
 """
 
 from collections.abc import Iterable
@@ -18,12 +18,12 @@ from tileproof.scalars.rounding import ulp
 TILE = (16, 64)
 RMS, SLOPE, MEAN = range(3)
 _SMALLEST_GROUP = 16
-# Another algorithm rounds at other places, and may so have this much more error.
-_ROOM = 1.25
+# Another algorithm rounds at other places, so its error may be this many times larger.
+_RMS_HEADROOM = 1.25
 
 
 class Family(NamedTuple):
-    """Groups of one shape that cover the output. `places` are theirs among all groups."""
+    """A set of equally shaped groups that covers the output. `places` is their slice in the list of all groups."""
 
     name: str
     rows: int
@@ -32,18 +32,18 @@ class Family(NamedTuple):
 
 
 class Groups:
-    """The groups of one output. Elements that are `left_out` count in none."""
+    """The groups of one output: the whole, its rows, columns and tiles. Elements in `left_out` are ignored."""
 
     def __init__(
         self, expected: Array, slack: Array, shape: Shape, dtype: DType, left_out: Array | None = None
     ) -> None:
         self.matrix = rows, columns = as_rows(shape)
         values = flat(expected)
-        # That is about ten standard deviations of the error, with the output's own rounding.
+        # The divisor is about ten standard deviations of the error, including the output's rounding.
         weights = 1 / (flat(slack) + 3 * (ulp(values, dtype) if dtype.is_float else 1))
-        self._counts = np.isfinite(values) if left_out is None else np.isfinite(values) & ~left_out.reshape(-1)
-        self.weights = np.where(self._counts, weights, 0)
-        self._golden = np.where(self._counts, values * weights, 0)
+        self._included = np.isfinite(values) if left_out is None else np.isfinite(values) & ~left_out.reshape(-1)
+        self.weights = np.where(self._included, weights, 0)
+        self._golden = np.where(self._included, values * weights, 0)
         shapes = {"whole": (rows, columns), "row": (1, columns), "column": (rows, 1), "tile": TILE}
         self.families, count = list[Family](), 0
         for name, (height, width) in shapes.items():
@@ -52,34 +52,34 @@ class Groups:
             if is_new and height * width >= _SMALLEST_GROUP:
                 places = slice(count, count := count + -(-rows // height) * -(-columns // width))
                 self.families.append(Family(name, height, width, places))
-        sums = self._sums(self._counts.astype(np.float64), self._golden)
+        sums = self._sums(self._included.astype(np.float64), self._golden)
         self._sizes = np.sqrt(np.maximum([sums[MEAN], self._sums(self._golden, self._golden)[RMS]], 1e-300))
 
     def statistics(self, errors: Array) -> Array:
-        """Returns the three statistics of each group. With independent errors, all three are of the same size."""
-        sums = self._sums(np.where(self._counts, errors.reshape(-1) * self.weights, 0), self._golden)
+        """Returns the RMS, slope and mean of each group's errors, as three rows."""
+        sums = self._sums(np.where(self._included, errors.reshape(-1) * self.weights, 0), self._golden)
         return np.array(
             [np.sqrt(sums[RMS]) / self._sizes[0], sums[SLOPE] / self._sizes[1], sums[MEAN] / self._sizes[0]]
         )
 
     def as_factor(self, slope: float, group: int) -> float:
-        """Returns a slope as a share of the golden."""
+        """Returns a group's slope statistic as a relative error of the golden."""
         return float(slope / self._sizes[1, group])
 
     def limits(self, trials: Iterable[Array], rare: Iterable[Array]) -> Array:
-        """Returns the greatest size of each statistic. `rare` are errors that may come on top of a trial's."""
+        """Returns the limit of each statistic of each group. `rare` holds errors that may add to the trials'."""
         found = np.array([self.statistics(errors) for errors in trials])
         limits, k = np.empty(found.shape[1:]), multiple(found[0].size)
         for family in self.families:
-            own = found[:, :, family.places]
-            typical, variance = own[:, RMS].mean(0), np.square(own).mean(0)
-            variance[RMS] = own[:, RMS].var(0, ddof=1)
-            # No estimate from a few trials is taken to be less than the family's, or than that of independent errors.
+            values = found[:, :, family.places]
+            typical, variance = values[:, RMS].mean(0), np.square(values).mean(0)
+            variance[RMS] = values[:, RMS].var(0, ddof=1)
+            # A few trials may give too low an estimate. The family's mean and independent errors set lower bounds.
             typical = np.maximum(typical, typical.mean())
             independent = np.square(typical) / np.array([[2 * family.rows * family.columns], [1], [1]])
             deviation = np.sqrt(np.maximum(np.maximum(variance, variance.mean(1, keepdims=True)), independent))
             limits[:, family.places] = k * deviation
-            limits[RMS, family.places] += _ROOM * typical
+            limits[RMS, family.places] += _RMS_HEADROOM * typical
         return np.asarray(limits + sum(np.abs(self.statistics(errors)) for errors in rare))
 
     def _sums(self, errors: Array, golden: Array) -> Array:
@@ -97,7 +97,7 @@ class Groups:
 
 @jit_sums
 def _add_up(errors: Array, golden: Array, runs: Array, by_column: Array) -> None:
-    """`runs` gets the sums over each row's part of each tile."""
+    """Computes the sums for the three statistics: per row of each tile in `runs`, and per column in `by_column`."""
     for row in range(errors.shape[0]):
         for run in range(runs.shape[2]):
             start = run * TILE[1]

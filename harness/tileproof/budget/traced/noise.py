@@ -1,7 +1,7 @@
-"""Errors that behave as rounding errors do.
+"""Simulated errors that behave like rounding errors.
 
-Each is a sawtooth function of the value, with a period of about one ULP. So equal values get equal errors, and on
-constant data those add up as real ones do.
+Each is a sawtooth function of the value, with a period of about one ULP. So equal values get equal errors, which add up
+on constant data as real errors do.
 """
 
 from typing import NamedTuple, TypeAlias
@@ -18,16 +18,17 @@ NO_AMPLITUDES = np.zeros(0)
 
 
 class Grid(NamedTuple):
-    """How one trial stretches and shifts the grid of a type."""
+    """The frequency (`stretch`) and phase (`shift`) of the sawtooth from which one trial takes its errors."""
 
     stretch: float
     shift: float
 
 
 def round_on_grid(values: Array, spacing: Spacing, grid: Grid, spares_exact: bool) -> bool:
-    """Adds an error of up to the unit roundoff, and returns whether it changed any value.
+    """Adds a relative error of up to the unit roundoff to `values` in place, and returns whether any changed.
 
-    That is the worst case within a power of two, since another algorithm rounds other multiples of the same values.
+    That is the worst case for a real rounding. It is used because another algorithm may round scaled copies of the same
+    values. With `spares_exact`, values that the type holds exactly get no error.
     """
     return any(in_parallel(lambda run: _round_on_grid(values[run], spacing, grid, spares_exact), _runs(values)))
 
@@ -51,7 +52,10 @@ def _round_on_grid(values: Array, spacing: Spacing, grid: Grid, spares_exact: bo
 def add_errors(
     values: Array, relative: float, each_binade: float, amplitudes: Array, floor: float, grid: Grid, bias: float
 ) -> None:
-    """Adds errors of up to (relative + each_binade * |log2(x)|) * |x| + amplitudes + floor, and `bias` times that."""
+    """Adds simulated errors to `values` in place.
+
+    Each is up to (relative + each_binade * |log2(x)|) * |x| + amplitudes + floor, and is offset by `bias` times that.
+    """
     numbers = relative, each_binade, floor, bias
     in_parallel(lambda run: _add_errors(values[run], amplitudes[run], numbers, grid), _runs(values))
 
@@ -84,7 +88,7 @@ def round_really(values: Array, spacing: Spacing) -> None:
 
 @jit
 def round_last(deviations: Array, expected: Array, spacing: Spacing, grid: Grid, factor: float) -> None:
-    """Adds the error of an output's own rounding, which a trial leaves out, and `factor` times the output."""
+    """Adds the simulated error of the output's last rounding, and `factor` times the output, to `deviations`."""
     for i in range(expected.size):
         x = expected[i] + deviations[i]
         gap = scalar_ulp(x, *spacing)

@@ -1,4 +1,4 @@
-"""From the spread of a few trials to a limit that a right kernel stays within."""
+"""Error limits for a right kernel, computed from the variance of a few trials."""
 
 import math
 from typing import NamedTuple
@@ -17,14 +17,14 @@ _SHORTEST_ROW = 16
 
 class Effort(NamedTuple):
     trials: int
-    borrows: float  # How many times its own spread an element may take from its neighbours.
+    borrows: float  # Similar elements may raise an element's standard deviation by at most this factor.
 
 
 QUICK, THOROUGH = Effort(3, 30.0), Effort(32, 1.5)
 
 
 def multiple(tests: int) -> float:
-    """Returns how many estimated standard deviations none of so many normal errors exceeds, but for a false alarm.
+    """Returns the limit, in estimated standard deviations, that `tests` normal errors almost never exceed.
 
     For Student's t with v degrees of freedom, P(|t| > k) is below (1 + k²/v)^(-v/2).
     """
@@ -33,7 +33,7 @@ def multiple(tests: int) -> float:
 
 
 def as_rows(shape: Shape) -> tuple[int, int]:
-    """Returns a tensor's rows and columns. Short last axes are merged."""
+    """Returns the numbers of rows and columns of a tensor seen as a matrix. Short last axes are merged."""
     columns = 1
     for size in reversed(shape):
         if columns < _SHORTEST_ROW:
@@ -42,10 +42,10 @@ def as_rows(shape: Shape) -> tuple[int, int]:
 
 
 def limit_of(variance: Array, values: Array, effort: Effort) -> Array:
-    """Returns the error allowed for each of `values`, from the mean of its squared errors in the trials.
+    """Returns the error allowed for each of `values`, from its mean squared error in the trials.
 
-    Few trials may all be small by chance. So an element takes the variance of those that are as large as it is, next
-    to their rows' errors, where that is greater.
+    A few trials may all have small errors by chance. So an element uses the variance of elements of similar size,
+    relative to their rows' errors, if that variance is greater.
     """
     out = np.empty(values.shape)
     if out.size:
@@ -82,7 +82,7 @@ def _size_class(value: float, variance: float) -> int:
 
 @jit
 def fill_deviations(found: Array, expected: Array, deviations: Array, unstable: Array) -> None:
-    """Marks as unstable each element where only one of the two is NaN or infinite."""
+    """Writes `found - expected` to `deviations`, and marks mismatches that involve NaN or infinity in `unstable`."""
     for i in range(found.size):
         a, g = found[i], expected[i]
         is_finite = abs(a - g) < np.inf

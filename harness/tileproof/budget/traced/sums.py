@@ -1,4 +1,4 @@
-"""How far a sum in fp32 may be off, whatever its order. Each function returns that size for every result."""
+"""Estimates of the error of a sum in fp32, in any order. Each `of_` function returns an error size for each result."""
 
 import math
 from collections.abc import Callable
@@ -13,24 +13,26 @@ from tileproof.scalars.dtypes import Array, DType
 from tileproof.trace.steps import Role, Step, is_float_array
 
 _MOST_MEASURED_TERMS, _MOST_MEASURED_SUMS = 1 << 18, 256
-# A cube unit may cut its accumulator short, once for each block of so many 16-bit products.
+# A cube unit may truncate its accumulator once for each block of this many 16-bit products.
 _CUBE_BLOCK = 16
 
 
 class Arithmetic(NamedTuple):
+    """The precision with which a kernel may add terms. `work` is the type of its accumulator."""
+
     work: DType
     on_16_bits: bool  # The cube unit gets 16-bit operands.
-    partials: float  # The unit roundoff of the type that holds a few partial sums, where that is narrower.
-    measured: bool  # Real sums of the terms are tried too.
+    partials: float  # The unit roundoff of a narrower type that may hold a few partial sums, or 0.
+    measured: bool  # If set, some sums are also really added, to measure their error.
 
     def factor(self, count: Any, on_the_cube: bool = False) -> Any:
-        """Returns the error of adding `count` terms, in units of a typical partial sum."""
+        """Returns the error of adding `count` terms, relative to a typical partial sum."""
         cuts = count / _CUBE_BLOCK if on_the_cube and self.on_16_bits else 0
         return self.work.unit_roundoff * (np.sqrt(count) + cuts) + 2 * self.partials
 
 
 def of_rows(terms: Array, axes: tuple[int, ...], arithmetic: Arithmetic, is_mean: bool = False) -> Array:
-    """Returns it for a sum along `axes`, which are kept."""
+    """Returns the error size of each sum or mean of `terms` along `axes`. The axes are kept."""
     count, work = math.prod(terms.shape[axis] for axis in axes), arithmetic.work
     total, squares = moments(terms, axes)
     if count < 2 or (not arithmetic.partials and _is_exact([terms], squares, count, work)):
@@ -51,7 +53,10 @@ def of_rows(terms: Array, axes: tuple[int, ...], arithmetic: Arithmetic, is_mean
 
 
 def of_variance(x: Array, axes: tuple[int, ...], arithmetic: Arithmetic) -> Array:
-    """Welford's single pass turns an error d in the mean into d times the deviation; two passes turn it into d²."""
+    """Returns the error size of each variance of `x` along `axes`. The axes are kept.
+
+    An error d in the mean becomes d times the standard deviation in Welford's algorithm, and d² with two passes.
+    """
     count = max(math.prod(x.shape[axis] for axis in axes), 1)
     squares = np.square(x - x.sum(axes, keepdims=True) / count)
     deviation = np.sqrt(squares.sum(axes, keepdims=True) / count)
@@ -68,7 +73,7 @@ def of_scan(x: Array, totals: Array, axes: tuple[int, ...], arithmetic: Arithmet
         return np.zeros(totals.shape)
     walk = np.sqrt(np.cumsum(np.square(totals), axis) + squares * math.log2(x.shape[axis] + 1))
     partials = 2 * arithmetic.partials * np.maximum.accumulate(np.abs(totals), axis)
-    return np.asarray(u * (walk + _if_terms_are_alike(totals, squares, counts)) + partials)
+    return np.asarray(u * (walk + _error_of_equal_terms(totals, squares, counts)) + partials)
 
 
 def of_product(step: Step, total: Array, arithmetic: Arithmetic) -> Array:
@@ -91,12 +96,12 @@ def of_product(step: Step, total: Array, arithmetic: Arithmetic) -> Array:
     return amplitudes
 
 
-def _squares_of_product(step: Step, kind: type) -> Array:
-    return np.asarray(step.result([np.square(x, dtype=kind, casting="unsafe") for x in step.operands[:2]]))
+def _squares_of_product(step: Step, dtype: type) -> Array:
+    return np.asarray(step.result([np.square(x, dtype=dtype, casting="unsafe") for x in step.operands[:2]]))
 
 
 def of_linear(step: Step, totals: list[Any], arithmetic: Arithmetic) -> list[Any]:
-    """Returns it for each result of an operation that is linear in each float operand, such as a convolution."""
+    """Returns the error sizes of each result of a step that is linear in its operands, such as a convolution."""
 
     def applied(change: Callable[[Array], Array]) -> list[Any]:
         found = step.result([np.asarray(change(x)) if is_float_array(x) else x for x in step.operands])
@@ -116,12 +121,12 @@ def of_linear(step: Step, totals: list[Any], arithmetic: Arithmetic) -> list[Any
         elif step.role is Role.LINEAR:
             counts = np.where(counts > 1, counts, 0)
         walk = arithmetic.factor(counts, step.role is Role.CONTRACTION) * _random_walk(total, squares, 1.0)
-        amplitudes.append(walk + arithmetic.work.unit_roundoff * _if_terms_are_alike(total, squares, counts))
+        amplitudes.append(walk + arithmetic.work.unit_roundoff * _error_of_equal_terms(total, squares, counts))
     return amplitudes
 
 
 def _random_walk(total: Array, squares: Array, factor: float) -> Array:
-    """Each addition errs by up to u times a partial sum, whose mean square is about ‖t‖²/2 + (Σt)²/3."""
+    """Returns `factor` times the size of a typical partial sum, whose square is about ‖t‖²/2 + (Σt)²/3."""
     out = np.empty(np.shape(total))
     _fill_walk(flat(total), flat(squares), float(factor), out.reshape(-1))
     return out
@@ -134,17 +139,18 @@ def _fill_walk(total: Array, squares: Array, factor: float, out: Array) -> None:
         out[i] = size if size < np.inf else 0.0
 
 
-def _if_terms_are_alike(total: Array, squares: Array, counts: Array) -> Array:
-    """Terms that are nearly equal all round the same way, so their errors grow with n and not with its root."""
+def _error_of_equal_terms(total: Array, squares: Array, counts: Array) -> Array:
+    """Returns the extra error, in unit roundoffs, of sums whose terms are nearly equal and so round the same way."""
     return np.where(np.square(total) > 0.99 * counts * squares, counts * np.abs(total) / 8, 0)
 
 
 def _measured_excess(
     amplitudes: Array, total: Array, squares: Array, count: int, terms_at: Callable[[Array], Array], work: DType
 ) -> float:
-    """Returns how far real sums in fp32 exceed the random walk, as they do on constant, sorted or alternating data.
+    """Returns the factor, at least 1, by which the errors of real fp32 sums exceed the estimate in `amplitudes`.
 
-    It adds up the sums whose terms are most alike, those that cancel most, and others that are evenly spread.
+    They exceed it on constant, sorted or alternating data. Only a sample is measured: the sums whose terms are most
+    alike, the sums that cancel most, and others that are evenly spaced.
     """
     amplitudes = amplitudes.reshape(-1)
     usable = np.flatnonzero(amplitudes > 0)
@@ -158,7 +164,7 @@ def _measured_excess(
 
 
 def _is_exact(operands: list[Array], squares: Array, count: int, work: DType) -> bool:
-    """Whole numbers add up exactly in any order, while the type holds every partial sum."""
+    """Returns whether the sum is exact in any order: all operands are whole, and `work` holds every partial sum."""
     firsts = (np.asarray(x.flat[:16]) for x in operands)
     if not all(np.array_equal(x, np.rint(x)) for arrays in (firsts, operands) for x in arrays):
         return False

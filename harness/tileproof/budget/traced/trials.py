@@ -1,4 +1,4 @@
-"""Runs of a reference that err as a right kernel may."""
+"""Runs of a reference with the errors that a right kernel may have."""
 
 import math
 from collections.abc import Callable, Hashable
@@ -18,33 +18,33 @@ from tileproof.trace.runs import Run, Trace, flat_view
 from tileproof.trace.steps import Role, Site, Step, is_float_array
 
 _HF32 = (FP16.epsilon, FP32.smallest_normal, FP32.max)
-# For a function that no vendor's table has: the widest limit that OpenCL gives any.
+# A function that is in no vendor's table gets OpenCL's widest limit.
 _OTHER_ULPS = 16
-# Below the -10,000 that is the mildest mask in common use.
+# Larger scores count as masked, since the smallest mask in common use is -10,000.
 _LARGEST_SCORE = 2.0**13
 _ULPS = ULP_LIMITS | {"silu": ULP_LIMITS["sigmoid"] + 0.5, "gelu": 4, "_softmax": 8, "_safe_softmax": 8}
 # These go through an exponential, which turns the rounding of its argument into an error that grows with it.
 _THROUGH_EXP = ("exp", "exp2", "expm1", "sinh", "cosh", "pow", "sigmoid", "silu", "erfc", "_softmax", "_safe_softmax")
-# Kernels compute these by subtracting terms of about this size: a multiple of pi, erf from 1, or half of tanh from a
-# half, as onnxruntime's sigmoid does. torch.compile and onnxruntime both take 1 from exp for expm1.
+# Kernels compute these functions by subtracting terms of about this size. Examples are x - k * pi for sin, 1 + erf for
+# gelu, 0.5 + 0.5 * tanh for onnxruntime's sigmoid, and exp - 1 for expm1 in torch.compile and onnxruntime.
 _CANCELLING: dict[str, Callable[[Array], Any]] = {
     **dict.fromkeys(("sin", "cos", "tan"), lambda x: np.minimum(np.abs(x), 2.0**25)),
     "gelu": lambda x: 2 * np.minimum(np.abs(x), 10),
     **dict.fromkeys(("sigmoid", "expm1"), lambda x: np.ones(x.shape)),
     "silu": lambda x: np.minimum(np.abs(x), 100),
 }
-# The budget is about ten standard deviations, so noise of this share of a limit admits errors up to the limit.
+# The budget is about ten standard deviations, so noise of this fraction of a ULP limit allows the whole limit.
 _SHARE_OF_LIMIT = 1 / 3
 # The chunked form of a recurrence scales its operands, and passes each term through about four rounded products.
 _CHUNKED_SCAN = 2
-_NOT_CARRIED = 0.75  # With the part that is carried, a scan then errs about as much as any other sum.
+_NOT_CARRIED = 0.75  # Together with its carried error, a scan then has about the error of any other sum.
 _PRODUCTS = (Role.PRODUCT, Role.CONTRACTION)
 
 
 class Recording(Run):
-    """The exact run, which gives the golden. It notes what the trials need.
+    """The exact run of a reference. It computes the golden, and records what the later trials need.
 
-    `forced` holds, for some selections, the indices that they are to give.
+    `forced` maps some selection steps to the indices that they must return.
     """
 
     def __init__(self, trace: Trace, forced: dict[Hashable, Array] | None = None) -> None:
@@ -77,7 +77,7 @@ class Recording(Run):
         return result
 
     def _note_written_out_product(self, step: Step, result: Any) -> None:
-        """`(state * k[:, None]).sum(0)` is a matrix times a vector, and `k[:, None] * v` is an outer product."""
+        """Records a `mul` that forms a matrix product, as in `(state * k[:, None]).sum(0)` or `k[:, None] * v`."""
         if step.name == "mul" and all(is_float_array(x) and x.size > 1 for x in step.operands[:2]):
             self._last_mul = step, result
             if all(x.size < result.size for x in step.operands[:2]):
@@ -91,18 +91,15 @@ class Recording(Run):
 
 
 def with_indices(step: Step, result: tuple[Array, Array], indices: Array | None, gathers: bool) -> tuple[Array, Array]:
-    """Returns a selection's result with other indices, and if it `gathers`, with the values at those."""
-    if indices is None or indices.shape != result[1].shape or indices.max(initial=0) >= _length(step):
+    """Returns a selection's (values, indices) with the given `indices`. `gathers` also replaces the values."""
+    scores, axis = step.operands[0], step.axes[0]
+    if indices is None or indices.shape != result[1].shape or indices.max(initial=0) >= scores.shape[axis]:
         return result
-    return np.take_along_axis(step.operands[0], indices, step.axes[0]) if gathers else result[0], indices.copy()
-
-
-def _length(step: Step) -> int:
-    return int(step.operands[0].shape[step.axes[0]])
+    return np.take_along_axis(scores, indices, axis) if gathers else result[0], indices.copy()
 
 
 class Following(Run):
-    """A run that selects the same indices as the exact one, since another choice is not a small error."""
+    """A run whose selections return the same indices as the exact run, since another choice is not a small error."""
 
     def __init__(self, exact: Recording) -> None:
         super().__init__(exact.trace)
@@ -117,7 +114,7 @@ class Following(Run):
 
 @dataclass
 class Trials:
-    """What the trials of one budget share. `accepted` holds the names of what the user accepts."""
+    """The state that all trials of one budget share. `accepted` holds the user's `--accept` names."""
 
     exact: Recording
     accepted: frozenset[str]
@@ -133,7 +130,7 @@ class Trials:
 
 
 class RealRounding(Following):
-    """The reference at its real types, where values overflow and underflow. A sum that may overflow gives NaN."""
+    """A run that really rounds each step to its type. A sum that may overflow gives NaN."""
 
     def round(self, values: Array, dtype: DType) -> bool:
         round_really(values, dtype.spacing)
@@ -151,11 +148,13 @@ class RealRounding(Following):
 
 
 class Trial(Following):
+    """One run of the reference with a simulated error added to each step. `number` seeds the errors."""
+
     def __init__(self, trials: Trials, number: int) -> None:
         super().__init__(trials.exact)
         self.trials, self.work, self.random = trials, trials.exact.trace.work, np.random.default_rng(number)
-        # The steps within a function that is not traced may be this many times coarser than fp32.
-        self.unseen = trials.type_of(self.work).unit_roundoff / self.work.unit_roundoff
+        # The steps inside an untraced function may be this many times less precise than fp32.
+        self.untraced_scale = trials.type_of(self.work).unit_roundoff / self.work.unit_roundoff
         self._grids: dict[Hashable, Grid] = {}
         self._last_subtracted: Any = 0.0
 
@@ -175,14 +174,14 @@ class Trial(Following):
     def round(self, values: Array, dtype: DType) -> bool:
         return round_on_grid(values, dtype.spacing, self.grid(dtype), True)
 
-    def blur(self, values: Array, is_input: bool) -> Array:
+    def with_untraced_error(self, values: Array, is_input: bool) -> Array:
         if is_input and not self.trace.leaves_the_trace:
             return values
         roundings = 4 + math.sqrt(max(values.shape, default=1)) if is_input else 2 * _OTHER_ULPS * _SHARE_OF_LIMIT
         return self._with_errors(("unseen", is_input), values.copy(), roundings)
 
     def evaluate(self, step: Step) -> Any:
-        if step.kind is None and step.role is not Role.SELECTION:
+        if step.dtype is None and step.role is not Role.SELECTION:
             return step.result()
         if step.role in (Role.MOVE, Role.ARITHMETIC, Role.FUNCTION, Role.COMPARISON, Role.CLAMP):
             step.operands = [self._constant(each, step) for each in step.operands]
@@ -195,7 +194,7 @@ class Trial(Following):
         if step.site in self.exact.written_out_products:
             step.operands = self._for_the_cube(step)
         if step.role is Role.OTHER or (step.role is Role.FUNCTION and step.name not in _ULPS):
-            step.operands = [self._nudged(each, step.role is Role.OTHER) for each in step.operands]
+            step.operands = [self._perturbed(each, step.role is Role.OTHER) for each in step.operands]
         result = super().evaluate(step)
         if step.role is Role.FUNCTION and is_float_array(result):
             return self._function(step, result)
@@ -206,19 +205,21 @@ class Trial(Following):
         return result
 
     def _constant(self, value: Any, step: Step) -> Any:
-        """A kernel may or may not round a constant to the type of its step."""
+        """Returns a constant operand with a simulated rounding error, and any other operand unchanged."""
         is_constant = type(value) is float or (type(value) is int and step.role is Role.ARITHMETIC and abs(value) > 256)
-        if not is_constant or step.kind is None:
+        if not is_constant or step.dtype is None:
             return value
-        error = _rounding_error(float(value), step.kind)
+        error = _rounding_error(float(value), step.dtype)
         return value + error * self.bias(abs(value)) / 2 if error else value
 
-    def _nudged(self, operand: Any, by_norm: bool) -> Any:
-        """An unknown algorithm is taken to be exact for operands that are off by their own or a typical ULP."""
+    def _perturbed(self, operand: Any, by_norm: bool) -> Any:
+        """Returns a float operand with an error of about one ULP, which models a step whose algorithm is unknown."""
         if not is_float_array(operand):
             return operand
         sizes = (operand != 0) * (self.work.unit_roundoff * _typical(operand)) if by_norm else NO_AMPLITUDES
-        return self._with_errors("operand", operand.copy(), 2 * self.unseen, np.asarray(sizes) * self.unseen)
+        return self._with_errors(
+            "operand", operand.copy(), 2 * self.untraced_scale, np.asarray(sizes) * self.untraced_scale
+        )
 
     def _function(self, step: Step, result: Array) -> Array:
         name, x, constant = step.name, step.operands[0], step.operands[-1]
@@ -227,25 +228,25 @@ class Trial(Following):
             return result
         if name in ("prod", "cumprod"):
             factors = max(x.shape, default=1) if name == "cumprod" else x.size / max(result.size, 1)
-            return self._with_errors(name, result, math.sqrt(factors) * self.unseen)
-        amplitudes = (
-            np.asarray(_CANCELLING[name](x) * self.work.unit_roundoff) if name in _CANCELLING else NO_AMPLITUDES
-        )
-        return self._with_errors(name, result, 2 * _ULPS.get(name, _OTHER_ULPS) * _SHARE_OF_LIMIT, amplitudes)
+            return self._with_errors(name, result, math.sqrt(factors) * self.untraced_scale)
+        sizes = np.asarray(_CANCELLING[name](x) * self.work.unit_roundoff) if name in _CANCELLING else NO_AMPLITUDES
+        return self._with_errors(name, result, 2 * _ULPS.get(name, _OTHER_ULPS) * _SHARE_OF_LIMIT, sizes)
 
     def _for_the_cube(self, step: Step) -> list[Any]:
-        """Returns a product's operands, rounded to the type that the cube unit takes."""
+        """Returns a matrix product's operands, with the error of rounding them to the cube unit's input type."""
         operands, narrow = list(step.operands), self.trace.narrow
         spacing: Spacing | None = narrow.spacing if narrow else _HF32 if "hf32" in self.trials.accepted else None
+        if not spacing:
+            return operands
         is_a_scan = step.site in self.exact.written_out_products and self.exact.occurrences[step.site] > 1
-        if spacing and is_a_scan:
+        if is_a_scan:
             spacing = (spacing[0] * _CHUNKED_SCAN, *spacing[1:])
         factors = [at for at, each in enumerate(operands) if is_float_array(each)]
-        for at in factors[: 2 if step.name == "convolution" else None] if spacing else ():
+        for at in factors[:2] if step.name == "convolution" else factors:
             # A constant that scales the product may be applied to its first operand, before that is rounded.
             is_scaled = is_a_scan or (at == factors[0] and step.site in self.exact.scaled_products)
             held = step.held[at] if step.held else None
-            if spacing and (is_scaled or not (narrow and held and narrow.holds(held))):
+            if is_scaled or not (narrow and held and narrow.holds(held)):
                 operands[at] = operands[at].copy("K")
                 grid = self.grid(("operand", is_scaled))
                 round_on_grid(flat_view(operands[at]), spacing, grid, not is_scaled)
@@ -271,7 +272,7 @@ class Trial(Following):
             result *= 1 + amplitudes[0] * self.bias("sum")
             return self._function(step, result)
         if step.role is Role.SCAN and result.dtype == np.float64:
-            # A scan carries an error into all that follows it, in one direction, whatever the signs of its results.
+            # A scan carries an error into all later results, in one direction, regardless of their signs.
             carried = np.nan_to_num(amplitudes[0], posinf=0) * self.bias("carried")
             return self._with_errors("sum", np.asarray(result + carried), 0, _NOT_CARRIED * amplitudes[0])
         totals = [
@@ -301,14 +302,14 @@ class Trial(Following):
         return sums.of_linear(step, totals, arithmetic)
 
     def _log_sum_error(self, step: Step) -> Any:
-        """A fused kernel may divide by a row's sum through its logarithm, which is rounded at the size of the scores.
+        """Returns the relative error of a softmax that normalises through a rounded log-sum-exp.
 
-        That is no way to treat an input's offset, or a row that a huge number masks entirely.
+        It is 0 for a softmax that reads an input directly, and for a row that a huge negative number masks entirely.
         """
         if step.reads_only_inputs:
             return 0.0
         size = np.abs(step.operands[0].max(step.axes, keepdims=True))
-        if np.shape(self._last_subtracted) == size.shape:  # Some references take the maximum away themselves.
+        if np.shape(self._last_subtracted) == size.shape:  # Some references subtract the maximum themselves.
             size = size + np.abs(self._last_subtracted)
         return np.where(size < _LARGEST_SCORE, size * self.work.unit_roundoff, 0)
 
@@ -319,23 +320,25 @@ class Trial(Following):
             return result
         result = np.array(result, order="C")
         sizes = np.where(result != 0, self._typical_error(step, result), 0).repeat(1 + np.iscomplexobj(result))
-        return self._with_errors("other", result, 4 * self.unseen, sizes)
+        return self._with_errors("other", result, 4 * self.untraced_scale, sizes)
 
     def _typical_error(self, step: Step, result: Array) -> float:
-        """Returns the error of a sum along the operands' longest axis, or of a position that is computed along it."""
+        """Returns the typical error of a sum, or of a computed position, along the operands' longest axis."""
         length = max((size for x in step.operands if isinstance(x, np.ndarray) for size in x.shape), default=1)
         return self.work.unit_roundoff * (math.sqrt(length) + min(length, 1024) / 2) * _typical(result)
 
     def _with_errors(self, name: Hashable, values: Array, roundings: float, sizes: Array = NO_AMPLITUDES) -> Array:
-        """Adds errors in fp32 of up to `roundings` unit roundoffs plus `sizes`. A part of them has one direction
-        throughout, as that of a polynomial or of a truncating accumulator has."""
+        """Returns `values` with errors of up to `roundings` unit roundoffs plus `sizes`. It may work in place.
+
+        Part of the error has the same direction in all elements, as with a polynomial or a truncating accumulator.
+        """
         if values.dtype not in (np.float64, np.complex128):
             return values
         is_dense = values.flags.c_contiguous or (values.flags.f_contiguous and not sizes.size)
         values, u = values if is_dense else np.array(values, order="C"), self.work.unit_roundoff
         flat, each_binade = flat_view(values), u * (name in _THROUGH_EXP)
         sizes = np.ravel(sizes) if sizes.size == flat.size else NO_AMPLITUDES
-        # onnxruntime's softmax, for one, gives zero for a subnormal weight.
+        # Some softmax kernels, such as onnxruntime's, give zero for a subnormal weight.
         floor = self.work.smallest_normal if name in ("_softmax", "_safe_softmax") else self.work.smallest_subnormal
         add_errors(flat, roundings * u, each_binade, sizes, floor, self.grid(name), self.bias(name))
         return values
@@ -349,7 +352,7 @@ def _typical(values: Array) -> float:
 @lru_cache(1024)
 def _rounding_error(value: float, dtype: DType) -> float:
     error = float(convert(value, dtype)) - value
-    # 1 - 0.999 is a long decimal. A kernel gets the 0.999 in fp32, and has a far larger error in the difference.
+    # The value may come from 1 - 0.999. A kernel that rounds 0.999 to fp32 has a far larger error in that difference.
     if 0 < value < 0.5 and len(repr(1 - value)) < 10 < len(repr(value)):
         error = max(error, float(convert(1 - value, FP32)) - (1 - value), key=abs)
     return error if math.isfinite(error) else 0.0

@@ -1,4 +1,4 @@
-"""Changes to a reference, each of which is a fault that real kernels have.
+"""Changes to a reference, each of which imitates a fault that real kernels have.
 
-A diagnosis looks for the one that reproduces a wrong output, and `tileproof mutate` plants them.
+A diagnosis looks for the change that reproduces a wrong output, and `tileproof mutate` plants them as faults.
 """

@@ -1,4 +1,4 @@
-"""What a change is, and how a run makes it."""
+"""A change to a reference, and the run that applies it."""
 
 import math
 import re
@@ -15,39 +15,35 @@ from tileproof.trace.steps import Role, Site, Step
 
 @dataclass(frozen=True, eq=False)
 class Change:
-    """`alter(step, amount)` gives the result of the steps at `site`, or None to leave one as it is.
+    """A change to a reference that imitates one kernel fault. `text` describes it, and may show the amount.
 
-    With no site it sees every step. `amounts` are those worth trying, and `text` may show the amount. If it `varies`,
-    the right amount may lie between those. `inputs` gives, by name, a function of a tensor and the amount that
-    replaces that tensor, and `outputs` one for each output. With a `source`, the step's first tensor is replaced by
-    the one that the step at `source` read. With `after`, it is done before that step, and the amount says by which
-    operand each of the two passes the value on.
+    `alter(step, amount)` returns the changed result of a step at `site`, or None to leave the step as it is.
     """
 
     cause: str
     text: str
-    site: Site | None = None
+    site: Site | None = None  # If it is None, `alter` gets every step.
     alter: Callable[[Step, Any], Any] = lambda step, amount: None
-    amounts: tuple[Any, ...] = (None,)
-    varies: bool = False
-    occurrence: int | None = None  # Where a site is reached several times, the one time that is changed.
-    inputs: Mapping[str, Callable[[Array, Any], Any]] = field(default_factory=dict)
-    source: Site | None = None
-    after: Site | None = None
-    outputs: Callable[[Array, Any], Array] | None = None
+    amounts: tuple[Any, ...] = (None,)  # These values are tried, the likeliest first.
+    varies: bool = False  # If set, the true amount may lie between those in `amounts`.
+    occurrence: int | None = None  # If set, only this call at the site is changed, counting from 1.
+    inputs: Mapping[str, Callable[[Array, Any], Any]] = field(default_factory=dict)  # Each changes the named input.
+    source: Site | None = None  # If set, the step reads the first tensor of the step at `source` in place of its own.
+    after: Site | None = None  # If set, the step moves before this one. The amount is the operand position in each.
+    outputs: Callable[[Array, Any], Array] | None = None  # If set, it changes each output.
 
     @property
     def key(self) -> Hashable:
-        """Returns what it shares with the same change at other sizes, which its text may name."""
-        return re.sub(r"over \d+ terms|than \d+|constant \S+", "", self.text), self.site, self.occurrence, self.source
+        """Returns a key that identifies this change regardless of the sizes and constants in its text."""
+        return re.sub(r"over \d+ terms|constant \S+", "", self.text), self.site, self.occurrence, self.source
 
     def describe(self, amount: Any) -> str:
-        which = f"in use {self.occurrence} of " if self.occurrence else "at "
+        which = f"in call {self.occurrence} of " if self.occurrence else "at "
         return self.text.format(amount) + (f", {which}{self.site.place}" if self.site else "")
 
 
 class Changed(Run):
-    """`products` holds the results of the products that read only inputs, which need not be computed again."""
+    """A run of the reference with one change. `products` caches the matrix products that read only inputs."""
 
     def __init__(self, trace: Trace, change: Change, amount: Any, products: Mapping[Hashable, Array]) -> None:
         super().__init__(trace)
@@ -56,28 +52,26 @@ class Changed(Run):
         self.postponed: Step | None = None
 
     def results(self) -> list[Array]:
-        after = self.change.outputs
-        return [after(each, self.amount) if after else each for each in super().results()]
+        alter = self.change.outputs
+        return [alter(each, self.amount) if alter else each for each in super().results()]
 
     def given(self, values: Array, name: str) -> Array:
         if name not in self.change.inputs:
             return values
-        return np.array(
-            np.broadcast_to(self.change.inputs[name](values, self.amount), values.shape), values.dtype, order="C"
-        )
+        changed = self.change.inputs[name](values, self.amount)
+        return np.array(np.broadcast_to(changed, values.shape), values.dtype, order="C")
 
     def evaluate(self, step: Step) -> Any:
         change, found = self.change, None
         if step.site == change.source:
             self.remembered = arrays_of(step)[0]
         if step.site == change.after:
-            self.postponed = replace(
-                step, operands=[x.copy() if isinstance(x, np.ndarray) else x for x in step.operands]
-            )
+            copies = [x.copy() if isinstance(x, np.ndarray) else x for x in step.operands]
+            self.postponed = replace(step, operands=copies)
         if change.site in (None, step.site) and change.occurrence in (None, self.occurrences[step.site]):
             if first_step := self.postponed:
-                own, other = self.amount
-                early = np.asarray(step.result(step.with_operand(own, first_step.operands[other])))
+                at, other = self.amount
+                early = np.asarray(step.result(step.with_operand(at, first_step.operands[other])))
                 return np.array(first_step.result(first_step.with_operand(other, early)), order="C")
             if change.source:
                 first = next(at for at, each in enumerate(step.operands) if isinstance(each, np.ndarray))
@@ -100,13 +94,14 @@ def term_count(step: Step) -> int:
 
 
 def as_rows(step: Step, values: Array | None = None) -> Array:
-    """Returns the first operand, or `values` of its shape, with the step's axes merged into the last."""
+    """Returns the step's first operand, or `values` of the same shape, with the step's axes merged and last."""
     x, count = step.operands[0] if values is None else values, len(step.axes)
     moved = np.moveaxis(x, step.axes, range(x.ndim - count, x.ndim))
     return np.asarray(moved.reshape(*moved.shape[: x.ndim - count], -1))
 
 
 def from_rows(step: Step, rows: Array) -> Array:
+    """Returns `rows` in the shape of the step's first operand. It is the inverse of `as_rows`."""
     x, count = step.operands[0], len(step.axes)
     last = range(x.ndim - count, x.ndim)
     return np.ascontiguousarray(np.moveaxis(rows.reshape(np.moveaxis(x, step.axes, last).shape), last, step.axes))

@@ -9,7 +9,6 @@ import numpy as np
 
 from tileproof.scalars.dtypes import Array
 from tileproof.trace.changes.change import Change, term_count
-from tileproof.trace.runs import Trace
 from tileproof.trace.steps import Role, Step, is_float_array
 
 _LARGEST_EPS = 2e-3
@@ -18,13 +17,11 @@ _WITH_EPS = ("add", "clamp", "clamp_min", "maximum")
 
 
 def constant_of(step: Step) -> tuple[int, float] | None:
-    """Returns the position and value of the Python number that an arithmetic step applies to a float tensor."""
+    """Returns the position and value of the scalar constant in an arithmetic step, or None if there is none."""
     if step.name in (*_WITH_EPS, "sub", "rsub", "mul", "div", "pow") and any(map(is_float_array, step.operands[:2])):
         for at, each in enumerate(step.operands[:3]):
-            is_number = type(each) in (int, float) or (
-                is_float_array(each) and not each.ndim and each is not step.operands[0]
-            )
-            if is_number and 0 < abs(each) < math.inf:
+            is_scalar_array = is_float_array(each) and not each.ndim and each is not step.operands[0]
+            if (type(each) in (int, float) or is_scalar_array) and 0 < abs(each) < math.inf:
                 return at, float(each)
     return None
 
@@ -34,7 +31,7 @@ def is_eps(step: Step) -> bool:
     return found is not None and step.name in _WITH_EPS and 0 < found[1] < _LARGEST_EPS
 
 
-def eps(step: Step, result: Array, trace: Trace) -> Iterator[Change]:
+def eps(step: Step) -> Iterator[Change]:
     if not (found := constant_of(step)) or not is_eps(step):
         return
     at, value = found
@@ -46,10 +43,10 @@ def eps(step: Step, result: Array, trace: Trace) -> Iterator[Change]:
             yield Change("eps", "eps is added under the square root", step.site, _eps_inside, (at,))
         else:
             yield Change("eps", "eps is added after the square root", step.site, _eps_outside, (at,))
-        yield Change("eps", "eps is a lower bound, and is not added", step.site, _eps_as_bound, (at,))
+        yield Change("eps", "eps is used as a lower bound instead of being added", step.site, _eps_as_bound, (at,))
 
 
-def others(step: Step, result: Array, trace: Trace) -> Iterator[Change]:
+def others(step: Step, result: Array) -> Iterator[Change]:
     def change(text: str, alter: Any, amounts: tuple[float, ...]) -> Change:
         return Change("wrong constant", text, step.site, alter, amounts, varies=True)
 
@@ -64,14 +61,8 @@ def others(step: Step, result: Array, trace: Trace) -> Iterator[Change]:
         yield change(text, _with_scaled_operand, (math.log(2), 1 / math.log(2)))
     if (found := constant_of(step)) and not is_eps(step):
         at, value = found
-        amounts = (
-            float(step.name in ("mul", "div", "pow")),
-            value * value,
-            value + 1,
-            1 / value,
-            value + 0.5,
-            value * 1.02,
-        )
+        neutral = 1.0 if step.name in ("mul", "div", "pow") else 0.0
+        amounts = (neutral, value * value, value + 1, 1 / value, value + 0.5, value * 1.02)
         yield change(f"the constant {value:.6g} is {{:.6g}}", partial(_replaced, at), amounts)
 
 

@@ -1,4 +1,4 @@
-"""Changes that leave a step out, or compute another function for it."""
+"""Changes that leave a step out, or replace it with another function."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -12,7 +12,6 @@ from tileproof.scalars.tensors import import_torch
 from tileproof.trace.changes.change import Change, arrays_of
 from tileproof.trace.changes.constants import constant_of, is_eps
 from tileproof.trace.changes.masks import is_mask
-from tileproof.trace.runs import Trace
 from tileproof.trace.steps import Role, Site, Step, is_float_array
 
 Table: TypeAlias = dict[str, Callable[[Array], Any]]
@@ -23,7 +22,7 @@ def _sigmoid(x: Array) -> Any:
 
 
 def _gelu(x: Array) -> Any:
-    if x.size < 100:  # Telling which function a formula is should not load torch.
+    if x.size < 100:  # `written_out` tests small samples, and should not import torch for that.
         return x / 2 * np.vectorize(math.erfc)(-x / math.sqrt(2))
     return import_torch().nn.functional.gelu(import_torch().from_numpy(np.ascontiguousarray(x))).numpy()
 
@@ -44,7 +43,7 @@ _ROUNDINGS: Table = {
     "to nearest, with ties away from zero": lambda x: np.trunc(x + np.copysign(0.5, x)),
     "to nearest, with ties upwards": lambda x: np.floor(x + 0.5),
     "to nearest even": np.rint,
-    "by adding a half and cutting towards zero": lambda x: np.trunc(x + 0.5),
+    "by adding 0.5 and truncating towards zero": lambda x: np.trunc(x + 0.5),
 }
 _SIBLINGS: dict[str, Table] = {
     **dict.fromkeys(("gelu", "silu", "relu", "sigmoid", "tanh"), _ACTIVATIONS),
@@ -59,7 +58,7 @@ _SIBLINGS: dict[str, Table] = {
 }
 
 
-def others(step: Step, result: Array, trace: Trace) -> Iterator[Change]:
+def others(step: Step, result: Array) -> Iterator[Change]:
     def change(text: str, alter: Callable[[Step, Any], Any], amounts: tuple[Any, ...] = (None,)) -> Change:
         return Change("other function", text, step.site, alter, amounts)
 
@@ -67,26 +66,24 @@ def others(step: Step, result: Array, trace: Trace) -> Iterator[Change]:
     if not is_float_array(arrays[0]):
         return
     if table := _SIBLINGS.get(name):
-        yield change(f"it computes {{}} for {name.strip('_')}", partial(_from_table, table), (*table,))
+        yield change(f"it computes {{}} in place of {name.strip('_')}", partial(_from_table, table), (*table,))
     if name in ("round", "trunc", "floor") and result.dtype.kind != "b":
         yield Change("rounding mode", "it rounds {}", step.site, _rounded_otherwise, (*_ROUNDINGS,))
     if name in ("add", "sub") and len(arrays) == 2 and not constant_of(step):
-        yield change(f"the second operand of {name} has the other sign", _negated)
+        yield change(f"the second operand of {name} has the wrong sign", _negated)
     if name in ("mul", "sin", "neg") and not constant_of(step):
-        yield change(f"the result of {name} has the other sign", lambda step, _: -step.result())
+        yield change(f"the result of {name} has the wrong sign", lambda step, _: -step.result())
     if step.role is Role.SCAN:
-        yield change("the scan is exclusive", lambda step, _: step.result() - step.operands[0])
+        yield change("the scan is exclusive instead of inclusive", lambda step, _: step.result() - step.operands[0])
     if name in ("sum", "mean") and step.axes:
         yield change("it takes the {} of the terms", _other_reduction, ("mean" if name == "sum" else "sum", "max"))
     if name in ("cat", "stack") and len(arrays) == 2 and arrays[0].shape == arrays[1].shape:
-        yield change(
-            f"the two parts of {name} are swapped",
-            lambda step, _: step.result(step.with_operand(0, step.operands[0][::-1])),
-        )
+        text = f"the two parts of {name} are swapped"
+        yield change(text, lambda step, _: step.result(step.with_operand(0, step.operands[0][::-1])))
 
 
 def written_out(step: Step, result: Array, recent: Sequence[tuple[Site, Array]]) -> Iterator[Change]:
-    """Where the last few steps spell out an activation, the whole of it may be another one, or be left out."""
+    """Yields changes that replace or omit an activation, if the `recent` steps together compute one."""
     if step.name not in ("mul", "div") or not is_float_array(result) or result.size < 8:
         return
     some = slice(0, None, -(-result.size // 64))
@@ -94,23 +91,15 @@ def written_out(step: Step, result: Array, recent: Sequence[tuple[Site, Array]])
         if x.shape == result.shape and site != step.site and x.flat[some].min() < 0:
             for name, function in _ACTIVATIONS.items():
                 if np.allclose(function(x.flat[some]), result.flat[some], rtol=1e-6, atol=0):
-                    alter = partial(_from_table, _ACTIVATIONS)
-                    yield Change(
-                        "other function",
-                        f"it computes {{}} for {name}",
-                        step.site,
-                        alter,
-                        (*_ACTIVATIONS,),
-                        source=site,
-                    )
-                    yield Change(
-                        "missing step", f"{name} is left out", step.site, lambda step, _: step.operands[0], source=site
-                    )
+                    text, alter = f"it computes {{}} in place of {name}", partial(_from_table, _ACTIVATIONS)
+                    yield Change("other function", text, step.site, alter, (*_ACTIVATIONS,), source=site)
+                    text = f"{name} is left out"
+                    yield Change("missing step", text, step.site, lambda step, _: step.operands[0], source=site)
                     return
 
 
 def too_early(step: Step, recent: Sequence[tuple[Site, Array]]) -> Iterator[Change]:
-    """A sum, a maximum or a product reads a value from before the last steps that were to be done on it."""
+    """Yields changes in which the step reads an earlier value, as if some `recent` steps had not run yet."""
     x = step.operands[0]
     if is_float_array(x) and (step.axes or step.role is Role.PRODUCT or step.name in ("abs", "mul")):
         earlier = {
@@ -121,7 +110,7 @@ def too_early(step: Step, recent: Sequence[tuple[Site, Array]]) -> Iterator[Chan
             yield Change("wrong order", text, step.site, lambda step, _: step.result(), source=site)
 
 
-def missing(step: Step, result: Array, trace: Trace) -> Iterator[Change]:
+def missing(step: Step, result: Array) -> Iterator[Change]:
     name = step.name.strip("_")
     roles = (Role.ARITHMETIC, Role.FUNCTION, Role.CLAMP, Role.SOFTMAX)
     if (step.role not in roles and name not in ("neg", "abs")) or not is_float_array(result):

@@ -30,16 +30,14 @@ def changes(given: Mapping[str, Array], outputs: list[Array], trace: Trace) -> I
     for a, b in alike:
         for axis in {0, tensors[a].ndim - 1} if tensors[a].ndim else ():
             mixed = {name: partial(_alternating, tensors[a], tensors[b], axis, at) for at, name in enumerate((a, b))}
-            yield Change("stride", f"{a} and {b} are taken to alternate along axis {axis}", inputs=mixed)
+            yield Change("stride", f"{a} and {b} are read as if they were interleaved along axis {axis}", inputs=mixed)
         swapped = {a: partial(_instead, tensors[b]), b: partial(_instead, tensors[a])}
         yield Change("other function", f"{a} and {b} are swapped", inputs=swapped)
         for one, other in ((a, b), (b, a)):
             yield Change("wrong index", f"{other} is read in place of {one}", inputs={one: swapped[one]})
     if layouts := tuple(itertools.combinations(range(max(each.ndim for each in outputs)), 2)):
         text = "the output is stored with its axes {0[0]} and {0[1]} swapped"
-        yield Change(
-            "stride", text, amounts=layouts, outputs=lambda x, axes: _swapped_axes(x, axes) if x.ndim > axes[1] else x
-        )
+        yield Change("stride", text, amounts=layouts, outputs=_swapped_axes)
     yield from _regrouped({name: tensors[name] for name in floats}, outputs)
     # A kernel often reads two tensors of one shape, such as keys and values, with the same code.
     for names in (*((name,) for name in tensors), *alike):
@@ -49,9 +47,9 @@ def changes(given: Mapping[str, Array], outputs: list[Array], trace: Trace) -> I
 
 
 def _regrouped(tensors: Mapping[str, Array], outputs: list[Array]) -> Iterator[Change]:
-    """An axis that stands for two, such as groups and their members or a pair's halves, is split the other way round.
+    """Yields changes that split an axis the wrong way, such as h % n in place of h // g for attention heads.
 
-    That is the right result for inputs in another order, put back into the first.
+    Each reorders the inputs along that axis, and restores the order in the outputs.
     """
     if not tensors:
         return
@@ -60,8 +58,10 @@ def _regrouped(tensors: Mapping[str, Array], outputs: list[Array]) -> Iterator[C
         size, is_last = first.shape[axis], axis == -1
         groups = {2, size // 2} if is_last else range(2, min(size, 33))
         amounts = tuple((axis, size, n) for n in groups if 1 < n < size and size % n == 0)
-        cause, what = ("other function", "neighbours for halves") if is_last else ("head mapping", "h % n for h // g")
-        text = f"along axis {{0[0]}}, it takes {what} or the reverse, with {{0[2]}} groups of {{0[1]}} in all"
+        cause, what = (
+            ("other function", "adjacent pairs with halves") if is_last else ("head mapping", "h % n with h // g")
+        )
+        text = f"along axis {{0[0]}}, it confuses {what} ({{0[1]}} elements in {{0[2]}} groups)"
         like_outputs = [name for name, x in tensors.items() if x.shape in shapes or x is first]
         for names in dict.fromkeys([tuple(like_outputs), tuple(tensors)]):
             inputs = dict.fromkeys(names, _interleaved)
@@ -79,84 +79,65 @@ def _interleaved(x: Array, how: tuple[int, int, int], back: bool = False) -> Arr
 def _of_tensor(
     name: str, x: Array, every: list[Array]
 ) -> Iterator[tuple[str, str, Callable[[Array, Any], Any], tuple[Any, ...]]]:
+    """Yields (cause, text, function, amounts) for each way in which a kernel may misread the input `x`."""
     axes = [axis for axis, size in enumerate(x.shape) if size > 1]
     if is_mask(x):
-        yield "mask", f"{name} is ignored", _filled, (0, 1)[: 1 + (x.dtype == bool)]
-        yield "mask", f"the first part of {name} along axis {{}} is used for all", _first_for_all, (*axes,)
+        yield "mask", f"{name} is ignored", np.full_like, (0, 1) if x.dtype == bool else (0,)
+        yield "mask", f"only the first slice of {name} along axis {{}} is used", _first_for_all, (*axes,)
         return
-    yield "missing step", f"{name} is ignored, as if it were {{}}", _filled, (0, 1)
+    yield "missing step", f"{name} is ignored, as if it were {{}}", np.full_like, (0, 1)
     if not is_float_array(x):
         yield "mask" if "len" in name.lower() else "wrong index", f"{name} is off by {{}}", np.add, (-1, 1)
-        yield "wrong index", f"each place's own number is taken for {name}", _positions, (None,)
+        yield "wrong index", f"the positions 0, 1, 2, ... are used in place of {name}", _positions, (None,)
         if x.min() < 0:
-            yield (
-                "mask",
-                f"the negative entries of {name} are not skipped, and count as {{}}",
-                _not_skipped,
-                ("0", "the last"),
-            )
+            text = f"the negative entries of {name} are not skipped, and count as {{}}"
+            yield "mask", text, _not_skipped, ("0", "the last")
         if x.ndim == 1 and x.min() > 0:  # They may be lengths.
-            yield "lost terms", f"the last block of {{}} is lost from each of {name}", _without_last_block, _BLOCKS
-            yield "mask", f"each of {name} is rounded up to a whole block of {{}}", lambda x, n: -(-x // n) * n, _BLOCKS
+            yield "lost terms", f"each length in {name} loses its last block of {{}}", _without_last_block, _BLOCKS
+            yield "mask", f"each length in {name} is rounded up to blocks of {{}}", lambda x, n: -(-x // n) * n, _BLOCKS
     else:
-        yield "other function", f"{name} has the other sign", lambda x, _: -x, (None,)
-        yield "other function", f"{name} is taken with {{:+}}", np.add, (1, -1)
-        if x.ndim < every[0].ndim:  # For the first input, that is mostly a factor of the whole result.
-            yield "wrong constant", f"{name} is taken times {{:.6g}}", np.multiply, (2.0, 0.5, np.log(2), 1 / np.log(2))
+        yield "other function", f"{name} has the wrong sign", lambda x, _: -x, (None,)
+        yield "other function", f"{name} is offset by {{:+}}", np.add, (1, -1)
+        if x.ndim < every[0].ndim:  # Scaling the first input usually just scales the whole result.
+            yield "wrong constant", f"{name} is scaled by {{:.6g}}", np.multiply, (2.0, 0.5, np.log(2), 1 / np.log(2))
     if axes:
         width = x.shape[-1]
         tiles = tuple(block for block in (*_BLOCKS, 256, 512, 1024) if block < width)
-        yield "wrong index", f"the first {{}} of {name} are used for each tile of a row", _first_tile_for_all, tiles
+        yield "wrong index", f"every tile of a row reads the first {{}} values of {name}", _first_tile_for_all, tiles
         pitches = tuple(dict.fromkeys(width + -width % block for block in _BLOCKS if width % block and x.size > width))
-        yield "stride", f"{name} is read with rows that are {{}} apart", _with_pitch, pitches
+        yield "stride", f"{name} is read with a row stride of {{}}", _with_pitch, pitches
         even = tuple(axis for axis in axes if x.shape[axis] % 2 == 0)
         yield "wrong order", f"the halves of {name} along axis {{}} are swapped", _halves_swapped, even
     heads = [axis for axis in axes[:-1] if _is_of_heads(x, axis, every)]
-    yield "head mapping", f"the first head of {name}, along axis {{}}, is used for all", _first_for_all, (*heads,)
+    yield "head mapping", f"only the first head of {name} along axis {{}} is used", _first_for_all, (*heads,)
     others = tuple(axis for axis in axes if axis not in heads)
-    yield (
-        "stride",
-        f"the stride of {name} along axis {{}} is ignored: its first part is used for all",
-        _first_for_all,
-        others,
-    )
+    text = f"the stride of {name} along axis {{}} is ignored: only its first slice is used"
+    yield "stride", text, _first_for_all, others
     shifts = tuple(itertools.product(axes, (1, -1)))
-    yield "wrong index", f"{name} is read {{0[1]:+}} away along axis {{0[0]}}", _shifted, shifts
-    pairs = tuple(pair for pair in itertools.permutations(axes, 2) if pair[0] < pair[1])
+    yield "wrong index", f"{name} is read at an offset of {{0[1]:+}} along axis {{0[0]}}", _shifted, shifts
+    pairs = tuple(itertools.combinations(axes, 2))
     yield "stride", f"{name} is read as if its axes {{0[0]}} and {{0[1]}} were swapped in memory", _other_layout, pairs
     yield "stride", f"{name} is read with its axes {{0[0]}} and {{0[1]}} swapped", _swapped_axes, pairs
-    halves = tuple(
-        (axis - x.ndim, x.shape[axis], n)
-        for axis in axes
-        if x.shape[axis] % 2 == 0 < x.shape[axis] - 2
-        for n in (2, x.shape[axis] // 2)
-    )
-    yield (
-        "stride",
-        f"{name} is taken to alternate along axis {{0[0]}} where it has halves, or the reverse",
-        _interleaved,
-        halves,
-    )
+    sizes = {axis - x.ndim: size for axis, size in enumerate(x.shape) if size > 2 and size % 2 == 0}
+    halves = tuple((axis, size, n) for axis, size in sizes.items() for n in (2, size // 2))
+    text = f"{name} is read as interleaved along axis {{0[0]}} where it has two halves, or the reverse"
+    yield "stride", text, _interleaved, halves
     filters = tuple(axis for axis in axes[-2:] if x.shape[axis] <= _LONGEST_FILTER)
-    yield (
-        "stride",
-        f"{name} is read backwards along the axes {{}}",
-        np.flip,
-        (*((a,) for a in filters), filters)[: 2 * len(filters) - 1],
-    )
+    flips = tuple(chosen for count in (1, 2) for chosen in itertools.combinations(filters, count))
+    yield "stride", f"{name} is read backwards along the axes {{}}", np.flip, flips
 
 
 def _is_of_heads(x: Array, axis: int, every: list[Array]) -> bool:
-    """It is taken to be where another tensor has a multiple of its size at the same place, from either end."""
-    others = (n for y in every if y.ndim == x.ndim > 2 for n in y.shape[axis : axis + 1]) if x.ndim > 2 else ()
+    """Returns whether `axis` looks like an axis of shared heads: another input has a multiple of its size there."""
+    others = (y.shape[axis] for y in every if y.ndim == x.ndim > 2)
     queries = (y.shape[-2] for y in every if axis == x.ndim - 2 and y.ndim > 2 and y.shape[-1] == x.shape[-1])
     return any(n > x.shape[axis] and n % x.shape[axis] == 0 for n in (*others, *queries))
 
 
 def _listed(names: tuple[str, ...]) -> str:
-    return (
-        f"{names[0]} is" if len(names) == 1 else f"{' and '.join(names)} are" if len(names) == 2 else "the inputs are"
-    )
+    if len(names) == 1:
+        return f"{names[0]} is"
+    return f"{' and '.join(names)} are" if len(names) == 2 else "the inputs are"
 
 
 def _instead(other: Array, x: Array, _: None) -> Array:
@@ -171,10 +152,6 @@ def _without_last_block(lengths: Array, block: int) -> Array:
     return np.where(lengths > block, (lengths - 1) // block * block, lengths)
 
 
-def _filled(x: Array, value: int) -> Array:
-    return np.full_like(x, value)
-
-
 def _first_for_all(x: Array, axis: int) -> Array:
     return np.take(x, [0], axis)
 
@@ -184,7 +161,7 @@ def _first_tile_for_all(x: Array, block: int) -> Array:
 
 
 def _with_pitch(x: Array, pitch: int) -> Array:
-    """What lies past the end is unknown, and is taken as zero."""
+    """Returns `x` as it is read with a row stride of `pitch` elements. Values past its end are zero."""
     rows = x.size // x.shape[-1]
     return np.pad(x.reshape(-1), (0, rows * pitch - x.size)).reshape(rows, pitch)[:, : x.shape[-1]].reshape(x.shape)
 
@@ -210,4 +187,4 @@ def _other_layout(x: Array, axes: tuple[int, int]) -> Array:
 
 
 def _swapped_axes(x: Array, axes: tuple[int, int]) -> Array:
-    return x.swapaxes(*axes).reshape(x.shape)
+    return x.swapaxes(*axes).reshape(x.shape) if x.ndim > axes[1] else x

@@ -9,46 +9,38 @@ import numpy as np
 
 from tileproof.scalars.dtypes import Array
 from tileproof.trace.changes.change import Change
-from tileproof.trace.runs import Trace
 from tileproof.trace.steps import Role, Step, is_float_array
 
 _MAPPINGS = ("in turn, as h % n", "in groups, as h // g", "all to the first")
 
 
 def is_mask(values: Any) -> bool:
-    """Returns whether they are truth values, or zeros and very low scores to add."""
+    """Returns whether `values` is a boolean mask, or an additive mask of zeros and very negative numbers."""
     if not isinstance(values, np.ndarray) or not values.ndim or not values.size:
         return False
     return bool(values.dtype == bool or (is_float_array(values) and values.max() == 0 and values.min() <= -1e4))
 
 
-def masks(step: Step, result: Array, trace: Trace) -> Iterator[Change]:
+def masks(step: Step, result: Array) -> Iterator[Change]:
     if step.name in ("tril", "triu"):
         yield Change("mask", "the mask's diagonal is moved by {}", step.site, _moved_diagonal, _shifts(result))
         yield Change("mask", f"{step.name} masks nothing", step.site, lambda step, _: step.operands[0])
     if step.role is Role.COMPARISON and not any(map(is_float_array, step.operands)):
-        yield Change(
-            "mask", f"the bound of the comparison {step.name} is off by {{}}", step.site, _moved_bound, (1, -1)
-        )
+        text = f"the bound of the comparison {step.name} is off by {{}}"
+        yield Change("mask", text, step.site, _moved_bound, (1, -1))
         yield Change("mask", f"the comparison {step.name} is always {{}}", step.site, _always, (False, True))
     for at, mask in enumerate(step.operands[:2]) if step.name in ("where", "masked_fill", "add", "mul") else ():
         if is_mask(mask):
             text = "the mask is shifted by {} along its last axis"
             yield Change("mask", text, step.site, partial(_shifted, at), _shifts(mask))
-            text = "one edge of the mask is moved by {0[0]}"
-            yield Change(
-                "mask",
-                text,
-                step.site,
-                partial(_edge_moved, at),
-                tuple(itertools.product((1, -1), (np.maximum, np.minimum))),
-            )
+            moves = tuple(itertools.product((1, -1), (np.maximum, np.minimum)))
+            yield Change("mask", "one edge of the mask is moved by {0[0]}", step.site, partial(_edge_moved, at), moves)
             fills = (False, True) if mask.dtype == bool else (0.0,)
             yield Change("mask", "the mask is ignored", step.site, partial(_filled, at), fills)
 
 
 def _shifts(mask: Array) -> tuple[int, ...]:
-    """Returns one step each way, and the distance between a mask aligned top left and one aligned bottom right."""
+    """Returns the likely shifts of a mask: ±1, and ± the distance between top-left and bottom-right alignment."""
     aligned = mask.shape[-1] - mask.shape[-2] if mask.ndim > 1 else 0
     return tuple(dict.fromkeys(each for each in (1, -1, aligned, -aligned) if each))
 
@@ -70,13 +62,13 @@ def _shifted(at: int, step: Step, by: int) -> Any:
     mask = step.operands[at]
     positions = np.arange(mask.shape[-1]) - by
     moved = mask[..., positions.clip(0, mask.shape[-1] - 1)]
-    # Past its last key, a causal mask goes on as it ends for the first query.
+    # Positions past the last key get the first query's last value, which continues a causal mask.
     moved[..., positions >= mask.shape[-1]] = mask[(0,) * (mask.ndim - 1)][-1]
     return step.result(step.with_operand(at, np.ascontiguousarray(moved)))
 
 
 def _edge_moved(at: int, step: Step, how: tuple[int, Any]) -> Any:
-    """A window grows or shrinks at one end, where the mask is combined with a shifted copy of it."""
+    """Returns the step's result when the window of its mask grows or shrinks by one position at one end."""
     (by, combine), mask = how, step.operands[at]
     moved = np.take(mask, np.arange(mask.shape[-1]) - by, -1, mode="clip")
     return step.result(step.with_operand(at, combine(mask, moved)))
@@ -86,14 +78,14 @@ def _filled(at: int, step: Step, value: Any) -> Any:
     return step.result(step.with_operand(at, np.full_like(step.operands[at], value)))
 
 
-def heads(step: Step, result: Array, trace: Trace) -> Iterator[Change]:
+def heads(step: Step, result: Array) -> Iterator[Change]:
     if _repeated_heads(step, result) is not None:
         for site in (None, step.site):
             yield Change("head mapping", "query heads are mapped to shared heads {}", site, _other_heads, _MAPPINGS)
 
 
 def _repeated_heads(step: Step, result: Any) -> tuple[int, Array] | None:
-    """Returns the axis along which a step repeats heads, and those heads."""
+    """Returns the axis along which the step repeats attention heads and the original heads, or else None."""
     x: Any = step.operands[0] if step.operands else None
     if not is_float_array(x) or x.ndim < 2 or not isinstance(result, np.ndarray):
         return None
@@ -116,7 +108,7 @@ def _other_heads(step: Step, mapping: str) -> Any:
     return np.take(shared, chosen, axis).reshape(result.shape)
 
 
-def layouts(step: Step, result: Array, trace: Trace) -> Iterator[Change]:
+def layouts(step: Step) -> Iterator[Change]:
     for at in (0, 1) if step.role is Role.PRODUCT and not step.reads_only_inputs else ():
         if min(step.operands[at].shape[-2:]) > 1:
             text = f"the {('first', 'second')[at]} operand of the product is read in the transposed layout"

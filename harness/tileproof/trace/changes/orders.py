@@ -1,4 +1,4 @@
-"""Changes to the order of two steps, and to which parts of an intermediate tensor a step takes."""
+"""Changes to the order of two steps, and to which parts of an intermediate tensor a step reads."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -8,7 +8,6 @@ import numpy as np
 
 from tileproof.scalars.dtypes import Array
 from tileproof.trace.changes.change import Change
-from tileproof.trace.runs import Trace
 from tileproof.trace.steps import Role, Step, is_float_array
 
 _ELEMENTWISE = (Role.ARITHMETIC, Role.FUNCTION, Role.CLAMP)
@@ -16,7 +15,7 @@ _GATHERS = ("index", "index_select", "gather", "embedding")
 
 
 def exchanged(step: Step, before: Step | None, made: Any) -> Iterator[Change]:
-    """`before` is the step that came last, and `made` its result, as when a bias is added before a scale."""
+    """Yields changes that swap an elementwise step with the step `before` it, whose result is `made`."""
     if before and step.role in _ELEMENTWISE and before.role in _ELEMENTWISE and step.name != before.name:
         for at, operand in enumerate(step.operands[:2]):
             if is_float_array(operand) and is_float_array(made) and np.may_share_memory(operand, made):
@@ -25,7 +24,7 @@ def exchanged(step: Step, before: Step | None, made: Any) -> Iterator[Change]:
                 yield Change("wrong order", text, step.site, amounts=tuple((at, n) for n in carried), after=before.site)
 
 
-def parts(step: Step, result: Array, trace: Trace) -> Iterator[Change]:
+def parts(step: Step, result: Array) -> Iterator[Change]:
     name = step.name.strip("_")
     if not is_float_array(result) or not result.ndim:
         return
@@ -33,8 +32,8 @@ def parts(step: Step, result: Array, trace: Trace) -> Iterator[Change]:
         yield Change("wrong order", "the two halves of the product's columns are swapped", step.site, _halves_swapped)
     if name in ("mean", "amax", "var") and step.axes and result.size > 1:
         axes = tuple(at for at, size in enumerate(result.shape) if size > 1)
-        text = f"one {name} serves for all along axis {{}}"
-        yield Change("wrong index", text, step.site, _one_statistic, (*axes[::-1], axes)[: 2 * len(axes) - 1])
+        text = f"a single {name} is shared by all positions along axis {{}}"
+        yield Change("wrong index", text, step.site, _one_statistic, (*axes[::-1], axes) if len(axes) > 1 else axes)
     if name in _GATHERS and not step.reads_only_inputs:
         yield Change("wrong index", f"the indices of {name} are off by {{}}", step.site, _moved_indices, (1, -1))
     if step.role in (Role.SELECTION, Role.MOVE) and name not in ("clone", "cat") and 1 < result.shape[-1] <= 16:

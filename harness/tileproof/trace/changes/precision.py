@@ -1,4 +1,4 @@
-"""Changes that do a step in a narrower type."""
+"""Changes that compute a step in a narrower type."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -16,10 +16,10 @@ _MOST_BLOCKS = 512
 
 
 class Narrowing(NamedTuple):
-    """Rounding to `kind`; or with `cut_bits`, cutting off so many of its last bits."""
+    """A function that rounds values to `dtype`, and then clears their last `cut_bits` bits."""
 
     name: str
-    kind: DType
+    dtype: DType
     cut_bits: int = 0
 
     def __str__(self) -> str:
@@ -28,7 +28,7 @@ class Narrowing(NamedTuple):
     def __call__(self, values: Any) -> Any:
         if not isinstance(values, np.ndarray) or values.dtype != np.float64:
             return values
-        narrow = convert(values, self.kind)
+        narrow = convert(values, self.dtype)
         return to_fp64((narrow.view(np.int32) & -(1 << self.cut_bits)).view(np.float32) if self.cut_bits else narrow)
 
 
@@ -37,28 +37,27 @@ _CUT = (Narrowing("10 bits, by truncation", FP32, 13), Narrowing("bf16, by trunc
 
 
 def narrowings(trace: Trace, with_fp8: bool = False) -> tuple[Narrowing, ...]:
-    """Returns those that are narrower than the case, in digits or in range."""
+    """Returns the roundings to types that have less precision or less range than the case's type."""
     rounded = [each for dtype, each in _ROUNDED.items() if dtype is not trace.narrow and (with_fp8 or dtype.bits == 16)]
-    return (*rounded, *_CUT[bool(trace.narrow) :])
+    return (*rounded, *(_CUT[1:] if trace.narrow else _CUT))
 
 
 def of_step(step: Step, result: Array, trace: Trace) -> Iterator[Change]:
-    if step.kind is None or step.role in (Role.MOVE, Role.COMPARISON, Role.JUMP) or not is_float_array(result):
+    if step.dtype is None or step.role in (Role.MOVE, Role.COMPARISON, Role.JUMP) or not is_float_array(result):
         return
     name, others, is_product = step.name.strip("_"), narrowings(trace), step.role in (Role.PRODUCT, Role.CONTRACTION)
-    own = (_ROUNDED[trace.narrow],) if trace.narrow else ()
-    if step.kind.bits > 16:
-        yield Change(CAUSE, "every step is rounded to {}", None, _all_rounded, own or others[:2])
-    yield Change(CAUSE, f"the result of {name} is rounded to {{}}", step.site, _rounded_result, (*others[:2], *own))
+    native = (_ROUNDED[trace.narrow],) if trace.narrow else ()
+    if step.dtype.bits > 16:
+        yield Change(CAUSE, "every step is rounded to {}", None, _all_rounded, native or others[:2])
+    yield Change(CAUSE, f"the result of {name} is rounded to {{}}", step.site, _rounded_result, others[:2] + native)
     if is_product:
-        yield Change(
-            CAUSE, "the operands of each product are rounded to {}", None, _of_products, narrowings(trace, True)
-        )
+        text = "the operands of each product are rounded to {}"
+        yield Change(CAUSE, text, None, _of_products, narrowings(trace, with_fp8=True))
         yield Change(CAUSE, f"the operands of {name} are rounded to {{}}", step.site, _rounded_operands, others)
     if step.role in (Role.SUM, Role.PRODUCT, Role.SCAN) and (count := term_count(step)) > 8:
         blocks = [block for block in (16, 32, 64, 128, 8, 256, 1) if block < count <= block * _MOST_BLOCKS]
         text = f"{name} accumulates in {{0[0]}}, {{0[1]}} terms at a time"
-        dtypes = dict.fromkeys([*own, _ROUNDED[BF16], *([] if own else [_ROUNDED[FP16]])])
+        dtypes = dict.fromkeys([*native, _ROUNDED[BF16], *([] if native else [_ROUNDED[FP16]])])
         yield Change(CAUSE, text, step.site, _narrow_accumulator, tuple((k, n) for n in blocks for k in dtypes))
 
 

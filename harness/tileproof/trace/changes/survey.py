@@ -1,9 +1,10 @@
-"""Finding the changes that have a place in a reference."""
+"""Finds the changes that apply to a reference."""
 
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -14,28 +15,14 @@ from tileproof.trace.changes.change import Change, Changed, arrays_of
 from tileproof.trace.runs import Run, Trace
 from tileproof.trace.steps import Role, Site, Step, is_float_array
 
-# The common faults come first, since a diagnosis of a large case has no time for all.
-_FAMILIES = (
-    terms.lost,
-    constants.eps,
-    masks.masks,
-    masks.heads,
-    formulas.others,
-    constants.others,
-    formulas.missing,
-    terms.padded,
-    terms.not_rescaled,
-    terms.not_merged,
-    masks.layouts,
-    orders.parts,
-    precision.of_step,
-)
-# A site that is reached more often than this is in a loop, and is changed only as a whole.
+# A site that is reached more often than this is in a loop, so its calls are not changed one by one.
 _MOST_USES = 4
 _LONGEST_FORMULA = 12
 
 
 class Survey(Run):
+    """A run of the reference that lists in `changes` every change that applies to it, the likeliest first."""
+
     def __init__(self, trace: Trace) -> None:
         super().__init__(trace)
         results = self.results()
@@ -60,7 +47,7 @@ class Survey(Run):
         self._previous: tuple[Step | None, Any] = None, None
 
     def changed(self, change: Change, amount: Any) -> list[Array] | None:
-        """Returns the outputs of the changed reference, or None if it can't run so."""
+        """Returns the outputs of the reference with the change applied, or None if it then raises an exception."""
         try:
             return Changed(self.trace, change, amount, self._products).results()
         except MemoryError:
@@ -82,23 +69,35 @@ class Survey(Run):
         if step.role is Role.PRODUCT and step.reads_only_inputs:
             self._products[step.key] = first.copy()
         if self.occurrences[step.site] == 1 and arrays:
-            self._found += [
-                (rank, each) for rank, family in enumerate(_FAMILIES) for each in family(step, first, self.trace)
-            ]
             if is_float_array(arrays[0]):
                 self._recent.append((step.site, arrays[0]))
-            self._found += [
-                (_FAMILIES.index(formulas.others), each) for each in formulas.written_out(step, first, self._recent)
-            ]
-            rare = (formulas.too_early, terms.padded_exponentials, terms.padded_deviations)
-            self._found += [(len(_FAMILIES), each) for family in rare for each in family(step, self._recent)]
-            self._found += [(len(_FAMILIES), each) for each in orders.exchanged(step, *self._previous)]
+            self._found += [(rank, each) for rank, family in enumerate(self._families(step, first)) for each in family]
         self._previous = step, first
         return result
 
+    def _families(self, step: Step, result: Array) -> list[Iterator[Change]]:
+        """Returns the step's changes in groups, the common faults first. A large case has no time to try them all."""
+        rare = (formulas.too_early, terms.padded_exponentials, terms.padded_deviations)
+        return [
+            terms.lost(step, result),
+            constants.eps(step),
+            masks.masks(step, result),
+            masks.heads(step, result),
+            chain(formulas.others(step, result), formulas.written_out(step, result, self._recent)),
+            constants.others(step, result),
+            formulas.missing(step, result),
+            terms.padded(step, result),
+            terms.not_rescaled(step, result),
+            terms.not_merged(step),
+            masks.layouts(step),
+            orders.parts(step, result),
+            precision.of_step(step, result, self.trace),
+            chain(*(family(step, self._recent) for family in rare), orders.exchanged(step, *self._previous)),
+        ]
+
 
 def _everywhere(changes: list[Change]) -> Iterator[Change]:
-    """A kernel often has one piece of code where the reference has two, as for queries and keys."""
+    """Yields changes that apply one fault at all matching steps, since a kernel may share their code."""
 
     def at_each(sites: set[Site | None], alter: Callable[[Step, Any], Any], step: Step, amount: Any) -> Any:
         return alter(step, amount) if step.site in sites else None

@@ -1,4 +1,4 @@
-"""Changes to which terms a sum, a softmax or a maximum takes in."""
+"""Changes to which terms a sum, a softmax or a maximum includes."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -8,14 +8,13 @@ import numpy as np
 
 from tileproof.scalars.dtypes import Array
 from tileproof.trace.changes.change import Change, as_rows, from_rows, term_count
-from tileproof.trace.runs import Trace
 from tileproof.trace.steps import Role, Site, Step, is_float_array
 
 _REDUCING = (Role.SUM, Role.PRODUCT, Role.SOFTMAX, Role.VARIANCE, Role.SELECTION)
 _BLOCKS = (64, 32, 16, 128, 8, 256, 4, 512, 1024)
 
 
-def lost(step: Step, result: Array, trace: Trace) -> Iterator[Change]:
+def lost(step: Step, result: Array) -> Iterator[Change]:
     def change(text: str, alter: Callable[[Step, Any], Any], counts: tuple[int, ...]) -> Change:
         return Change("lost terms", text, step.site, alter, counts, varies=True)
 
@@ -32,7 +31,7 @@ def lost(step: Step, result: Array, trace: Trace) -> Iterator[Change]:
         count = result.shape[-1] if is_exp else term_count(step)
         yield change(f"{name} loses its last {{}} terms", _without, _tails(count))
         yield change(f"{name} loses its first {{}} terms", partial(_without, first=True), (1, min(16, count // 2)))
-        text = f"{name} loses what is left after whole blocks of {{}}"
+        text = f"{name} loses the terms after the last whole block of {{}}"
         yield Change("lost terms", text, step.site, _without_remainder, _BLOCKS[:5])
         if step.role is Role.SOFTMAX:
             yield change("softmax leaves its last {} terms out of its divisor", _short_divisor, _tails(count))
@@ -40,37 +39,28 @@ def lost(step: Step, result: Array, trace: Trace) -> Iterator[Change]:
             yield change("the statistics leave out their last {} terms", _statistics_without, _tails(count))
 
 
-def padded(step: Step, result: Array, trace: Trace) -> Iterator[Change]:
-    """The lanes past the end of a row hold zeros, and are not masked."""
+def padded(step: Step, result: Array) -> Iterator[Change]:
+    """Yields changes in which a softmax, variance, max or min also counts zero padding past the end of a row."""
     name = step.name.strip("_")
     if not is_float_array(result) or not step.axes:
         return
     if step.role in (Role.SOFTMAX, Role.VARIANCE) or name in ("amax", "amin"):
         lanes = _lanes(term_count(step))
         text = f"{name} counts {{}} pad lanes that hold zero"
-        yield Change("mask", text, step.site, _with_zeros, lanes[: 1 if name[0] == "a" else None])
+        yield Change("mask", text, step.site, _with_zeros, lanes[:1] if name in ("amax", "amin") else lanes)
 
 
 def padded_exponentials(step: Step, recent: Sequence[tuple[Site, Array]]) -> Iterator[Change]:
-    """The same for a softmax that is written out, whose scores are what its maximum was taken of."""
-    source = (
-        next((site for site, x in reversed(recent) if site.name == "amax" and x.shape == step.operands[0].shape), None)
-        if step.name == "sum" and step.after == "exp"
-        else None
-    )
-    if source and (lanes := _lanes(term_count(step))):
-        yield Change(
-            "mask",
-            "the sum counts {} pad lanes whose score is zero",
-            step.site,
-            _with_zero_scores,
-            lanes,
-            source=source,
-        )
+    """Yields a change in which a softmax written as amax, exp and sum also counts padding with a score of zero."""
+    if step.name == "sum" and step.after == "exp":
+        maxima = [site for site, x in recent if site.name == "amax" and x.shape == step.operands[0].shape]
+        if maxima and (lanes := _lanes(term_count(step))):
+            text = "the sum counts {} pad lanes whose score is zero"
+            yield Change("mask", text, step.site, _with_zero_scores, lanes, source=maxima[-1])
 
 
 def padded_deviations(step: Step, recent: Sequence[tuple[Site, Array]]) -> Iterator[Change]:
-    """The same for a variance that is written out. A pad lane then deviates from the mean by the mean itself."""
+    """Yields a change in which a variance written as sub, square and sum also counts zero padding."""
     if step.name in ("mean", "sum") and step.after in ("pow", "square", "mul") and step.axes:
         centred = [site for site, x in recent if site.name == "sub" and x.shape == step.operands[0].shape]
         if centred and (lanes := _lanes(term_count(step))):
@@ -95,8 +85,8 @@ def _with_zero_scores(step: Step, lanes: int) -> Any:
     return total + lanes * np.exp(-most).reshape(total.shape)
 
 
-def not_rescaled(step: Step, result: Array, trace: Trace) -> Iterator[Change]:
-    """An online softmax has to scale what it has so far whenever its running maximum grows."""
+def not_rescaled(step: Step, result: Array) -> Iterator[Change]:
+    """Yields changes in which an online softmax does not rescale its partial results when its maximum grows."""
     is_shifted = step.name == "exp" and result.ndim and result.max() <= 1
     if step.role is Role.SOFTMAX or is_shifted:
         blocks = tuple(block for block in _BLOCKS if block < (result.shape[-1] if is_shifted else term_count(step)))
@@ -105,14 +95,14 @@ def not_rescaled(step: Step, result: Array, trace: Trace) -> Iterator[Change]:
             yield Change("missing step", text, step.site, partial(_online_softmax, parts), blocks)
 
 
-def not_merged(step: Step, result: Array, trace: Trace) -> Iterator[Change]:
-    """Flash decoding takes a softmax of each split of the keys, and has to weigh the splits by their sums."""
+def not_merged(step: Step) -> Iterator[Change]:
+    """Yields changes in which a softmax is computed in splits, as in flash decoding, and merged wrongly."""
     if step.role is Role.SOFTMAX and (count := term_count(step)) > 8:
         blocks = tuple(dict.fromkeys(n for n in (*_BLOCKS, *(-(-count // k) for k in (2, 4, 3, 8))) if n < count))
-        text = "the softmaxes of splits of {} are merged"
+        text = "the softmaxes of splits of {} terms are merged"
         yield Change("missing step", f"{text} with equal weights", step.site, partial(_in_splits, 0.0), blocks)
         for power in (np.log(2), 1 / np.log(2)):
-            other_base = f"{text} with their log-sums in another base, times {power:.4g}"
+            other_base = f"{text} with their log-sum-exp in the wrong base (scaled by {power:.4g})"
             yield Change("other function", other_base, step.site, partial(_in_splits, power), blocks)
 
 
@@ -131,13 +121,12 @@ def _online_softmax(stale: str, step: Step, block: int) -> Any:
     kept = np.nan_to_num(kept)
     if not step.axes:
         return kept
-    return from_rows(
-        step, (kept if "result" in stale else right) / (kept if "sum" in stale else right).sum(-1)[..., None]
-    )
+    total = (kept if "sum" in stale else right).sum(-1)[..., None]
+    return from_rows(step, (kept if "result" in stale else right) / total)
 
 
 def _tails(count: int) -> tuple[int, ...]:
-    """Returns the likely lengths of a lost tail: what is left after whole blocks, or one block."""
+    """Returns the likely numbers of terms lost at the end of a row, such as a remainder or one whole block."""
     lengths = (1, *(count % block or block for block in _BLOCKS), 2, count // 2, count // 4)
     return tuple(dict.fromkeys(length for length in lengths if 0 < length < count))
 
@@ -154,7 +143,7 @@ def _without(step: Step, count: int, first: bool = False) -> Any:
 
 
 def _without_remainder(step: Step, block: int) -> Any:
-    """The sum may have another length at each use, as for each sequence of a batch."""
+    """Returns the step's result without the terms after the last whole block, or None if there are none."""
     count = step.operands[0].shape[-1] if step.name == "exp" else term_count(step)
     return _without(step, count % block) if count > block and count % block else None
 
@@ -184,11 +173,11 @@ def _with_zeros(step: Step, lanes: int) -> Any:
     return (np.maximum if step.name == "amax" else np.minimum)(result, 0)
 
 
-# Each gives the next carry from the last one and a block's own running sums.
+# Each function returns the next carry, from the previous carry and the block's running sums.
 _CARRIES: dict[str, Callable[[Array, Array], Any]] = {
-    "carries nothing from one to the next": lambda carry, sums: carry * 0,
-    "carries only the sum of the one before": lambda carry, sums: sums[..., -1:],
-    "leaves each one's last term out of the carry": lambda carry, sums: carry + sums[..., -2:][..., :1],
+    "carries nothing from one block to the next": lambda carry, sums: carry * 0,
+    "carries only the sum of the previous block": lambda carry, sums: sums[..., -1:],
+    "leaves each block's last term out of the carry": lambda carry, sums: carry + sums[..., -2:][..., :1],
 }
 
 
