@@ -1,1 +1,1 @@
-"""Goldens: computing them, and keeping them on disk."""
+"""Computing goldens (the expected outputs and their allowed errors), and storing them on disk."""

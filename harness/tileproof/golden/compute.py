@@ -1,4 +1,4 @@
-"""Running a spec's reference and budget, in blocks that stay in the cache."""
+"""Computing a case's expected outputs and allowed errors, in blocks small enough for the CPU cache."""
 
 import itertools
 import math
@@ -23,7 +23,7 @@ from tileproof.trace.references import takes_real_types
 from tileproof.trace.runs import Trace, trace_of
 
 Answer = TypeVar("Answer")
-# Small enough to stay in the last cache, and large enough that threads seldom wait for the GIL.
+# A block is small enough for the last-level cache, and large enough that threads seldom wait for the GIL.
 BLOCK_ELEMENTS = 1 << 18
 _LARGEST_SLICE = 1 << 19
 _PARTS_AT_ONCE = 32
@@ -31,9 +31,10 @@ _PARTS_AT_ONCE = 32
 
 @dataclass(frozen=True)
 class Block:
-    """A flat run of one output's golden. Without `slack`, `values` are already in the output's type.
+    """The expected `values` and allowed errors (`slack`) for one flattened output, from element `start` on.
 
-    The further fields are those of `Expected`. A block that has any of them is a whole output.
+    Without `slack`, the values are already in the output's dtype. The other fields are as in `Expected`, and a block
+    that sets any of them covers its whole output.
     """
 
     output: int
@@ -49,7 +50,7 @@ class Block:
         return self.groups is not None or self.unproven is not None or self.provisional
 
     def cuts(self) -> list["Block"]:
-        """Itself, in runs that stay in the cache."""
+        """Returns this block split into blocks small enough for the CPU cache."""
         if self.values.size <= BLOCK_ELEMENTS:
             return [self]
         runs = (slice(at, at + BLOCK_ELEMENTS) for at in range(0, self.values.size, BLOCK_ELEMENTS))
@@ -61,7 +62,7 @@ class Block:
 
 @dataclass(frozen=True)
 class Golden:
-    """Its blocks, in parts that can be made in any order and on any thread."""
+    """A case's expected outputs, computed lazily. Each part returns some blocks, and may run on any thread."""
 
     parts: Sequence[Callable[[], list[Block]]]
 
@@ -72,8 +73,8 @@ class Golden:
         return cls([partial(list, [cut]) for each in blocks for cut in ([each] if each.is_whole else each.cuts())])
 
     def map(self, function: Callable[[Block], Answer]) -> Iterator[Answer]:
-        """The answer for each block, in order. Only a few parts are in memory at once."""
-        # The first runs alone, since a reference may load or set up something at its first call.
+        """Yields `function(block)` for each block, in order. Only a few parts are in memory at once."""
+        # The first part runs alone, since a reference may load or set up something at its first call.
         for start, stop in itertools.pairwise([0, *range(1, len(self.parts), _PARTS_AT_ONCE), len(self.parts)]):
             for answers in in_parallel(lambda part: list(map(function, part())), self.parts[start:stop]):
                 yield from answers
@@ -83,7 +84,7 @@ class Golden:
 
 
 def compute_golden(call: Call, inputs: Sequence[Array], budgeted: bool = True, look: Look | None = None) -> Golden:
-    """Unless `budgeted`, the values are the reference's own, not yet rounded, and there is no slack."""
+    """Returns the expected outputs and allowed errors. With `budgeted` false, it has only the unrounded outputs."""
     parts, starts, operands = [], [0] * len(call.outputs), call.arrays(inputs)
     for cut, shapes in _cuts(call, operands):
         task = _task(call, [None if x is None else _part_of(x, cut) for x in operands], shapes, look or Look())
@@ -134,10 +135,8 @@ def _blocks(call: Call, task: Task, starts: list[int], budgeted: bool) -> list[B
         if not budgeted:
             return [Block(at, starts[at], values.reshape(-1), None) for at, (values, _) in enumerate(task.plainly())]
         for at, (each, dtype) in enumerate(zip(call.spec.budget.expect(task), task.outputs, strict=True)):
-            values, slack = (
-                convert(each.values, FP64 if each.slack is not None and dtype.is_float else dtype),
-                each.slack,
-            )
+            slack = each.slack
+            values = convert(each.values, FP64 if slack is not None and dtype.is_float else dtype)
             if slack is not None:
                 slack = convert(slack, FP64)
                 slack = (slack if slack.shape == values.shape else np.broadcast_to(slack, values.shape)).reshape(-1)
@@ -162,32 +161,31 @@ def problem_of(call: Call, operands: Sequence[Any], output: int) -> Problem:
             returned = call.spec.reference(*(None if x is None else x.copy() for x in others), **call.attributes)
         return to_fp64(_as_array(returned[output] if isinstance(returned, tuple) else returned))
 
-    return Problem(
-        operands, call.attributes, call.compute, call.outputs[output].dtype, reference, output == len(call.outputs) - 1
-    )
+    is_last = output == len(call.outputs) - 1
+    return Problem(operands, call.attributes, call.compute, call.outputs[output].dtype, reference, is_last)
 
 
 def joined(blocks: Iterable[Block], outputs: Sequence[TensorType]) -> list[Block]:
-    """One block for each whole output."""
+    """Returns the blocks concatenated into one block for each output."""
     parts: list[list[Block]] = [[] for _ in outputs]
     for block in blocks:
         parts[block.output].append(block)
     whole = []
-    for at, (own, output) in enumerate(zip(parts, outputs, strict=True)):
-        if len(own) == 1:
-            whole.append(own[0])
-        elif all(block.slack is None for block in own):
-            whole.append(Block(at, 0, np.concatenate([block.values for block in own]), None))
+    for at, (pieces, output) in enumerate(zip(parts, outputs, strict=True)):
+        if len(pieces) == 1:
+            whole.append(pieces[0])
+        elif all(block.slack is None for block in pieces):
+            whole.append(Block(at, 0, np.concatenate([block.values for block in pieces]), None))
         else:
             dtype = FP64 if output.dtype.is_float else output.dtype
-            slack = [np.zeros(block.values.size) if block.slack is None else block.slack for block in own]
-            values = [convert(block.values, dtype) for block in own]
+            slack = [np.zeros(block.values.size) if block.slack is None else block.slack for block in pieces]
+            values = [convert(block.values, dtype) for block in pieces]
             whole.append(Block(at, 0, np.concatenate(values), np.concatenate(slack)))
     return whole
 
 
 def rounded(blocks: Iterable[Block], outputs: Sequence[TensorType]) -> list[Array]:
-    """The golden of each output, rounded once to its type."""
+    """Returns the expected values of each output as one array, rounded once to the output's dtype."""
     results = [np.empty(output.shape, output.dtype.numpy) for output in outputs]
 
     def put(block: Block) -> None:
@@ -199,7 +197,7 @@ def rounded(blocks: Iterable[Block], outputs: Sequence[TensorType]) -> list[Arra
 
 
 def _cuts(call: Call, operands: list[Any]) -> Iterator[tuple[tuple[slice, ...], list[Shape]]]:
-    """Slices along the first batch axis, each with the shapes of its outputs; along the next too where one is huge."""
+    """Yields slices that split a large call along its batch axes, each with the output shapes for that slice."""
     shapes = [output.shape for output in call.outputs]
     batch_axes = call.spec.batch_axes(*call.operands, **call.attributes) if call.spec.batch_axes else 0
     axes = [axis for axis in range(batch_axes) if shapes[0][axis] > 1]
@@ -221,7 +219,7 @@ def _cuts(call: Call, operands: list[Any]) -> Iterator[tuple[tuple[slice, ...], 
 
 
 def _part_of(x: Array, cut: tuple[slice, ...]) -> Array:
-    """Operands line up at their last axes, and one of size 1 is broadcast."""
+    """Returns the slice `cut` of an operand. As in broadcasting, the last axes align and size-1 axes stay whole."""
     if not cut or not x.ndim:
         return x
     return x[tuple(span if size > 1 else slice(None) for span, size in zip(cut[-x.ndim :], x.shape, strict=True))]
@@ -236,12 +234,12 @@ def _checked(call: Call, result: object, wanted: TensorType) -> Array:
     values = _as_array(result)
     if values.shape != wanted.shape:
         raise BadInput(
-            f"{name}'s reference gives shape {format_shape(values.shape)} where its output is "
+            f"{name}'s reference gives shape {format_shape(values.shape)}, but its output is "
             f"{format_shape(wanted.shape)}; check the spec's `output`"
         )
     dtype = as_dtype(values.dtype)
     if dtype.is_float and dtype is not FP64:
-        raise BadInput(f"{name}'s reference gives {dtype}; it must compute in fp64, as its operands are")
+        raise BadInput(f"{name}'s reference gives {dtype}; it must compute in fp64, like its operands")
     if dtype.is_float and call.dtype.is_integer and wanted.dtype.is_integer and (np.abs(values) >= 2.0**53).any():
-        raise BadInput(f"{name}'s reference sends integers through fp64, which does not hold them past 2^53")
+        raise BadInput(f"{name}'s reference computes integers in fp64, which is not exact past 2^53")
     return values

@@ -20,18 +20,18 @@ Format: TypeAlias = Literal["npy", "bin", "manifest"]
 def export_case(
     folder: Path, case: Case, inputs: Sequence[Array], outputs: Mapping[str, Sequence[Array]], form: Format
 ) -> None:
-    """A type that the format lacks is widened exactly; `case.json` keeps the true one."""
+    """Writes a case's tensors to `folder`. A dtype that the format lacks is widened; case.json has the original."""
     call = case.call
     tensors = dict(zip(call.input_names, inputs, strict=True))
     for name, arrays in outputs.items():
-        tensors |= {name + str(at) * (len(arrays) > 1): array for at, array in enumerate(arrays)}
+        tensors |= {f"{name}{at}" if len(arrays) > 1 else name: array for at, array in enumerate(arrays)}
     operands = zip(call.declared, case.given, strict=False)
     scalars = {declared.name: given.to_json() for declared, given in operands if isinstance(given, Element)}
     about = {"case": case.id, "call": str(call), "seed": case.seed, "scalars": scalars}
     folder.mkdir(parents=True, exist_ok=True)
     if form == "manifest":
         with (folder / "tensors.weights").open("wb") as file:
-            known = {name: convert(array, _upstream_type(as_dtype(array.dtype))) for name, array in tensors.items()}
+            known = {name: convert(array, _manifest_dtype(as_dtype(array.dtype))) for name, array in tensors.items()}
             (folder / "tensors.manifest.json").write_bytes(write_tensors(file, known).to_bytes())
     for name, array in tensors.items():
         if form == "bin":
@@ -43,9 +43,9 @@ def export_case(
     (folder / "case.json").write_text(json.dumps({**about, "tensors": types}, indent=1) + "\n")
 
 
-def _upstream_type(dtype: DType) -> DType:
+def _manifest_dtype(dtype: DType) -> DType:
     known = [row for row in TABLE if row.webnn and row.bits >= 8 and row.is_float == dtype.is_float]
     holding = sorted((row for row in known if row.holds(dtype)), key=lambda row: (row.bits, -row.min))
     if not holding:
-        raise BadInput(f"upstream's manifests have no type that holds {dtype}; export as npy or bin")
+        raise BadInput(f"the manifest format has no type that holds {dtype}; export as npy or bin")
     return holding[0]

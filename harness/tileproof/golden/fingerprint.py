@@ -1,7 +1,7 @@
-"""A digest of what code does: of its syntax tree and, in turn, of all that it refers to.
+"""Computing a digest of code from its syntax tree and, recursively, from everything that it refers to.
 
-Comments, docstrings, annotations, layout, file names and the Python version don't count. Functions of the
-standard library, of maths libraries and of tileproof itself count by name alone.
+Comments, docstrings, annotations, layout, file names and the Python version don't count. Functions of the standard
+library, of maths libraries and of tileproof itself count by name alone.
 """
 
 import ast
@@ -79,7 +79,7 @@ class _Describer:
             return self.describe(value.func)
         if isinstance(value, FunctionType) and not _from_library(value.__globals__.get("__name__")):
             return self.describe_function(value)
-        for wrapped in ("py_func", "__wrapped__", "pyfunc"):  # numba, functools and numpy.vectorize
+        for wrapped in ("py_func", "__wrapped__", "pyfunc"):  # numba, functools and numpy.vectorize set these.
             inner = getattr(value, wrapped, None)
             if isinstance(inner, FunctionType) and not _from_library(inner.__module__):
                 return self.describe(inner)
@@ -89,13 +89,13 @@ class _Describer:
             return str(value.__name__)
         return self.describe([type(value), _state(value)])
 
-    def describe_class(self, kind: type) -> str:
+    def describe_class(self, cls: type) -> str:
         members = {
             name: member
-            for name, member in sorted(vars(kind).items())
+            for name, member in sorted(vars(cls).items())
             if _written_by_hand(member) or not name.startswith(("__", "_abc_"))
         }
-        return self.describe([kind.__bases__, members])
+        return self.describe([cls.__bases__, members])
 
     def describe_function(self, function: FunctionType) -> str:
         text, chains, imports = _analyse(function.__code__, function.__code__.co_filename)
@@ -119,7 +119,7 @@ class _Describer:
 
 
 def _is_ours(value: object) -> bool:
-    """Returns whether it is a function or class of tileproof. `functools.wraps` can't make a function look like one."""
+    """Returns whether the value is a function or class defined in tileproof, and not a user's wrapper of one."""
     module = value.__globals__.get("__name__") if isinstance(value, FunctionType) else getattr(value, "__module__", "")
     return isinstance(value, FunctionType | type) and str(module).partition(".")[0] == "tileproof"
 
@@ -129,7 +129,7 @@ def _from_library(module: str | None) -> bool:
 
 
 def _written_by_hand(member: object) -> bool:
-    """Not one of the methods that `dataclass` makes, which differ between Python versions."""
+    """Returns whether a class member is a user's method. Generated methods differ between Python versions."""
     if not isinstance(member, FunctionType) or _from_library(member.__globals__.get("__name__")):
         return False
     return not member.__code__.co_filename.startswith("<") and member.__code__.co_name != "__annotate__"
@@ -143,7 +143,7 @@ def _state(instance: object) -> object:
         return [repr(instance), instance.state_dict(), *([type(each), _settings(each)] for each in modules)]
     if _from_library(type(instance).__module__):
         try:
-            reduced = instance.__reduce_ex__(2)  # what would be copied; nothing is serialised
+            reduced = instance.__reduce_ex__(2)  # This gives the state that a copy would get, and pickles nothing.
         except TypeError:
             return re.sub(" at 0x[0-9a-f]+", "", repr(instance))
         return [list(part) if isinstance(part, Iterator) else part for part in reduced[1:]]
@@ -151,7 +151,7 @@ def _state(instance: object) -> object:
 
 
 def _settings(owner: Any, depth: int = 2) -> object:
-    """Returns the public numbers, texts, tensors and functions that a module holds, in its configuration too."""
+    """Returns the public numbers, strings, tensors and functions held by a torch module or its config objects."""
     plain = (bool, int, float, str, tuple, list, dict, FunctionType)
     public = {name: value for name, value in vars(owner).items() if name[0] != "_"}
     nested = [
@@ -160,11 +160,8 @@ def _settings(owner: Any, depth: int = 2) -> object:
         if depth and hasattr(each, "__dict__") and not callable(each)
     ]
     unsaved = [owner._buffers[name] for name in sorted(getattr(owner, "_non_persistent_buffers_set", ()))]
-    return [
-        {name: each for name, each in public.items() if isinstance(each, plain) or is_tensor(each)},
-        nested,
-        unsaved,
-    ]
+    values = {name: each for name, each in public.items() if isinstance(each, plain) or is_tensor(each)}
+    return [values, nested, unsaved]
 
 
 def _registered(operator: Any) -> list[object]:
@@ -174,7 +171,7 @@ def _registered(operator: Any) -> list[object]:
 
 
 def _imported(module: str, name: str | None, package: str | None) -> object:
-    """What an import inside a function gives."""
+    """Returns the object that an import statement inside a function refers to, or only its name for a library."""
     if _from_library(module):
         return f"{module}.{name}"
     loaded = importlib.import_module(module, package)
@@ -185,7 +182,7 @@ def _imported(module: str, name: str | None, package: str | None) -> object:
 
 @functools.cache
 def _analyse(code: CodeType, file: str) -> tuple[str, list[tuple[str, ...]], dict[str, tuple[str, str | None]]]:
-    """A function's tree as text, the dotted names that it reads from outside itself, and its imports."""
+    """Returns a function's syntax tree as text, the non-local dotted names that it reads, and its imports."""
     definition = _definition(code, file)
     body = definition.body if isinstance(definition.body, list) else [definition.body]
     nodes = [node for statement in body for node in _walk(statement)]
@@ -200,7 +197,7 @@ def _analyse(code: CodeType, file: str) -> tuple[str, list[tuple[str, ...]], dic
     local = set(code.co_varnames + code.co_cellvars) - set(imports)
     inner = {id(node.value) for node in nodes if isinstance(node, ast.Attribute)}
     chains = [_dotted(node) for node in nodes if id(node) not in inner]
-    # Which names of a comprehension count as the function's own differs between Python versions.
+    # Which names of a comprehension count as the function's locals differs between Python versions.
     local |= {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
     outside = sorted({chain for chain in chains if chain and chain[0] not in local})
     text = _dump([definition.args, body])
@@ -208,13 +205,13 @@ def _analyse(code: CodeType, file: str) -> tuple[str, list[tuple[str, ...]], dic
 
 
 def _was_edited(code: CodeType, file: str) -> bool:
-    """Whether the file no longer holds the code that runs. pytest compiles assertions its own way."""
+    """Returns whether the source file has changed since `code` was loaded. Code that pytest rewrote is exempt."""
     return code not in _compiled(file) and "@pytest_ar" not in code.co_names
 
 
 @functools.cache
 def _compiled(file: str) -> set[CodeType]:
-    with warnings.catch_warnings(action="ignore"):  # Its import has shown them.
+    with warnings.catch_warnings(action="ignore"):  # Importing the file has already shown its warnings.
         found = [compile(_tree_of(file), file, "exec", dont_inherit=True)]
     for code in found:
         found += [each for each in code.co_consts if isinstance(each, CodeType)]
@@ -222,7 +219,7 @@ def _compiled(file: str) -> set[CodeType]:
 
 
 def _definition(code: CodeType, file: str) -> _Definition:
-    """The innermost definition that starts on the code's first line and holds all of its instructions."""
+    """Returns the syntax tree of the `def` or lambda in `file` from which `code` was compiled."""
     spans = [
         ((line, column), (end_line, end_column))
         for line, end_line, column, end_column in code.co_positions()
@@ -233,9 +230,8 @@ def _definition(code: CodeType, file: str) -> _Definition:
         if isinstance(node, ast.FunctionDef):
             return node.name == code.co_name
         start, end = ((node.body.lineno, node.body.col_offset), (node.end_lineno or 0, node.end_col_offset or 0))
-        return code.co_name == "<lambda>" and any(start <= first and last <= end for first, last in spans) >= bool(
-            spans
-        )
+        is_inside = not spans or any(start <= first and last <= end for first, last in spans)
+        return code.co_name == "<lambda>" and is_inside
 
     candidates = [node for node in _definitions_in(file).get(code.co_firstlineno, []) if holds_code(node)]
     arguments = code.co_varnames[: code.co_argcount]
@@ -283,9 +279,9 @@ def _dump(node: object) -> str:
     if isinstance(node, list):
         kept = [item for item in node if not (isinstance(item, ast.Expr) and isinstance(item.value, ast.Constant))]
         return f"[{','.join(map(_dump, kept))}]"
-    if isinstance(node, ast.Raise):  # the wording of an error changes no golden
+    if isinstance(node, ast.Raise):  # The wording of an error changes no golden.
         return "raise"
-    if isinstance(node, ast.JoinedStr):  # some versions keep empty text between the fields of an f-string
+    if isinstance(node, ast.JoinedStr):  # Some Python versions keep empty text between the fields of an f-string.
         return _dump([part for part in node.values if not (isinstance(part, ast.Constant) and part.value == "")])
     if isinstance(node, ast.AST):
         fields = (f"{name}={_dump(value)}" for name, value in _fields(node) if value is not None and value != [])

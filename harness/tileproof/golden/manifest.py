@@ -27,7 +27,7 @@ class Entry(BaseModel):
 
 
 class Manifest(BaseModel):
-    """Upstream's readers pass over keys that they don't know, so ours lie under `tileproof`."""
+    """The JSON index of a WebNN weights file. Our metadata is under the `tileproof` key, which other tools ignore."""
 
     format: Literal["wg-weights-manifest"]
     version: Literal[1]
@@ -41,7 +41,7 @@ class Manifest(BaseModel):
 
 def read_manifest(path: Path) -> Manifest:
     try:
-        # pydantic's own parser refuses the escapes that stand for a file's name that is not UTF-8.
+        # pydantic's own parser rejects the escapes in a file name that is not UTF-8.
         return Manifest.model_validate(json.loads(path.read_text(encoding="utf-8-sig")))
     except UnicodeDecodeError:
         raise BadInput(f"{path}: is not UTF-8 text") from None
@@ -51,11 +51,12 @@ def read_manifest(path: Path) -> Manifest:
         first = error.errors()[0]
         where = ".".join(map(str, first["loc"]))
         found = f", not {first['input']!r}" if isinstance(first["input"], int | str) and where else ""
-        raise BadInput(f"{path}: {where}{': ' * bool(where)}{first['msg']}{found}") from None
+        place = f"{path}: {where}" if where else path
+        raise BadInput(f"{place}: {first['msg']}{found}") from None
 
 
 def map_tensors(manifest: Manifest, path: Path) -> dict[str, Array]:
-    """The manifest's tensors, memory-mapped from the data file at `path`. Offsets count from its start."""
+    """Returns the manifest's tensors by name, memory-mapped from the data file at `path`."""
     size = path.stat().st_size
     data = np.asarray(np.memmap(path, np.uint8, "r")) if size else np.empty(0, np.uint8)
     tensors = {}
@@ -63,15 +64,15 @@ def map_tensors(manifest: Manifest, path: Path) -> dict[str, Array]:
         try:
             dtype = as_dtype(entry.dataType)
             count = min(math.prod(entry.shape), _MOST_ELEMENTS)
-            # The first stored goldens gave each 4-bit value a byte.
+            # Goldens of early releases store each 4-bit value in a whole byte.
             packed = dtype.bits == 4 and not (manifest.tileproof and entry.byteLength == count)
             needed, end = -(-count // 2) if packed else count * dtype.size, entry.byteOffset + entry.byteLength
             if needed != entry.byteLength:
-                raise BadInput(f"byteLength is {entry.byteLength}, and {count} {dtype} elements take {needed}")
+                raise BadInput(f"byteLength is {entry.byteLength}, but {count} {dtype} elements take {needed}")
             if end > size:
-                raise BadInput(f"ends at byte {end}, and the file has {size}")
+                raise BadInput(f"ends at byte {end}, but the file has {size}")
             raw = data[entry.byteOffset : end]
-            if packed:  # two to a byte, the first in the low half
+            if packed:  # Each byte holds two values, with the first in its low half.
                 raw = np.stack([raw & 15, raw >> 4], -1).reshape(-1)[:count]
             tensors[name] = raw.view(dtype.numpy).reshape(entry.shape)
         except ValueError as error:

@@ -1,7 +1,7 @@
-"""Checking a golden by value, since a reference may depend on more than its code shows, such as a file.
+"""Checking that a stored golden is still current by value, since a reference may read a file or other state.
 
-A golden's probe is a small case with the same types, attributes and kinds of data. Its values are stored too, and
-the reference must still give them.
+A golden's probe is a small case with the same types, attributes and kinds of data. Its values are stored too, and the
+reference must still give them.
 """
 
 from collections.abc import Mapping, Sequence
@@ -21,13 +21,16 @@ SMALL_CASE = 1 << 14  # A case with no larger tensor is its own probe.
 _LARGEST_PROBE = 1 << 18
 # Rows stay longer than the blocks and groups that references work in.
 _ROW_LENGTH, _SIDE_OF_A_SQUARE, _OTHER_SIZES = 272, 72, 4
-# Maths libraries differ in the last bits of fp64, and their sums in order; that is far below any budget.
+# Maths libraries differ in the last bits of fp64 and in summation order, by far less than any budget.
 _LAST_BITS = 8 * FP64.epsilon
 _SHARE_OF_BUDGET = 2.0**-10
 
 
 class Probe(BaseModel):
-    """The case at other `shapes`, or the spec's `sample` of this description, or with neither the case itself."""
+    """A description of the small case that is recomputed to check that a stored golden is still current.
+
+    It is the golden's case resized to `shapes`, or the spec's sample named `sample`, or, with neither, the case itself.
+    """
 
     shapes: list[tuple[int, ...]] | None = None
     sample: str | None = None
@@ -42,7 +45,7 @@ class Probe(BaseModel):
 
 
 def choose_probe(case: Case) -> Probe:
-    """Returns the probe of a new golden. A sample serves where attributes or weights hold the case's sizes fixed."""
+    """Returns a small case with which to check this case's golden: itself, a smaller copy, or a sample of its spec."""
     if case.largest_tensor <= SMALL_CASE:
         return Probe()
     shapes = [tensor.shape for tensor in case.call.inputs]
@@ -63,7 +66,7 @@ def choose_probe(case: Case) -> Probe:
 
 
 def count_changed(case: Case, inputs: Sequence[Array], stored: Sequence[Block]) -> int:
-    """Returns how many stored values the reference no longer gives. It works out no budget."""
+    """Returns how many of the stored expected values differ from what the reference gives now."""
     outputs = case.call.outputs
     now = joined(compute_golden(case.call, inputs, budgeted=False), outputs)
     triples = zip(stored, now, outputs, strict=True)
@@ -71,13 +74,13 @@ def count_changed(case: Case, inputs: Sequence[Array], stored: Sequence[Block]) 
 
 
 def changed(stored: Block, unrounded: Array, dtype: DType) -> Array:
-    """Returns the mask of the stored values that differ from the reference's by more than two hosts do."""
+    """Returns a mask of the stored values that differ from `unrounded` by more than rounding differences of hosts."""
     if stored.values.size != unrounded.size:
         return np.ones(stored.values.size, bool)
     with np.errstate(all="ignore"):
         value, exact = to_fp64(stored.values), to_fp64(unrounded)
         differs = bits_of(stored.values) != bits_of(convert(unrounded, FP64 if _is_unrounded(stored, dtype) else dtype))
-        # An integer has a budget only near a tie, and the budget of fp64 is itself a matter of last bits.
+        # Integers and fp64 get their whole budget, since it covers only ties and last-bit differences.
         share = _SHARE_OF_BUDGET if dtype.is_float and dtype is not FP64 else 1
         room = _LAST_BITS * np.abs(exact) if dtype.is_float else 0
         if stored.slack is not None:
@@ -94,7 +97,7 @@ def _is_unrounded(block: Block, dtype: DType) -> bool:
 
 
 def _resized(case: Case, sizes: Mapping[int, int]) -> Case | None:
-    """Returns None where the operator, or a kind of data such as a model's weights, does not take those sizes."""
+    """Returns the case with its dimensions mapped through `sizes`, or None if it can't run at the new sizes."""
     with suppress(Exception):
         smaller = reshaped(case, [tuple(sizes.get(size, size) for size in x.shape) for x in case.call.inputs])
         inputs = smaller.generate_inputs()

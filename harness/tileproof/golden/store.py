@@ -71,19 +71,18 @@ class Store:
     root: Path
 
     def manifest_path(self, case: Case) -> Path:
-        """Cases that differ only in tiling or label share a golden."""
+        """Returns the path of the case's manifest. Cases that differ only in tiling or label share one."""
         digest = xxhash.xxh3_64_hexdigest(f"{case.description}/{case.seed}".encode())
         readable = re.sub(r"[^A-Za-z0-9=,-]", "_", case.description)[:100]
         return self.root / case.call.spec.name / f"{readable}-{digest}.manifest.json"
 
     def load(self, case: Case, inputs: Sequence[Array] | None = None) -> list[Block]:
-        """The golden, verified and memory-mapped; Unusable if it is missing, stale or damaged."""
+        """Returns the case's stored golden, memory-mapped. Raises Unusable if it is missing, stale or damaged."""
         path = self.manifest_path(case)
         if not path.exists():
             raise Unusable("missing")
         try:
-            manifest = read_manifest(path)
-            provenance = _provenance(manifest.tileproof, path)
+            manifest, provenance = _read(path)
             tensors = map_tensors(manifest, provenance.data_path(path))
         except (BadInput, OSError) as error:
             raise Unusable("damaged", str(error)) from None
@@ -96,7 +95,7 @@ class Store:
         """Computes and writes the golden. Returns its size in bytes."""
         code, inputs = _golden_code(case.call.spec), case.generate_inputs()
         case.call.validate(inputs)
-        # The probe comes first: if the reference changes meanwhile, the probe is then the one that is out of date.
+        # The probe is computed first, so that a change of the reference in between makes the golden stale.
         small = (probe := choose_probe(case)).of(case)
         tensors = {} if small is case else _tensors(small, small.generate_inputs(), _PROBE)
         tensors |= _tensors(case, inputs)
@@ -116,7 +115,7 @@ class Store:
         )
         path = self.manifest_path(case)
         with suppress(BadInput, FileNotFoundError):
-            earlier = _provenance(read_manifest(path).tileproof, path).origins
+            earlier = _read(path)[1].origins
             provenance.other_origins = [each for each in earlier if each != provenance.origin]
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(provenance.data_path(path)) as file:
@@ -125,26 +124,25 @@ class Store:
         return provenance.data_path(path).stat().st_size
 
     def add_origin(self, case: Case, origin: dict[str, Any]) -> None:
-        """Notes that this source uses the golden too, so that it outlives the one that it was written for."""
+        """Records that another spec or table uses this case's golden, so that `prune` keeps it for that one too."""
         path = self.manifest_path(case)
-        manifest = read_manifest(path)
-        provenance = _provenance(manifest.tileproof, path)
+        manifest, provenance = _read(path)
         if origin not in provenance.origins:
             provenance.other_origins.append(origin)
             _write_manifest(path, manifest, provenance)
 
     def provenances(self) -> dict[Path, Provenance | None]:
-        """Every manifest, with None for one that can't be read."""
+        """Returns the metadata of every stored golden by manifest path, with None for one that can't be read."""
         found: dict[Path, Provenance | None] = {}
         for path in self._files("*.manifest.json"):
             try:
-                found[path] = _provenance(read_manifest(path).tileproof, path)
+                found[path] = _read(path)[1]
             except BadInput:
                 found[path] = None
         return found
 
     def leftovers(self) -> list[Path]:
-        """Half-written files, and data files that no manifest names. Ask only while holding `writing`."""
+        """Returns the half-written files, and the data files that no manifest uses. Call it only inside `writing`."""
         data: dict[Path, list[Path]] = {}
         for path in self._files("*.weights"):
             data.setdefault(path.with_name(f"{path.name.rsplit('.', 2)[0]}.manifest.json"), []).append(path)
@@ -154,13 +152,13 @@ class Store:
                 loose += files
             elif len(files) > 1:
                 with suppress(BadInput):
-                    current = _provenance(read_manifest(manifest).tileproof, manifest).data_path(manifest)
+                    current = _read(manifest)[1].data_path(manifest)
                     loose += [path for path in files if path != current]
         return loose
 
     @contextmanager
     def writing(self, on_wait: Callable[[], None]) -> Iterator[None]:
-        """Keeps out other writers. Readers need no lock."""
+        """Holds the store's write lock, and calls `on_wait` first if another process has it. Readers need no lock."""
         self.root.mkdir(parents=True, exist_ok=True)
         lock = FileLock(self.root / ".lock")
         try:
@@ -224,14 +222,15 @@ def _check_values(case: Case, probe: Probe, inputs: Sequence[Array], tensors: Ma
         raise Unusable("stale", "its reference now gives other values")
 
 
-def _provenance(stored: dict[str, Any] | None, path: Path) -> Provenance:
-    version = (stored or {}).get("format_version")
+def _read(path: Path) -> tuple[Manifest, Provenance]:
+    manifest = read_manifest(path)
+    version = (manifest.tileproof or {}).get("format_version")
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise GoldenError(f"{path} is of format version {version}, which needs a newer tileproof")
     try:
-        return Provenance.model_validate(stored)
+        return manifest, Provenance.model_validate(manifest.tileproof)
     except ValidationError:
-        raise BadInput(f"{path}: its provenance is incomplete") from None
+        raise BadInput(f"{path}: its provenance (the tileproof key) is missing or incomplete") from None
 
 
 def _check_fresh(case: Case, provenance: Provenance, inputs: Sequence[Array], tensors: Mapping[str, Array]) -> None:
@@ -239,34 +238,28 @@ def _check_fresh(case: Case, provenance: Provenance, inputs: Sequence[Array], te
     spec = case.call.spec
     if provenance.probe is None and case.largest_tensor > SMALL_CASE:
         raise Unusable("stale", "an earlier release wrote it, with no probe to check it by")
-    if (provenance.case, provenance.seed) != (case.description, case.seed) or provenance.input_checksum != checksum(
-        *inputs
-    ):
+    stored_inputs = provenance.case, provenance.seed, provenance.input_checksum
+    if stored_inputs != (case.description, case.seed, checksum(*inputs)):
         raise Unusable("stale", "its inputs changed")
-    if (provenance.code, provenance.call, provenance.budget_version or 1) != (
-        _golden_code(spec),
-        _signature(case),
-        spec.budget.version,
-    ):
-        # Earlier releases took their digests in other ways. A small golden of theirs is cheap to compute again.
-        may_be_the_same = provenance.budget_version is None and case.largest_tensor <= SMALL_CASE
-        if not (may_be_the_same and _same_tensors(tensors, _tensors(case, inputs))):
-            raise Unusable("stale", "the code of its reference or budget changed, or its case did")
-    else:
+    stored_code = provenance.code, provenance.call, provenance.budget_version or 1
+    if stored_code == (_golden_code(spec), _signature(case), spec.budget.version):
         _check_values(case, provenance.probe or Probe(), inputs, tensors)
+        return
+    # Earlier releases computed their digests differently, so a small golden of theirs is recomputed and compared.
+    may_be_the_same = provenance.budget_version is None and case.largest_tensor <= SMALL_CASE
+    if not (may_be_the_same and _same_tensors(tensors, _tensors(case, inputs))):
+        raise Unusable("stale", "the code of its reference or budget changed, or its case did")
 
 
 def _same_tensors(stored: Mapping[str, Array], today: Mapping[str, Array]) -> bool:
-    """Returns whether the values and budgets agree, but for the last bits of fp64."""
+    """Returns whether two sets of named tensors are equal, allowing fp64 values to differ in their last bits."""
 
     def agree(old: Array, new: Array) -> bool:
         if (old.shape, old.dtype) != (new.shape, new.dtype):
             return False
-        return (
-            np.allclose(old, new, 1e-12, 0, equal_nan=True)
-            if old.dtype == np.float64
-            else checksum(old) == checksum(new)
-        )
+        if old.dtype == np.float64:
+            return np.allclose(old, new, 1e-12, 0, equal_nan=True)
+        return checksum(old) == checksum(new)
 
     return stored.keys() == today.keys() and all(agree(stored[name], today[name]) for name in stored)
 

@@ -19,22 +19,22 @@ _DATA_SUFFIXES = (".weights", ".bin")
 
 
 def is_tensor_file(text: str) -> bool:
-    """As opposed to a scalar such as `0.5` or `fp16:0.5`, or `none`."""
+    """Returns whether an argument names a tensor file, and not a scalar such as `0.5`, `fp16:0.5` or `none`."""
     return not _SCALAR.fullmatch(text) or Path(text).is_file()
 
 
 def read_tensor(text: str, shape: Shape | None, dtype: DType | None, strict: bool = False) -> Array:
-    """From `FILE`, or `FILE:NAME` where it holds several. A raw file is read as `shape` and `kind`.
+    """Returns the tensor in `FILE`, or in `FILE:NAME` if the file has several. Raw data needs `shape` and `dtype`.
 
-    A file that states its own shape and type keeps them; if `strict`, they must be those given.
+    A file that states its shape and dtype keeps them. If `strict` is set, they must match those given.
     """
     path, name = _split(text)
     try:
         read = _READERS.get(path.suffix.lower())
-        array = _raw(path, shape, dtype) if read is None else to_numpy(_as_meant(_one_of(read(path), name), dtype))
+        array = _raw(path, shape, dtype) if read is None else to_numpy(_restored(_one_of(read(path), name), dtype))
     except TileproofError as error:
         raise BadInput(str(error) if str(path) in str(error) else f"{path}: {error}") from None
-    except Exception as error:  # each library has errors of its own for a damaged file
+    except Exception as error:  # Each library raises different errors for a damaged file.
         raise BadInput(f"{path}: can't be read ({first_line(error)[:200]})") from None
     if shape is not None and array.ndim == 1 and array.size == math.prod(shape):
         array = array.reshape(shape)
@@ -54,7 +54,7 @@ def _split(text: str) -> tuple[Path, str | None]:
 
 def _raw(path: Path, shape: Shape | None, dtype: DType | None) -> Array:
     if shape is None or dtype is None:
-        raise BadInput("is raw data, so it needs --shape and --dtype; an operand's own type is given as 37x1:int64")
+        raise BadInput("is raw data, so it needs --shape and --dtype; give an operand's own dtype as in 37x1:int64")
     size, count = path.stat().st_size, math.prod(shape)
     if size != count * dtype.size:
         hint = f"; that is {size // count} bytes an element" if count and size and size % count == 0 else ""
@@ -65,9 +65,9 @@ def _raw(path: Path, shape: Shape | None, dtype: DType | None) -> Array:
 def _one_of(loaded: Any, name: str | None) -> Any:
     if is_tensor(loaded) and name is None:
         return loaded
-    named = (
-        dict(enumerate(loaded)) if isinstance(loaded, list | tuple) else loaded if isinstance(loaded, Mapping) else {}
-    )
+    if isinstance(loaded, list | tuple):
+        loaded = dict(enumerate(loaded))
+    named = loaded if isinstance(loaded, Mapping) else {}
     tensors = {str(key): value for key, value in named.items() if is_tensor(value)}
     if name in tensors or (name is None and len(tensors) == 1):
         return tensors[name or next(iter(tensors))]
@@ -75,8 +75,8 @@ def _one_of(loaded: Any, name: str | None) -> Any:
     raise BadInput(f"{f'has no tensor {name!r}' if name else 'name one of its tensors, as FILE:NAME'}; it has {listed}")
 
 
-def _as_meant(tensor: Any, dtype: DType | None) -> Any:
-    """.npy has no bf16 or fp8: such a tensor is saved as raw bits, or widened to fp32."""
+def _restored(tensor: Any, dtype: DType | None) -> Any:
+    """Returns the tensor as `dtype` if it is bf16 or fp8 data saved as raw bits or as fp32, since .npy lacks those."""
     if not isinstance(tensor, np.ndarray):
         return tensor
     array = tensor if tensor.dtype.isnative else tensor.astype(tensor.dtype.newbyteorder())
@@ -100,16 +100,18 @@ def _safetensors(path: Path) -> Any:
 
 
 def _manifest(path: Path) -> Any:
-    """Its data file has the same name, with `.weights` or `.bin` in place of `.manifest.json`."""
+    """Returns the tensors of a JSON manifest, read from the `.weights` or `.bin` file of the same name."""
     from tileproof.golden.manifest import map_tensors, read_manifest
 
     manifest, stem = read_manifest(path), re.sub(r"[._-]?manifest$", "", path.stem, flags=re.IGNORECASE)
     named = [path.with_name(each + suffix) for each in (stem, path.stem) for suffix in _DATA_SUFFIXES]
     lone = list(path.parent.glob(f"{stem and stem + '.'}*weights"))
-    for data in [*named, *lone * (len(lone) == 1)]:
+    if len(lone) == 1:
+        named += lone
+    for data in named:
         if data.is_file():
             return map_tensors(manifest, data)
-    raise BadInput(f"its data file, {named[0].name}, is not beside it")
+    raise BadInput(f"its data file, {named[0].name}, is not in the same folder")
 
 
 def _torch(path: Path) -> Any:
@@ -117,7 +119,7 @@ def _torch(path: Path) -> Any:
         return import_torch().load(path, map_location="cpu", weights_only=True)
     except Exception as error:
         if "weights_only" in str(error):
-            raise BadInput("is damaged, or holds more than tensors, and code in it is never run") from None
+            raise BadInput("is damaged, or holds objects other than tensors, whose code is never run") from None
         raise
 
 

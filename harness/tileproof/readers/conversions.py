@@ -1,4 +1,4 @@
-"""Operators with a conversion before or after them, for the mixed types that PyPTO's operations take and give."""
+"""Specs with a type conversion before or after the operator, since PyPTO's operations allow mixed types."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,7 +15,7 @@ from tileproof.spec.spec import Spec
 
 @cache
 def promoting(spec: Spec, dtypes: tuple[DType, ...], to: DType) -> Spec:
-    """`spec` on tensors of `kinds`, each of which is first converted to `to`."""
+    """Returns a copy of `spec` that takes tensors of `dtypes`, and first converts each of them to `to`."""
     reference, kernel, torch = spec.reference, spec.kernel, spec.torch
     others = (replace(operand, dtypes=(dtype,)) for operand, dtype in zip(spec.operands[1:], dtypes[1:], strict=True))
 
@@ -36,7 +36,7 @@ def promoting(spec: Spec, dtypes: tuple[DType, ...], to: DType) -> Spec:
 
 @cache
 def with_index_type(spec: Spec, to: DType) -> Spec:
-    """`spec` with its last output, which holds positions, in the type `to`. Its kernel takes `index_type`."""
+    """Returns a copy of `spec` whose last output (the indices) has type `to`. Its kernel must take `index_type`."""
 
     def last_changed(function: Any, change: Any) -> Any:
         def changed(*given: Any, **how: Any) -> Any:

@@ -1,4 +1,4 @@
-"""What every reader gives: entries, each with the origin from which another process can read it again."""
+"""The entries that readers return. Each records its origin, so that another process can read it again."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from tileproof.spec.spec import Spec
 
 @dataclass(frozen=True)
 class Origin:
-    """An installed operator, an operator in a spec file, or a table or model, with the options for its cases."""
+    """A source of test cases (an installed operator, a spec in a file, a table or a model), with its case options."""
 
     operator: str | None = None
     file: Path | None = None
@@ -30,7 +30,7 @@ class Origin:
         return " ".join([shlex.quote(str(self.file or self.operator)), *command_line(self.options)])
 
     def to_json(self, beside: Path) -> dict[str, Any]:
-        """Files are named from `beside`, so that a project can be moved whole."""
+        """Returns a JSON record with paths relative to the folder `beside`, so that the project can be moved."""
         kernel = kernel_from(self.options.kernel, lambda file: os.path.relpath(file, beside))
         file = self.file and os.path.relpath(self.file, beside)
         return {"operator": self.operator, "file": file, "drawing": asdict(self.options) | {"kernel": kernel}}
@@ -54,16 +54,16 @@ class Origin:
 
 @dataclass(frozen=True)
 class Entry:
-    """A case; or a row or node that gives no case, with a `status` and the `reason`."""
+    """One item of a run: a test case, or a table row or model node that gives none, with a `status` and `reason`."""
 
-    source: str  # Its place, such as `Add.csv:7`.
+    source: str  # Where it was read from, such as `Add.csv:7`.
     label: str  # The name of its row or node.
     operator: str
     case: Case | None = None
     status: str = ""  # Without a case: error, unsupported or skipped.
     reason: str = ""
-    remark: str = ""  # Something odd that does not stop it from running.
-    check: Callable[[], None] | None = None  # Raises BadInput if the file's own outputs contradict the reference.
+    remark: str = ""  # A note for the user, which does not stop the case from running.
+    check: Callable[[], None] | None = None  # Raises BadInput if the file's expected outputs contradict the reference.
     smoke: bool = False
     round: int = 0  # Entries of a later round run later.
     origin: Origin = field(default_factory=Origin)
@@ -79,13 +79,13 @@ class Entry:
 
     @property
     def working_bytes(self) -> int:
-        """About the most memory that its case takes. A golden that is not made in blocks needs fp64 copies."""
+        """Returns an estimate of the case's peak memory, with fp64 copies if the reference can't run in blocks."""
         call = self.valid_case.call
         in_blocks = call.spec.batch_axes and call.spec.batch_axes(*call.operands, **call.attributes)
         return sum(x.size * (4 * x.dtype.size + (0 if in_blocks else 32)) for x in (*call.inputs, *call.outputs))
 
     def why_not_run(self, max_elements: int) -> tuple[str, str] | None:
-        """Returns a status and a reason if it has no case, or if its case is too large."""
+        """Returns a status and a reason if the entry has no case or its case is too large, and otherwise None."""
         if self.case is None:
             return self.status or "error", self.reason
         if (size := self.case.largest_tensor) > max_elements:

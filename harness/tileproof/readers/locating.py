@@ -1,4 +1,4 @@
-"""What a target stands for: an operator's name, a file or a folder."""
+"""Finding the specs, tables and models for a command-line target: an operator's name, a file or a folder."""
 
 import sys
 from collections.abc import Iterable, Sequence
@@ -27,13 +27,17 @@ def origins_in(
 def origins_of(
     target: str, options: CaseOptions = _DEFAULTS, project: Sequence[str] = (), notes: list[str] | None = None
 ) -> list[Origin]:
-    """A name means a folder of specs, or else an operator in the `project`'s targets, or else a built-in one."""
+    """Returns the specs, tables and models that one command-line target refers to.
+
+    A plain name is looked up first as a folder of specs, then among the operators of `project` (the targets in
+    pyproject.toml), and last among the built-in operators.
+    """
     path = Path(target)
     if target.isidentifier() and (not path.exists() or (target in catalogue() and not _spec_files(path))):
-        own = _in_the_project(target, options, project)
-        if not own and (name := find_spec(target).name) != target:
+        user = _in_the_project(target, options, project)
+        if not user and (name := find_spec(target).name) != target:
             return origins_of(name, options, project, notes)
-        return own or [Origin(target, None, options)]
+        return user or [Origin(target, None, options)]
     if path.is_dir():
         found = _in_folder(path, options, [] if notes is None else notes)
     elif not path.exists():
@@ -42,7 +46,7 @@ def origins_of(
         found = origins_in_file(path, options)
     else:
         *suffixes, last = (suffix for reader in READERS for suffix in reader.suffixes)
-        raise BadInput(f"{target}: a target is an operator, a folder, or a {', '.join(suffixes)} or {last} file")
+        raise BadInput(f"{target}: a target must be an operator, a folder, or a {', '.join(suffixes)} or {last} file")
     if not found:
         raise BadInput(f"{target}: holds no spec, case table or model")
     return found
@@ -55,13 +59,13 @@ def origins_in_file(path: Path, options: CaseOptions) -> list[Origin]:
 
 
 def overridden(targets: Sequence[str], entries: Iterable[Entry]) -> list[str]:
-    """Returns a phrase for each built-in operator's name among the targets that stood for the user's own."""
+    """Returns a note for each target that has a built-in operator's name, but runs the user's spec instead."""
     origins = {entry.origin for entry in entries}
     phrases = []
     for name in dict.fromkeys(name for name in targets if name in catalogue()):
         if not any(origin.file is None and origin.operator == name for origin in origins):
-            own = (o.file for o in origins if o.file and o.operator and name in (o.spec().name, o.file.parts[0]))
-            if files := sorted(set(map(str, own))):
+            found = (o.file for o in origins if o.file and o.operator and name in (o.spec().name, o.file.parts[0]))
+            if files := sorted(set(map(str, found))):
                 phrases.append(f"{name} is from {', '.join(files)}, and not the built-in")
     return phrases
 
@@ -79,15 +83,15 @@ def _in_the_project(name: str, options: CaseOptions, project: Sequence[str]) -> 
     every = [origin for file in files for origin in origins_in_file(file, options)]
     for missing in set(project) - {*catalogue(), *(origin.spec().name for origin in every)}:
         if not Path(missing).exists():
-            raise BadInput(f"{missing}, a target in pyproject.toml, is no file, folder or operator")
+            raise BadInput(f"{missing}, a target in pyproject.toml, is not a file, folder or operator")
     found = [origin for origin in every if origin.spec().name == name]
-    # The built-in with a kernel of the project's is no other operator, and --kernel replaces that kernel.
+    # A project spec that only adds a kernel to the built-in operator is left out, since --kernel replaces that kernel.
     built_in = catalogue().get(name) if options.kernel else None
     return [origin for origin in found if not built_in or origin.spec().reference is not built_in.reference]
 
 
 def _contents(folder: Path) -> list[Path]:
-    """Returns all that is in a folder, but for what is hidden and the files of a run's report."""
+    """Returns every path under a folder, except hidden ones and the result files of a run's report."""
     paths = (path for path in sorted(folder.rglob("*")) if not any(n[0] == "." for n in path.relative_to(folder).parts))
     return [path for path in paths if not (path.stem == "results" and path.with_name("report.html").exists())]
 
@@ -100,14 +104,14 @@ def _in_folder(folder: Path, options: CaseOptions, notes: list[str]) -> list[Ori
     contents = _contents(folder)
     spec_files = [path for path in contents if path.is_file() and is_spec_file(path)]
     found = [origin for file in spec_files for origin in origins_in_file(file, options)]
-    has_specs, imported = bool(found), list(filter(is_data_file, contents))
+    has_specs, data_files = bool(found), list(filter(is_data_file, contents))
     left_out = {"they hold no spec at their top level": [f for f in spec_files if not specs_in_file(f)]}
     if has_specs and (options.shape or options.attr):
-        left_out["they give their own shapes and attributes"], imported = imported, []
+        left_out["they give their own shapes and attributes"], data_files = data_files, []
     elif has_specs:
-        left_out["they are no case tables"] = others = [file for file in imported if _is_other_data(file, options)]
-        imported = [file for file in imported if file not in others]
-    # Importing any other Python file would run a script.
+        left_out["they are no case tables"] = others = [file for file in data_files if _is_unrelated(file, options)]
+        data_files = [file for file in data_files if file not in others]
+    # Other Python files are not imported, since they may be scripts.
     loaded = {vars(module).get("__file__") for module in list(sys.modules.values()) if hasattr(module, "__dict__")}
     scripts = [path for path in contents if path.suffix == ".py" and path.stem != "__init__" and not is_test_file(path)]
     left_out["they don't look like spec files (name one to run it)"] = [
@@ -118,14 +122,14 @@ def _in_folder(folder: Path, options: CaseOptions, notes: list[str]) -> list[Ori
     ]
     left_out["they are links to folders"] = [path for path in contents if path.is_symlink() and path.is_dir()]
     notes += [left_out_note(files, reason) for reason, files in left_out.items() if files]
-    return found + [Origin(None, file, options) for file in imported]
+    return found + [Origin(None, file, options) for file in data_files]
 
 
-def _is_other_data(file: Path, options: CaseOptions) -> bool:
+def _is_unrelated(file: Path, options: CaseOptions) -> bool:
     from tileproof.readers.tables.file import NotATable
 
     try:
-        if file.suffix.lower() != ".onnx":  # A model is slow to read, and is never other data.
+        if file.suffix.lower() != ".onnx":  # A model is slow to read, and is never an unrelated data file.
             entries_or_none(Origin(None, file, options))
     except NotATable:
         return True

@@ -16,30 +16,31 @@ from tileproof.spec.parsing import parse_shape
 
 @cache
 def entries_of(origin: Origin) -> dict[str, Entry]:
-    """Returns the entries by their ids. Raises DoesNotApply if the options leave a spec no case."""
+    """Returns the origin's entries by id. Raises DoesNotApply if the options exclude every case of a spec."""
     options, reader = origin.options, SPECS if origin.operator else reader_of(Path(origin.file or ""))
     assert reader is not None
     if reader is not SPECS and (options.shape or options.attr):
-        raise BadInput(f"{origin.file}: gives its own shapes and attributes; pick cases with -k")
-    dtypes, on_their_kernel, entries = dtypes_of(options), cache(with_kernel), dict[str, Entry]()
+        raise BadInput(f"{origin.file}: gives its own shapes and attributes; use -k, not --shape or --attr")
+    dtypes, with_user_kernel, entries = dtypes_of(options), cache(with_kernel), dict[str, Entry]()
     for entry in importlib.import_module(reader.module).read(origin):
         if case := entry.case:
             if dtypes and case.call.dtype not in dtypes:
                 continue
             if options.kernel and reader is not SPECS:  # A spec's cases are already fitted to the kernel.
-                case = replace(case, call=replace(case.call, spec=on_their_kernel(case.call.spec, options.kernel)))
+                case = replace(case, call=replace(case.call, spec=with_user_kernel(case.call.spec, options.kernel)))
             if options.view or options.tile:
-                case = replace(
-                    case,
-                    tiling=Tiling(*(parse_shape(text, -1) if text else None for text in (options.view, options.tile))),
-                )
+                view, tile = (parse_shape(text, -1) if text else None for text in (options.view, options.tile))
+                case = replace(case, tiling=Tiling(view, tile))
         entry = replace(entry, case=case, origin=origin)
         entries.setdefault(entry.id, entry)
     return entries
 
 
 def entries_or_none(origin: Origin, notes: list[str] | None = None) -> dict[str, Entry]:
-    """Returns none where the options don't suit the spec. If it has a user's kernel, `notes` then gets the reason."""
+    """Returns the origin's entries by id, or an empty dict if the options exclude every case of the spec.
+
+    In that case, if the spec has a user's kernel, the reason is appended to `notes`.
+    """
     try:
         return entries_of(origin)
     except DoesNotApply as refusal:

@@ -1,4 +1,4 @@
-"""The reader of specs. It gives a suite or the shapes that were asked for, and then the nightly suite's extra cases."""
+"""The reader of specs. It returns the cases of a suite or of --shape, then any large and random cases."""
 
 import itertools
 from collections import Counter
@@ -22,15 +22,15 @@ from tileproof.spec.resizing import random_cases
 from tileproof.spec.sample import Sample, SampleOperand, sample
 from tileproof.spec.spec import Spec
 
-# Of a 7B language model: hidden states, an MLP's, one step's logits, and attention scores.
+# These are a 7B language model's hidden states, MLP activations, logits of one step, and attention scores.
 _LARGE_SHAPES = ((2048, 4096), (512, 11_008), (8, 152_064), (1, 32, 512, 512))
-# M x K x N: a projection while reading a prompt, and one while decoding.
+# These are M x K x N of a projection during prefill, and during decoding.
 _LARGE_PRODUCTS = ((512, 4096, 4096), (1, 4096, 11_008))
 _MOST_LARGE_ELEMENTS = 1 << 26
 
 
 class DoesNotApply(BadInput):
-    """No case of a spec is left. If `is_the_kernels` is set, the cause is the user's kernel, and not the options."""
+    """The error for a spec with no case left. `is_the_kernels` means that the user's kernel excluded them all."""
 
     is_the_kernels = False
 
@@ -57,7 +57,7 @@ def read(origin: Origin) -> list[Entry]:
     entries = [Entry("", "", spec.name, case, remark=remark, smoke=smoke) for case, smoke in cases]
     taken = list(dict.fromkeys(case.call.dtype for case, _ in cases))
     if options.suite == "nightly" and not options.shape:
-        large = (case for dtype in [k for k in taken if k in FLOATS] or taken[:1] for case in maker.large(dtype))
+        large = (case for dtype in [d for d in taken if d in FLOATS] or taken[:1] for case in maker.large(dtype))
         entries += [Entry("large", "", spec.name, case, round=1) for case in large]
     if options.random_count and not options.shape:
         entries += [Entry(RANDOM, "", spec.name, case, round=2 + at) for at, case in enumerate(maker.random(taken))]
@@ -65,7 +65,7 @@ def read(origin: Origin) -> list[Entry]:
 
 
 class _CaseMaker:
-    """Makes a spec's cases with the user's options, and counts those that its implementation does not take."""
+    """A maker of one spec's cases under the user's options. `left_out` counts rejected cases by reason."""
 
     def __init__(self, spec: Spec, options: CaseOptions) -> None:
         self.spec, self.options, self.implementation = spec, options, implementation_of(spec)
@@ -75,7 +75,7 @@ class _CaseMaker:
         self.left_out: Counter[str] = Counter()
 
     def suite(self, dtype: DType) -> list[tuple[Case, bool]]:
-        """Returns each case, and whether it is in the smoke suite."""
+        """Returns the cases for one dtype, each paired with whether it is in the smoke suite."""
         in_other_layouts = self.implementation.in_other_layouts
         if self.options.shape:
             shaped = [self.case(dtype, parse_operands(text)) for text in self.options.shape]
@@ -85,7 +85,7 @@ class _CaseMaker:
             return [(each, True) for case in cases for each in (case, *in_other_layouts(case))]
         with running_spec_code(f"{self.spec.name}'s samples"):
             samples = list(self.spec.samples(dtype))
-        # A spec that marks none for the smoke suite has all of its samples there.
+        # If a spec marks no sample for the smoke suite, that suite uses all of them.
         chosen = [each for each in samples if each.smoke and self.options.suite == "smoke"] or samples
         suite = [(case, each.smoke) for each in chosen if (case := self.fitted(self.case(dtype, each), self.left_out))]
         more = self.implementation.more_cases(filter(None, (self.fitted(self.case(dtype, each)) for each in samples)))
@@ -113,11 +113,11 @@ class _CaseMaker:
         return cases
 
     def case(self, dtype: DType, given: Sample | list[SampleOperand], seed: int | None = None) -> Case | None:
-        """None where it does not take the shapes or attributes that the user chose."""
+        """Returns the case for a sample or shapes, or None if the spec rejects the user's shapes or attributes."""
         try:
-            drawn = given if isinstance(given, Sample) else _sample_of_shapes(self.spec, given, self.attributes)
-            drawn = replace(drawn, attributes={**drawn.attributes, **self.attributes})
-            return make_case(self.spec, dtype, drawn, self.options.seed if seed is None else seed)
+            chosen = given if isinstance(given, Sample) else _sample_of_shapes(self.spec, given, self.attributes)
+            chosen = replace(chosen, attributes={**chosen.attributes, **self.attributes})
+            return make_case(self.spec, dtype, chosen, self.options.seed if seed is None else seed)
         except BadInput as error:
             if isinstance(given, Sample) and not self.attributes:
                 raise

@@ -1,1 +1,1 @@
-"""ONNX models and test folders as cases."""
+"""Reading ONNX models and test folders into cases."""

@@ -1,4 +1,4 @@
-"""Walking a graph: each node is folded, or becomes cases, or has a reason why not."""
+"""Walking an ONNX graph. Each node gives test cases, needs none (it is folded), or gives an error."""
 
 import inspect
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 from onnx import FunctionProto, NodeProto, TypeProto, helper
 
-from tileproof.errors import BadInput, Unsupported, first_line
+from tileproof.errors import BadInput, Unsupported, counted, first_line
 from tileproof.readers.onnx import inference
 from tileproof.readers.onnx.inputs import weights_of
 from tileproof.readers.onnx.model_file import default_opset
@@ -24,7 +24,7 @@ Scope: TypeAlias = dict[str, Value | Unknown]
 
 @dataclass
 class Outcome:
-    """With neither cases nor a problem, the node is folded. The problem's text starts with the node's operator."""
+    """The result of reading one node. With no cases and no `problem`, the node needs no test (it is folded)."""
 
     outputs: Sequence[Value | None] = ()
     cases: list[Case] = field(default_factory=list)
@@ -33,7 +33,7 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Walk:
-    """`declared` holds the tensors whose shapes the model's file gives."""
+    """A pass over a graph's nodes that makes their cases. `declared` holds the tensors whose shapes the file states."""
 
     file: Path
     seed: int
@@ -41,10 +41,10 @@ class Walk:
     declared: Mapping[str, Value | None] = field(default_factory=dict)
 
     def through(self, nodes: Iterable[NodeProto], scope: Scope) -> Iterator[Outcome]:
-        """One outcome for each node. `scope` holds the inputs and weights, and gains every other tensor."""
+        """Yields an outcome for each node, and adds its outputs to `scope`, which starts with inputs and weights."""
         for proto in nodes:
             outcome = self._outcome(proto, scope)
-            # What follows a node that can't run still does, if ONNX or the model knows the shape between them.
+            # Nodes after an unsupported one can still run, if its output shapes are inferred or declared.
             for name, value in zip_longest(proto.output, outcome.outputs[: len(proto.output)]):
                 scope[name] = value or self.declared.get(name) or _unknown_after(proto, scope)
             yield outcome
@@ -56,19 +56,19 @@ class Walk:
         except Refused as error:
             outcome.problem = Unsupported(f"{operator}({error}) is not supported")
         except (BadInput, Unsupported) as error:
-            kind = BadInput if isinstance(error, BadInput) else Unsupported
-            outcome.problem = kind(f"{operator}: {error}")
-        except Exception as error:  # ONNX's checks let some malformed nodes through
+            error_type = BadInput if isinstance(error, BadInput) else Unsupported
+            outcome.problem = error_type(f"{operator}: {error}")
+        except Exception as error:  # ONNX's checks let some malformed nodes through.
             outcome.problem = BadInput(f"{operator}: can't be read: {first_line(error)}")
         return outcome
 
     def _fill(self, outcome: Outcome, proto: NodeProto, scope: Scope) -> None:
-        """Leaves the best outputs that it has reached, even where it raises."""
+        """Sets the outputs and cases of `outcome`. If it raises, outputs found so far stay set for later nodes."""
         schema = inference.schema_of(proto, self.opset)
         inputs = {name: _input(name, scope) for name in proto.input if name}
         if inner := inference.subgraph_nodes(proto):
             if proto.op_type != "If" or not inputs[proto.input[0]].known:
-                raise Unsupported(f"its subgraphs, of {inner} node{'s' * (inner != 1)}, are not run")
+                raise Unsupported(f"its subgraphs, of {counted(inner, 'node')}, are not run")
             taken = "then_branch" if inputs[proto.input[0]].array().item() else "else_branch"
             branch = helper.get_node_attr_value(proto, taken)
             inside = {**scope, **weights_of(branch, self.file)}
@@ -90,7 +90,7 @@ class Walk:
             raise
         for ours, theirs in zip(outputs, inferred, strict=False):
             if ours and theirs and (ours.shape, ours.onnx_type) != (theirs.shape, theirs.onnx_type):
-                raise BadInput(f"its output is {theirs} to onnx, and {ours} to tileproof")
+                raise BadInput(f"onnx infers {theirs} for its output, but tileproof gives {ours}")
         outcome.outputs, outcome.cases = outputs, node.cases
 
     def _handled(self, node: Node, inputs: list[Value | None]) -> Sequence[Value | None]:
@@ -100,7 +100,9 @@ class Walk:
         try:
             inspect.signature(handler).bind(node, *inputs)
         except TypeError:
-            raise Unsupported(f"its handler does not take {len(inputs)} inputs") from None
+            raise Unsupported(
+                f"tileproof does not support this operator with {counted(len(inputs), 'input')}"
+            ) from None
         try:
             returned = handler(node, *inputs)
         except AsDefined:
@@ -108,8 +110,8 @@ class Walk:
         if unread := node.unread_attributes():
             raise node.refuse(*unread)
         outputs = [returned] if isinstance(returned, Value) else returned
-        for at in filter(node.wants, range(len(outputs), len(node.proto.output))):
-            raise Unsupported(f"its output {node.schema.outputs[at].name} has no operator")
+        if missing := [at for at in range(len(outputs), len(node.proto.output)) if node.wants(at)]:
+            raise Unsupported(f"no built-in operator computes its output {node.schema.outputs[missing[0]].name}")
         return outputs
 
     def _as_defined(self, node: Node, inputs: list[Value | None]) -> list[Value | None]:
@@ -123,7 +125,7 @@ class Walk:
         return _values(scope, function.output)
 
     def _body(self, nodes: Iterable[NodeProto], scope: Scope, what: str) -> list[Case]:
-        """The nodes that stand for one node. Its cases are all of theirs, or none."""
+        """Returns all cases of an If branch or of an operator's definition. Raises if any of its nodes can't run."""
         cases = []
         for outcome in self.through(nodes, scope):
             if outcome.problem:
@@ -145,9 +147,9 @@ def _input(name: str, scope: Scope) -> Value:
 
 
 def _unknown_after(proto: NodeProto, scope: Scope) -> Unknown:
-    """Keeps the first cause, however many nodes lie between."""
+    """Returns a placeholder for an output of unknown shape. If an input is unknown too, its reason is reused."""
     earlier = (value for name in proto.input if isinstance(value := scope.get(name), Unknown) and name)
-    return next(earlier, Unknown(f"is no tensor of a known shape, after a node of {proto.op_type!r}"))
+    return next(earlier, Unknown(f"is not a tensor of a known shape, after a node of {proto.op_type!r}"))
 
 
 def _is_arithmetic_on_shapes(inputs: Mapping[str, Value], outputs: Sequence[Value | None]) -> bool:
@@ -156,7 +158,7 @@ def _is_arithmetic_on_shapes(inputs: Mapping[str, Value], outputs: Sequence[Valu
 
 
 def _definition(node: Node, inputs: Sequence[Value | None], opset: int) -> FunctionProto:
-    schema: Any = node.schema  # whose stubs lack these
+    schema: Any = node.schema  # The type stubs lack the attributes below.
     plain, by_context = schema.function_opset_versions, schema.context_dependent_function_opset_versions
     if not plain and not by_context:
         raise Unsupported("no operator of the catalogue does this")
@@ -167,13 +169,13 @@ def _definition(node: Node, inputs: Sequence[Value | None], opset: int) -> Funct
         types = [(value.type_proto if value else TypeProto()).SerializeToString() for value in inputs]
         body = schema.get_context_dependent_function_with_opset_version(version, node.proto.SerializeToString(), types)
     if not body:
-        raise Unsupported("onnx has no definition of this form of it")
+        raise Unsupported("onnx can't expand it into simpler nodes for these inputs and attributes")
     function: FunctionProto = FunctionProto.FromString(body)
     return function
 
 
 def _bind_attributes(inner: NodeProto, outer: Node) -> None:
-    """A node of a definition may take an attribute from the node that it defines."""
+    """Replaces the attribute references in `inner`, a node of a function body, with the values from `outer`."""
     values = {name: each.default_value for name, each in outer.schema.attributes.items() if each.default_value.type}
     values |= {each.name: each for each in outer.proto.attribute}
     for attribute in [each for each in inner.attribute if each.ref_attr_name]:

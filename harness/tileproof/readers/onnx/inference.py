@@ -1,4 +1,4 @@
-"""What the onnx library says of one node: whether it is valid, its outputs' shapes, and their values."""
+"""Using the onnx library to validate one node, to infer its output shapes, and to compute its outputs."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -14,7 +14,7 @@ from tileproof.readers.onnx.values import SMALL, Value, constant, derived, of_ty
 from tileproof.scalars.dtypes import INT64, Array
 
 _RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
-_MOST_SIZES = 4096  # in the list that Split takes
+_MOST_SIZES = 4096  # This is the longest list of sizes, such as Split's, that shape inference is given.
 
 
 def schema_of(node: NodeProto, opset: int) -> defs.OpSchema:
@@ -33,20 +33,20 @@ def _check_count(role: str, given: Sequence[str], declared: Sequence[Any], least
     if not least <= len(given) <= most:
         count = str(least) if least == most else f"{least} to {most}" if most == len(declared) else f"{least} or more"
         names = ", ".join(each.name for each in declared)
-        raise BadInput(f"expects {count} {role}{'s' * (most != 1)} ({names}), got {len(given)}")
+        noun = role if most == 1 else f"{role}s"
+        raise BadInput(f"expects {count} {noun} ({names}), got {len(given)}")
 
 
 def infer(node: NodeProto, schema: defs.OpSchema, opset: int, inputs: Mapping[str, Value]) -> list[Value | None]:
-    """Each output whose shape follows from the inputs. Only values that decide a shape are computed."""
-    inputs = _as_inference_wants(node, inputs)
+    """Returns the type and shape of each output, or None if unknown. It computes only inputs that may set a shape."""
+    inputs = _normalised(node, inputs)
     types = {name: value.type_proto for name, value in inputs.items()}
+    opsets = [helper.make_opsetid("", opset)]
 
     def given(names: list[str]) -> list[Value | None]:
         data = {name: numpy_helper.from_array(inputs[name].array()) for name in names}
         try:
-            found = shape_inference.infer_node_outputs(
-                schema, node, types, data, None, [helper.make_opsetid("", opset)]
-            )
+            found = shape_inference.infer_node_outputs(schema, node, types, data, None, opsets)
         except Exception as error:
             raise BadInput(f"onnx finds it invalid: {first_line(error).partition(': ')[2]}") from None
         return [of_type(found[name]) if name in found else None for name in node.output]
@@ -57,8 +57,8 @@ def infer(node: NodeProto, schema: defs.OpSchema, opset: int, inputs: Mapping[st
     return given([name for name, value in inputs.items() if value.known and value.size <= _MOST_SIZES])
 
 
-def _as_inference_wants(node: NodeProto, inputs: Mapping[str, Value]) -> Mapping[str, Value]:
-    """It refuses two things that ONNX's own test cases do: Pad's axes as int32, and Range's bounds as vectors."""
+def _normalised(node: NodeProto, inputs: Mapping[str, Value]) -> Mapping[str, Value]:
+    """Returns the inputs with Pad's axes as int64 and Range's bounds as scalars, as shape inference requires."""
     if node.op_type == "Range":
         return {name: value.reshape() for name, value in inputs.items()}
     axes = [name for name in node.input[3:] if node.op_type == "Pad" and name and inputs[name].known]
@@ -71,7 +71,7 @@ def subgraph_nodes(node: NodeProto) -> int:
 
 
 def can_evaluate(node: NodeProto, inputs: Mapping[str, Value]) -> bool:
-    """A random node has no one value, and the evaluator would follow any path to its data."""
+    """Returns whether ONNX's evaluator may run the node: it has known inputs, no randomness and no external data."""
     return (
         all(value.known for value in inputs.values())
         and not node.op_type.startswith(_RANDOM)
@@ -82,7 +82,7 @@ def can_evaluate(node: NodeProto, inputs: Mapping[str, Value]) -> bool:
 def evaluated(
     node: NodeProto, opset: int, inputs: Mapping[str, Value], inferred: Sequence[Value | None]
 ) -> list[Value | None]:
-    """The outputs by ONNX's own evaluator: on demand where their shapes are known, and else at once."""
+    """Returns the node's outputs from ONNX's evaluator. An output whose shape is known is computed only when used."""
     sources, outputs = list(inputs.values()), []
 
     def run(name: str, *arrays: Array) -> Any:

@@ -21,7 +21,7 @@ def weights_of(graph: GraphProto, path: Path) -> dict[str, Value | Unknown]:
 def inputs_of(
     graph: GraphProto, path: Path, dims: Mapping[str, int], data_set: DataSet | None
 ) -> tuple[dict[str, Value | Unknown], dict[str, int]]:
-    """The inputs, and every symbolic size. Old models list their weights as inputs too."""
+    """Returns the graph's inputs by name, except those that are weights, and the value of each symbolic size."""
     weights = {tensor.name for tensor in graph.initializer}
     declared = [each for each in graph.input if each.name not in weights]
     given = data_set.tensors("input", declared) if data_set else {}
@@ -29,9 +29,9 @@ def inputs_of(
 
     def size_of(of: ValueInfoProto, axis: int, name: str) -> int | None:
         symbols.append(name or f"{of.name}:{axis}")
-        if isinstance(own := given.get(of.name), Value) and axis < own.ndim:
-            sizes.setdefault(symbols[-1], own.shape[axis])
-            return dims.get(symbols[-1], own.shape[axis])
+        if isinstance(tensor := given.get(of.name), Value) and axis < tensor.ndim:
+            sizes.setdefault(symbols[-1], tensor.shape[axis])
+            return dims.get(symbols[-1], tensor.shape[axis])
         return dims.get(symbols[-1])
 
     typed = {each.name: of_type(each.type, partial(size_of, each)) for each in declared}
@@ -41,19 +41,20 @@ def inputs_of(
     if not data_set and (missing := [name for name in dict.fromkeys(symbols) if name not in dims]):
         options = " ".join(f"--dim {shlex.quote(f'{name}=SIZE')}" for name in missing)
         raise BadInput(f"{path} has symbolic sizes; give {options}")
-    for name, own in given.items():
-        if data_set and (wanted := typed[name]) and repr(own) != repr(wanted):
-            raise BadInput(f"{data_set.folder}: the input {name!r} is {own}, and the model takes {wanted}")
+    for name, tensor in given.items():
+        if data_set and (wanted := typed[name]) and repr(tensor) != repr(wanted):
+            raise BadInput(f"{data_set.folder}: the input {name!r} is {tensor}, but the model takes {wanted}")
     return {each.name: given.get(each.name) or typed[each.name] or _unknown(each) for each in declared}, sizes
 
 
 def declared_in(graph: GraphProto, sizes: Mapping[str, int]) -> dict[str, Value | None]:
-    """The shapes that the file gives for the tensors between its nodes, and for its outputs."""
+    """Returns the types and shapes that the file states for its intermediate tensors and outputs, by name."""
     return {
         each.name: of_type(each.type, lambda _, name: sizes.get(name)) for each in (*graph.value_info, *graph.output)
     }
 
 
 def _unknown(declared: ValueInfoProto) -> Unknown:
-    fault = "has no declared shape" if holds_numbers(declared.type.tensor_type.elem_type) else "is no tensor of numbers"
-    return Unknown(f"{fault}, from the model's input {declared.name!r} on")
+    is_numeric = holds_numbers(declared.type.tensor_type.elem_type)
+    problem = "has no declared shape" if is_numeric else "is not a numeric tensor"
+    return Unknown(f"depends on the model's input {declared.name!r}, which {problem}")

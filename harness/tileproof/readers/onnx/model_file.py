@@ -1,4 +1,4 @@
-"""Reading a model's file and its tensors. Nothing here trusts the file."""
+"""Reading a model's file and its tensors. The file is treated as untrusted input."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,7 +16,7 @@ from tileproof.scalars.dtypes import Array
 
 @contextmanager
 def reading(what: object) -> Iterator[None]:
-    """protobuf and onnx raise errors of many types for a damaged file."""
+    """Turns any library error in the block into BadInput, since a damaged file causes errors of many types."""
     try:
         yield
     except (TileproofError, MemoryError):
@@ -26,7 +26,7 @@ def reading(what: object) -> Iterator[None]:
 
 
 def load_model(path: Path) -> ModelProto:
-    """With its own functions inlined, and without its external data."""
+    """Returns the model with its local functions inlined. External data is not loaded."""
     with reading(path):
         content = path.read_bytes()
         if content.startswith(b"version https://git-lfs"):
@@ -35,9 +35,8 @@ def load_model(path: Path) -> ModelProto:
         if model.functions:
             model = inliner.inline_local_functions(model)
     if not model.graph.node or not model.opset_import:
-        raise BadInput(
-            f"{path} is no ONNX model, or is cut short: it has no {'opset' if model.graph.node else 'nodes'}"
-        )
+        missing = "opset" if model.graph.node else "nodes"
+        raise BadInput(f"{path} is no ONNX model, or is truncated: it has no {missing}")
     if (opset := default_opset(model)) > onnx.defs.onnx_opset_version():
         raise BadInput(f"{path} is of opset {opset}, which needs a newer onnx than {onnx.__version__}")
     return model
@@ -52,12 +51,12 @@ def is_standard(domain: str) -> bool:
 
 
 def stored(tensor: TensorProto, file: Path, static: bool = True) -> Value | Unknown:
-    """A tensor of `file`. Its bytes are hashed now, and become an array only when that is asked for."""
+    """Returns a Value for a tensor stored in `file`. Its bytes are hashed now, and its array is loaded when used."""
     what = f"{file}: the tensor {tensor.name!r}"
     if tensor.data_type == TensorProto.STRING:
         return Unknown("holds strings")
     if not holds_numbers(tensor.data_type) or any(size < 0 for size in tensor.dims):
-        raise BadInput(f"{what} has no valid type and shape")
+        raise BadInput(f"{what} has an invalid data type or a negative size")
     is_external = tensor.data_location == TensorProto.EXTERNAL
 
     def load() -> Array:
@@ -86,5 +85,5 @@ def _external_bytes(tensor: TensorProto, file: Path, what: str) -> Array:
     size, start = data.stat().st_size, int(entries.get("offset", 0))
     length = int(entries.get("length", size - start))
     if not 0 <= start <= start + length <= size:
-        raise BadInput(f"{what} takes {length:,} bytes from {start:,} on, and {str(location)!r} has {size:,}")
+        raise BadInput(f"{what} needs {length:,} bytes at offset {start:,}, but {str(location)!r} has {size:,} bytes")
     return np.memmap(data, np.uint8, "r", start, length) if length else np.empty(0, np.uint8)

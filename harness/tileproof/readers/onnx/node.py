@@ -1,4 +1,4 @@
-"""What a handler sees of a node, and how it makes cases of it."""
+"""The interface through which a handler reads an ONNX node and makes test cases for it."""
 
 from __future__ import annotations
 
@@ -22,18 +22,18 @@ from tileproof.spec.loading import find_spec
 from tileproof.spec.sample import sample
 from tileproof.spec.spec import Operand, Spec
 
-# Takes the node, then its inputs with None for one that is left out, and gives its output or a list of them.
+# A handler takes the node and its inputs (None for an absent one), and returns its output or a list of outputs.
 Handler: TypeAlias = Callable[..., Any]
 Argument: TypeAlias = Value | Element | float | None
 
 
 class AsDefined(Exception):
-    """A handler leaves this form of its node to ONNX's own definition of it, which is a graph of simpler nodes."""
+    """An exception by which a handler asks to run its node as the graph of simpler nodes that ONNX defines for it."""
 
 
 @dataclass
 class Node:
-    """`inferred` holds the outputs whose shapes ONNX can tell. `cases` grows with each call."""
+    """An ONNX node as a handler sees it. `inferred` holds its output shapes, and each `call` adds to `cases`."""
 
     proto: NodeProto
     schema: defs.OpSchema
@@ -41,31 +41,31 @@ class Node:
     file: Path
     seed: int
     cases: list[Case] = field(default_factory=list)
-    _read: set[str] = field(default_factory=lambda: {"consumed_inputs"})  # a hint on memory, from before opset 6
+    _read: set[str] = field(default_factory=lambda: {"consumed_inputs"})  # It is only a memory hint.
 
     @property
     def version(self) -> int:
-        """The opset in which the node's operator last changed."""
+        """Returns the opset in which the node's operator last changed."""
         return self.schema.since_version
 
     @property
     def output_shape(self) -> Shape:
         if self.inferred[0] is None:
-            raise Unsupported("its shape is decided when the model runs")
+            raise Unsupported("its output shape is not known until the model runs")
         return self.inferred[0].shape
 
     def wants(self, output: int) -> bool:
         return any(self.proto.output[output : output + 1])
 
     def attribute(self, name: str, otherwise: Any = None) -> Any:
-        """As given, or else the default in the node's opset. A handler that reads one must honour it."""
+        """Returns an attribute's value, else its ONNX default, else `otherwise`. It marks the attribute as handled."""
         self._read.add(name)
         given = next((each for each in self.proto.attribute if each.name == name), None)
         value = self._default(name) if given is None else _plain(helper.get_attribute_value(given))
         return otherwise if value is None else value
 
     def setting(self, name: str, value: Value | None) -> Any:
-        """Plain numbers that are an attribute in some opsets, and an input in others; None if left out."""
+        """Returns a parameter that is an input in some opsets and an attribute in others, or None if it is absent."""
         return self.attribute(name) if value is None else known_array(name, value).reshape(-1).tolist()
 
     def axis(self, axis: int, rank: int) -> int:
@@ -74,7 +74,7 @@ class Node:
         return axis % rank
 
     def refuse(self, *names: str) -> Unsupported:
-        """For attributes whose values, alone or together, the catalogue can't express."""
+        """Returns the error to raise when the values of the named attributes are not supported."""
         return Refused(", ".join(f"{name}={self.attribute(name)}" for name in names))
 
     def unread_attributes(self) -> list[str]:
@@ -85,18 +85,18 @@ class Node:
         return self.call_for_all(operator, *arguments, **attributes)[0]
 
     def call_for_all(self, operator: str, *arguments: Argument, **attributes: Any) -> list[Value]:
-        """Adds a case of one of the catalogue's operators. Its outputs come from that operator's reference."""
+        """Adds a test case for a built-in operator, and returns all its outputs, which its reference computes."""
         spec = find_spec(operator)
         declared = spec.operands_for(len(arguments))
         operands = _with_elements(declared, arguments)
         tensors = [each for each in operands if isinstance(each, Value)]
         given = [TensorType(each.shape, each.dtype) if isinstance(each, Value) else each for each in operands]
         _check_types(spec, declared, given)
-        drawn = sample(*given, data=[tensor.as_data() for tensor in tensors], **attributes)
-        case = make_case(spec, leading_operand(declared, given).dtype, drawn, self.seed)
-        # Taming would replace some of a model's own values, such as a divisor of -1.
-        real = [isinstance(each, Value) and each.known for each in operands]
-        untamed = (replace(each, tame=None) if any(real[at : at + 1]) else each for at, each in enumerate(declared))
+        described = sample(*given, data=[tensor.as_data() for tensor in tensors], **attributes)
+        case = make_case(spec, leading_operand(declared, given).dtype, described, self.seed)
+        # `tame` would replace some of the model's real values, such as a divisor of -1.
+        known = {at for at, each in enumerate(operands) if isinstance(each, Value) and each.known}
+        untamed = (replace(each, tame=None) if at in known else each for at, each in enumerate(declared))
         self.cases.append(replace(case, call=replace(case.call, declared=tuple(untamed))))
         return [_output(case, at, tensors) for at in range(len(case.call.outputs))]
 
@@ -108,7 +108,7 @@ class Node:
 
 
 class Refused(Unsupported):
-    """Its text goes in brackets after the node's operator: `ScatterND(reduction=sub)`."""
+    """The error for an unsupported attribute value. Its text is shown in brackets: `ScatterND(reduction=sub)`."""
 
 
 def known_array(name: str, value: Value) -> Array:
@@ -118,7 +118,7 @@ def known_array(name: str, value: Value) -> Array:
 
 
 def same_as(operator: str) -> Handler:
-    """For a node whose inputs are the operator's operands."""
+    """Returns a handler that passes the node's inputs unchanged to the built-in `operator`."""
     return lambda node, *inputs: node.call(operator, *inputs)
 
 
@@ -127,7 +127,10 @@ def _plain(value: Any) -> Any:
 
 
 def _with_elements(declared: Sequence[Operand], arguments: Sequence[Argument]) -> list[Value | Element | None]:
-    """A constant of no axes becomes an Element where one may stand, so long as a tensor of the call's type is left."""
+    """Returns the arguments with numbers as Elements (scalar operands).
+
+    A 0-d constant also becomes an Element if the operator takes a scalar there and another tensor remains.
+    """
     operands = [each if each is None or isinstance(each, Value) else Element.of(each) for each in arguments]
     for at, each in reversed(list(enumerate(operands))):
         tensors = sum(isinstance(o, Value) and not d.dtypes for d, o in zip(declared, operands, strict=False))
@@ -137,7 +140,7 @@ def _with_elements(declared: Sequence[Operand], arguments: Sequence[Argument]) -
 
 
 def _check_types(spec: Spec, declared: Sequence[Operand], given: Sequence[Given]) -> None:
-    """ONNX has accepted these types, so one that the spec lacks is no fault of the model."""
+    """Raises Unsupported if the spec lacks an operand's dtype. It is not BadInput, since the model is valid ONNX."""
     dtype = leading_operand(declared, given).dtype
     if dtype not in spec.dtypes:
         raise Unsupported(f"{spec.name} does not take {dtype}")

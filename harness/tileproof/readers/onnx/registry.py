@@ -1,4 +1,4 @@
-"""The handler of each ONNX operator. A family is a module with a table of them."""
+"""The handler of each ONNX operator, collected from the modules in `families`."""
 
 from tileproof.readers.onnx.families import (
     conversions,

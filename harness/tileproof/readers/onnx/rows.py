@@ -1,4 +1,4 @@
-"""A model's nodes as named cases, with duplicates merged and every node counted."""
+"""Turning a model's nodes into named entries. Duplicate cases are merged, and every node is counted."""
 
 import re
 from collections import Counter
@@ -9,7 +9,7 @@ from pathlib import Path
 
 from onnx import ModelProto
 
-from tileproof.errors import BadInput
+from tileproof.errors import BadInput, counted
 from tileproof.readers.entry import Entry
 from tileproof.readers.onnx.data_sets import DataSet, data_sets
 from tileproof.readers.onnx.graph import Outcome, Scope, Walk
@@ -30,22 +30,24 @@ def rows_of(path: Path, dims: Mapping[str, int], seed: int) -> Iterator[Entry]:
         rows, counts = _rows(model, list(walk.through(graph.node, scope)), name, label)
         check, unchecked = _check(model, scope, data_set) if data_set else (None, [])
         rows = rows or [_all_folded(name, label, check)]
-        summary = f"{name}: {counts.total()} node{'s' * (counts.total() != 1)}: "
+        summary = f"{name}: {counted(counts.total(), 'node')}: "
         summary += ", ".join(f"{count} {fate}" for fate, count in counts.items() if count or fate != "in error")
         summary += "".join(f"; its expected output {each!r} can't be checked" for each in unchecked)
-        # The rows of a single node say it all, and a folder may hold thousands of such models.
+        # A model of one node needs no summary, and a folder may hold thousands of them.
         remark = summary if counts.total() > 1 or unchecked else ""
         yield from (replace(row, check=check, remark=remark) for row in rows)
 
 
 def _all_folded(name: str, label: str, check: Callable[[], None] | None) -> Entry:
-    """No case is left to carry the check, so it runs here."""
+    """Returns the one entry of a model that gives no cases: an error if `check` fails, and otherwise a skip."""
     try:
         if check:
             check()
     except BadInput as error:
         return Entry(name, label, "model", status="error", reason=str(error))
-    return Entry(name, label, "model", status="skipped", reason=f"{name}: its nodes are all folded")
+    return Entry(
+        name, label, "model", status="skipped", reason=f"{name}: its nodes are all folded, so there is nothing to test"
+    )
 
 
 def _rows(model: ModelProto, outcomes: list[Outcome], name: str, label: str) -> tuple[list[Entry], Counter[str]]:
@@ -53,25 +55,24 @@ def _rows(model: ModelProto, outcomes: list[Outcome], name: str, label: str) -> 
     seen: set[str] = set()
     counts = Counter(dict.fromkeys(("covered", "merged", "folded", "unsupported", "in error"), 0))
     for at, (node, outcome) in enumerate(zip(model.graph.node, outcomes, strict=True)):
-        source = f"{name}, node {at}" + f" {node.name!r}" * bool(node.name)
-        own = f"{label}.{at}" + f"_{_word(node.name)}".rstrip("_")
-        row = Entry(source, own, _word(node.op_type))
+        source = f"{name}, node {at} {node.name!r}" if node.name else f"{name}, node {at}"
+        node_label = f"{label}.{at}" + f"_{_word(node.name)}".rstrip("_")
+        row = Entry(source, node_label, _word(node.op_type))
         new = {case.description: case for case in outcome.cases if case.description not in seen}
         seen |= new.keys()
-        rows += [replace(row, operator=case.call.spec.name, case=replace(case, label=own)) for case in new.values()]
+        for case in new.values():
+            rows.append(replace(row, operator=case.call.spec.name, case=replace(case, label=node_label)))
         if outcome.problem:
-            invalid = isinstance(outcome.problem, BadInput)
-            rows.append(
-                replace(row, status="error" if invalid else "unsupported", reason=f"{source}: {outcome.problem}")
-            )
-            counts["in error" if invalid else "unsupported"] += 1
+            status = "error" if isinstance(outcome.problem, BadInput) else "unsupported"
+            rows.append(replace(row, status=status, reason=f"{source}: {outcome.problem}"))
+            counts["in error" if status == "error" else status] += 1
         else:
             counts["covered" if new else "merged" if outcome.cases else "folded"] += 1
     return rows, counts
 
 
 def _check(model: ModelProto, scope: Scope, data_set: DataSet) -> tuple[Callable[[], None], list[str]]:
-    """The check that all of a data set's cases share, and the outputs that it leaves out."""
+    """Returns a function that checks the data set's expected outputs, and the names of the outputs it can't check."""
     expected = {name: v for name, v in data_set.tensors("output", model.graph.output).items() if isinstance(v, Value)}
     ours = {name: value for name in expected if isinstance(value := scope.get(name), Value) and value.known}
     unchecked = [each.name for each in model.graph.output if each.name not in ours]
@@ -79,10 +80,10 @@ def _check(model: ModelProto, scope: Scope, data_set: DataSet) -> tuple[Callable
 
 
 def _names(path: Path, data_set: DataSet | None) -> tuple[str, str]:
-    """The model's name in messages, and in ids.
+    """Returns the model's name for messages, and its label for case ids.
 
-    Many files are called model.onnx, so an id holds a digest of the path. That counts from the project's root,
-    where there is one, so that ids are the same in every clone.
+    Many files are called model.onnx, so the label includes a digest of the path. The path is relative to the project's
+    root, if there is one, so that ids are the same in every clone.
     """
     place = path.parent.resolve() / path.name
     root = next((each for each in reversed(place.parents) if (each / "pyproject.toml").is_file()), place.anchor)
@@ -95,5 +96,5 @@ def _names(path: Path, data_set: DataSet | None) -> tuple[str, str]:
 
 
 def _word(text: str) -> str:
-    """The end of a long name tells most."""
+    """Returns the text with only letters, digits and underscores. Of a long text, it keeps the end."""
     return re.sub(r"[^A-Za-z0-9]+", "_", str(text))[-_LONGEST_NAME:].strip("_")

@@ -1,4 +1,4 @@
-"""A graph's tensors: each has a shape and a type, and some have values that can be had on demand."""
+"""The tensors of an ONNX graph. Each has a shape and a type, and some have values that are computed when used."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from onnx import TensorProto, TypeProto, helper
 from tileproof.errors import BadInput, Unsupported
 from tileproof.scalars.dtypes import Array, DType, Shape, dtype_from_code, format_shape
 from tileproof.scalars.tensors import checksum
-from tileproof.spec.data import Data, Request
+from tileproof.spec.data import Data
 
 # Sizes, axes and pads fit in this many elements: two for each of 8 axes.
 SMALL = 16
@@ -22,10 +22,11 @@ SMALL = 16
 
 @dataclass(frozen=True, eq=False)
 class Value:
-    """`compute` gives its elements from those of `sources`, and `digest` names them; without those it is drawn.
+    """A tensor of an ONNX graph, whose elements are either known or generated for each test case.
 
-    A `static` value does not depend on the values of the model's inputs. `data` suits one that is drawn to its node.
-    `slack` takes what `compute` does, and gives the error that the budget allows a right kernel.
+    If they are known, `compute` returns them from the arrays of `sources`, and `digest` identifies them. If not, `data`
+    may say how to generate them. A `static` tensor does not depend on the values of the model's inputs. `slack` takes
+    the same arguments as `compute`, and returns the error allowed in each element.
     """
 
     shape: Shape
@@ -36,7 +37,7 @@ class Value:
     static: bool = False
     data: Data | None = None
     slack: Callable[..., Array] | None = None
-    _kept: list[Array] = field(default_factory=list, init=False)
+    _cached: list[Array] = field(default_factory=list, init=False)
 
     @property
     def ndim(self) -> int:
@@ -63,22 +64,22 @@ class Value:
 
     def reshape(self, *shape: int) -> Value:
         if math.prod(shape) != self.size:
-            raise BadInput(f"{self} can't take the shape {format_shape(shape)}")
+            raise BadInput(f"{self} can't be reshaped to {format_shape(shape)}")
         if not self.known:
             return replace(self, shape=shape)
         return replace(self, shape=shape, compute=lambda array: array, sources=(self,), slack=None)
 
-    def drawn_from(self, data: Data) -> Value:
+    def generated_from(self, data: Data) -> Value:
         return self if self.known else replace(self, data=data)
 
     def array(self) -> Array:
-        """Walks the sources without recursion, since a model can be thousands of nodes deep."""
+        """Returns the tensor's elements. It uses no recursion, since a model can be thousands of nodes deep."""
         found: dict[Value, Array] = {}
         pending = [self]
         while pending:
             value = pending.pop()
-            if value._kept:
-                found[value] = value._kept[0]
+            if value._cached:
+                found[value] = value._cached[0]
             elif missing := [source for source in value.sources if source not in found]:
                 pending += [value, *missing]
             elif value not in found:
@@ -86,31 +87,18 @@ class Value:
                 found[value] = np.asarray(value.compute(*map(found.get, value.sources))).reshape(value.shape)
                 # Weights are cheap to read again, and all of them together may not fit in memory.
                 if not value.static or value.size <= SMALL:
-                    value._kept.append(found[value])
+                    value._cached.append(found[value])
         return found[self]
 
     def as_data(self) -> Data | None:
-        return Data(f"values={self.digest}", _OwnValues(self)) if self.known else self.data
+        return Data(f"values={self.digest}", lambda _: self.array().copy()) if self.known else self.data
 
 
 @dataclass(frozen=True)
 class Unknown:
-    """Not a tensor of a known shape. `why` follows the words "its input"."""
+    """A placeholder for a value that is not a tensor of known shape. `why` completes the sentence "its input ..."."""
 
     why: str
-
-
-class _OwnValues:
-    def __init__(self, value: Value) -> None:
-        self.value = value
-
-    def __call__(self, _: Request) -> Array:
-        return self.value.array().copy()
-
-    @property
-    def __name__(self) -> str:
-        """A golden's fingerprint takes this for the whole object, and so does not walk through the model."""
-        return checksum(self.value.array())
 
 
 def digest_of(*parts: object) -> str:
@@ -124,7 +112,7 @@ def constant(values: Any, dtype: DType | None = None) -> Value:
 
 
 def derived(shape: Shape, onnx_type: int, sources: Sequence[Value], compute: Callable[..., Any], how: object) -> Value:
-    """Known if all of its sources are. `how` tells `compute` from any other."""
+    """Returns a tensor computed from `sources`, with known values only if theirs are. `how` identifies `compute`."""
     if not all(source.known for source in sources):
         return Value(shape, onnx_type)
     digest = digest_of(how, [(source.digest, source.shape) for source in sources])
@@ -132,7 +120,7 @@ def derived(shape: Shape, onnx_type: int, sources: Sequence[Value], compute: Cal
 
 
 def of_type(declared: TypeProto, size_of: Callable[[int, str], int | None] = lambda *_: None) -> Value | None:
-    """The tensor, if its type and all of its sizes are known. `size_of(axis, name)` gives a symbolic size."""
+    """Returns a Value of the declared type and shape, or None if either is unknown. `size_of` gives symbolic sizes."""
     tensor = declared.tensor_type
     if not holds_numbers(tensor.elem_type) or not tensor.HasField("shape"):
         return None

@@ -17,11 +17,11 @@ _TRUTH = {"true": True, "1": True, "1.0": True, "yes": True, "false": False, "0"
 
 
 class Rounded(str):
-    """A workbook's number that has more digits than Excel keeps."""
+    """The text of a workbook's number that is too long for Excel to keep exactly, so it may have been rounded."""
 
 
 def words(text: str) -> list[str]:
-    """`a, b`, with or without brackets."""
+    """Returns the items of a comma-separated list, such as `a, b` or `[a, b]`."""
     inside = text.strip().removeprefix("[").removesuffix("]")
     return [word.strip().strip("'\"") for word in inside.split(",")] if inside.strip() else []
 
@@ -31,31 +31,31 @@ def each(parse: Callable[[str], Value]) -> Callable[[str], list[Value]]:
 
 
 def single(parse: Callable[[str], Value]) -> Callable[[str], Value]:
-    """`a` or `[a]`."""
+    """Returns a parser for a cell with exactly one value, written as `a` or `[a]`."""
 
     def parse_one(text: str) -> Value:
         if len(found := words(text)) != 1:
-            raise BadInput(f"{shown(text)} is not one value")
+            raise BadInput(f"{shown(text)} must be a single value")
         return parse(found[0])
 
     return parse_one
 
 
 def lists(text: str) -> list[list[str]]:
-    """`[a, b], [c]`, with or without outer brackets."""
+    """Returns the items of each list in a cell such as `[a, b], [c]` or `[[a, b], [c]]`."""
     if not re.fullmatch(r"\[?\s*+(\[[^][]*+\]\s*+,?+\s*+)++\]?", text) or text.count("[") != text.count("]"):
         raise BadInput(f"{shown(text)} is not one or more lists such as [2, 3]")
     return [words(inside) for inside in re.findall(r"\[([^][]*)\]", text)]
 
 
 def record(text: str) -> dict[str, str]:
-    """`{key: value, other: [a, b]}`, with or without quotes."""
+    """Returns the keys and values of a cell such as `{key: value, other: [a, b]}`. Quotes are optional."""
     entry = r"\s*+['\"]?(\w++)['\"]?\s*+:\s*+(['\"]?\[[^][]*+\]['\"]?|[^][{},:]*+)\s*+(?:,|(?=\}))"
     if not re.fullmatch(rf"\{{(?:{entry})*+\s*\}}", text):
         raise BadInput(f"{shown(text)} is not a dict such as {{key: 1, other: [2, 3]}}")
     pairs = re.findall(entry, text)
     if len(dict(pairs)) < len(pairs):
-        raise BadInput(f"{shown(text)} has a key twice")
+        raise BadInput(f"{shown(text)} has a duplicate key")
     return {key: value.strip().strip("'\"") for key, value in pairs}
 
 
@@ -74,7 +74,7 @@ def shapes(text: str) -> list[Shape]:
     if any(size < 0 for shape in found for size in shape):
         raise BadInput(f"{shown(text)} has a negative size")
     if max(map(len, found)) > MOST_AXES:
-        raise BadInput(f"a tensor has at most {MOST_AXES} axes")
+        raise BadInput(f"{shown(text)} has too many axes; a tensor has at most {MOST_AXES} axes")
     return found
 
 
@@ -96,7 +96,7 @@ def one_of(meanings: Mapping[str, Value]) -> Callable[[str], Value]:
 
 def data_type(text: str) -> DType:
     dtype = as_dtype(text)
-    dtype.numpy  # noqa: B018  # refuses a type whose values can't be computed
+    dtype.numpy  # noqa: B018  # This raises for a type whose values can't be computed.
     return dtype
 
 
@@ -109,7 +109,7 @@ def element(dtype: DType, text: str) -> Element:
 
 
 def bounds(items: list[str], dtype: DType) -> tuple[float, float]:
-    """The ends of a range, as written. `min` and `max` are the type's limits."""
+    """Returns the two ends of a range in the order written. The words `min` and `max` mean the dtype's limits."""
     if len(items) != 2:
         raise BadInput(f"{shown(', '.join(items))} is not a range such as [-1, 1]")
     low, high = (
@@ -128,7 +128,7 @@ def is_one_value(low: float, high: float) -> bool:
 
 
 def literal(text: str) -> Any:
-    """A number, a truth value, a word, a list of these, or several lists."""
+    """Returns a cell as a Python value: a number, a bool, a lower-case word, a tuple of these, or a list of tuples."""
     if text.count("[") > 1:
         return [tuple(map(literal, items)) for items in lists(text)]
     if text.startswith("[") or "," in text:

@@ -1,4 +1,4 @@
-"""Reading a case table's file into rows of text, however it was saved."""
+"""Reading a case table from a CSV, TSV or .xlsx file into rows of text."""
 
 import csv
 import io
@@ -25,12 +25,15 @@ _MOST_TITLE_ROWS = 100
 
 
 class NotATable(BadInput):
-    """The file can be read, and holds something else."""
+    """The error for a file that is readable, but is not a case table."""
 
 
 @dataclass(frozen=True)
 class Row:
-    """`cells` and `headings` are keyed by `column_key`; empty cells are left out of `cells`."""
+    """One row of a case table. `cells` omits empty cells, and `surplus` holds those beyond the last heading.
+
+    `cells` and `headings` are keyed by `column_key`.
+    """
 
     line: int
     cells: dict[str, str]
@@ -40,7 +43,7 @@ class Row:
 
 @dataclass(frozen=True)
 class Table:
-    """A file, or one sheet of a workbook. `rows` is None for a sheet that is no case table."""
+    """The rows of a CSV file or of one sheet of a workbook. `rows` is None if the sheet is not a case table."""
 
     sheet: str
     rows: list[Row] | None
@@ -65,7 +68,7 @@ def read_tables(path: Path, encoding: str = "utf-8") -> list[Table]:
             if (rows := _rows(str(path), _records(path, text, separator))) is not None:
                 _check_quotes(path, text, separator)
                 return [Table("", rows)]
-        if _KEY_COLUMN in column_key(text):  # A title's open quote may have swallowed the header.
+        if _KEY_COLUMN in column_key(text):  # An unclosed quote in a title row may have hidden the header.
             _check_quotes(path, text, ",")
     raise NotATable(f"{path}: has no input_shape column, so it is not one of PyPTO's case tables")
 
@@ -91,27 +94,24 @@ def _records(path: Path, text: str, separator: str) -> Iterator[Record]:
 
 
 def _check_quotes(path: Path, text: str, separator: str) -> None:
-    """A cell may have several lines, but only between proper quotes, and none of them may be a row with a shape."""
+    """Raises BadInput if a cell of several lines is badly quoted, or seems to contain the table's next rows."""
     lines = text.split("\n")
     looks_like_a_row = re.compile(rf'(^|{re.escape(separator)})\s*"?\[[^]]*]"?\s*{re.escape(separator)}')
     for line, record in _records(path, text, separator):
         if breaks := sum(cell.count("\n") for cell in record):
+            text_lines = lines[line - 1 : line + breaks]
             try:
-                next(
-                    csv.reader(lines[line - 1 : line + breaks], delimiter=separator, skipinitialspace=True, strict=True)
-                )
-                swallowed = [row for cell in record for row in cell.split("\n")[1:]]
-                if not any(looks_like_a_row.search(row) and re.search("[A-Za-z]", row) for row in swallowed):
+                next(csv.reader(text_lines, delimiter=separator, skipinitialspace=True, strict=True))
+                later_lines = [row for cell in record for row in cell.split("\n")[1:]]
+                if not any(looks_like_a_row.search(row) and re.search("[A-Za-z]", row) for row in later_lines):
                     continue
             except csv.Error:
                 pass
-            raise BadInput(
-                f"{path}, line {line}: a quote is not closed, so the lines after it would be part of one cell"
-            )
+            raise BadInput(f"{path}, line {line}: a quote is not closed, so the next lines would be part of one cell")
 
 
 def _tidy(cell: str) -> str:
-    """NFKC also turns the full-width commas and brackets of a Chinese keyboard into plain ones."""
+    """Returns the cell without outer spaces, and with full-width commas and brackets turned into ASCII ones."""
     return type(cell)(unicodedata.normalize("NFKC", cell).strip())
 
 
@@ -128,7 +128,7 @@ def _rows(where: str, records: Iterable[Record]) -> list[Row] | None:
 
 
 def _headings(where: str, header: list[str]) -> dict[str, str]:
-    """pandas writes its index as a first column with no heading."""
+    """Returns the headings by column key. Empty ones get a name, and an empty first one is taken as pandas' index."""
     names = [_tidy(heading) for heading in header]
     names = [name if column_key(name) else f"number {at + 1}" if at else "Unnamed: 0" for at, name in enumerate(names)]
     counts = Counter(map(column_key, names))

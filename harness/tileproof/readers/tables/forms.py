@@ -1,4 +1,4 @@
-"""What the columns of each of PyPTO's operations mean, in terms of the catalogue."""
+"""Mapping each of PyPTO's operations and its table columns to a built-in operator and its attributes."""
 
 import math
 from collections.abc import Callable
@@ -39,26 +39,23 @@ def scalar_if_given(draft: Draft) -> None:
     if draft.columns.is_unread("scalar") and len(draft.inputs) < len(find_spec(draft.operator).operands):
         _scalar_second(draft)
     elif "scalar" not in draft.columns:
-        draft.columns.pass_over("scalar_type", "scalar_dtype")
+        draft.columns.ignore("scalar_type", "scalar_dtype")
 
 
 def _promoting(draft: Draft) -> None:
-    """These take tensors of several types, or integers, and compute in the output's type."""
+    """Has the inputs converted to the output's dtype if they have mixed dtypes, or one that the operator lacks."""
     dtypes = {each.dtype for each in draft.inputs}
     if draft.output_types and (len(dtypes) > 1 or not dtypes <= set(find_spec(draft.operator).dtypes)):
         draft.promoted_to = draft.output_types[0]
 
 
-def _any_index_type(draft: Draft) -> None:
-    draft.converts_outputs = True
+def _allow_int32_indices(draft: Draft) -> None:
+    draft.allows_int32_indices = True
 
 
 def _widening(draft: Draft) -> None:
-    if (
-        draft.output_types
-        and draft.inputs[0].dtype.is_integer
-        and draft.output_types[0].bits > draft.inputs[0].dtype.bits
-    ):
+    dtype = draft.inputs[0].dtype
+    if draft.output_types and dtype.is_integer and draft.output_types[0].bits > dtype.bits:
         draft.promoted_to = draft.output_types[0]
 
 
@@ -68,7 +65,7 @@ def _logarithm(draft: Draft) -> None:
 
 def _log1p(draft: Draft) -> None:
     if draft.columns.get("base", str.lower, "e") != "e":
-        draft.remarks.append("Log1p has no base but e, in PyPTO's driver too")
+        draft.remarks.append("Log1p ignores the base column and uses base e, as PyPTO's driver does")
 
 
 def _rounding(draft: Draft) -> None:
@@ -77,12 +74,12 @@ def _rounding(draft: Draft) -> None:
 
 
 def _leaky_relu(draft: Draft) -> None:
-    draft.columns.pass_over("scalar_type")  # PyPTO's driver makes every slope fp32
+    draft.columns.ignore("scalar_type")  # PyPTO's driver makes every slope fp32.
     draft.attribute("slope", "scalar", lambda text: cells.element(FP32, text), 0.01)
 
 
 def _prelu(draft: Draft) -> None:
-    """One slope for each channel, which is axis 1."""
+    """Reshapes a vector of slopes so that it broadcasts along axis 1, the channel axis."""
     x, slope = draft.exactly(2)
     if len(slope.shape) == 1:
         draft.operands[1] = replace(slope, shape=slope.shape + (1,) * (len(x.shape) - 2))
@@ -95,14 +92,14 @@ def _cast(draft: Draft) -> None:
 
 
 def _comparison(draft: Draft) -> None:
-    draft.columns.pass_over("eq_num", "tile_block", "total_size")  # notes that PyPTO's driver never reads
+    draft.columns.ignore("eq_num", "tile_block", "total_size")  # PyPTO's driver never reads these.
     draft.operator = draft.columns.get("compare_op", cells.one_of({name: name for name in _RELATIONS}))
     if draft.columns.get("mode", cells.one_of({"bool": False, "bit": True}), False):
         draft.operator, draft.attributes["relation"] = "compare_bits", draft.operator
 
 
 def _clip(draft: Draft) -> None:
-    """`test_type` says which of the bounds are given."""
+    """Sets Clip's operands: the input, and the lower and upper bounds that the `test_type` column selects."""
     columns, (x, *bounds) = draft.columns, draft.exactly(1, 3)
     given = {"-1": "both", "0": "both", "1": "both", "2": "both", "3": "", "6": ""}
     given |= {"4": "max", "5": "min"} if bounds else {"7": "min", "8": "max"}
@@ -113,18 +110,18 @@ def _clip(draft: Draft) -> None:
             bound: Any = bounds[at]
         else:
             bound = draft.scalar(f"{end}_value", f"{end}_dtype", x.dtype) if f"{end}_value" in columns else None
-            columns.pass_over(f"{end}_dtype")
+            columns.ignore(f"{end}_dtype")
         draft.operands.append(bound if used in (end, "both") else None)
 
 
 def _where(draft: Draft) -> None:
-    """`flag` says which of the two tensors a scalar replaces. A condition of uint8 holds eight bits in each."""
+    """Replaces x or y with a scalar as the `flag` column says, and selects `where_bits` for a uint8 condition."""
     condition = draft.exactly(3)[0]
     flag = draft.columns.get("flag", cells.one_of({"0": "", "1": "y", "2": "x", "3": "xy"}), "")
     for at, name in enumerate("xy", 1):
         if name in flag:
             draft.operands[at] = draft.scalar(f"{name}_scalar", "scalar_dtype", draft.inputs[at].dtype)
-    draft.columns.pass_over("flag_dtype", "x_scalar", "y_scalar", "scalar_dtype")
+    draft.columns.ignore("flag_dtype", "x_scalar", "y_scalar", "scalar_dtype")
     if condition.dtype is UINT8:
         draft.operator = "where_bits"
 
@@ -147,7 +144,7 @@ def _expand(draft: Draft) -> None:
 
 
 def _transpose(draft: Draft) -> None:
-    """The two axes are what PyPTO's kernel swaps, and `dims` is its golden's order. The tiling is the input's."""
+    """Sets the axis order from `dims`, or from `first_dim` and `second_dim`, and permutes the view and tile too."""
     columns, rank = draft.columns, len(draft.exactly(1)[0].shape)
     order = columns.get("dims", cells.integers, None)
     if "first_dim" in columns or "second_dim" in columns:
@@ -155,7 +152,7 @@ def _transpose(draft: Draft) -> None:
         first, second = (columns.get(column, axis) for column in ("first_dim", "second_dim"))
         swapped = tuple({first: second, second: first}.get(at, at) for at in range(rank))
         if order not in (None, swapped):
-            raise BadInput(f"column dims: is not the order that swapping axes {first} and {second} gives")
+            raise BadInput(f"column dims: is {order}, but swapping axes {first} and {second} gives {swapped}")
         order = swapped
     if order is not None:
         draft.attributes["order"] = order
@@ -167,12 +164,12 @@ def _transpose(draft: Draft) -> None:
 
 
 def _fill(draft: Draft) -> None:
-    """PyPTO's driver reads `pad_value_type` alone."""
+    """Sets the padding value from the `pad_value_type` column, as PyPTO's driver does, or else from `pad_value`."""
     columns = draft.columns
     named = columns.get("pad_value_type", cells.one_of(_FILLS), None)
     written = columns.get("pad_value", lambda text: cells.element(draft.inputs[0].dtype, text).value, named)
     if named is not None and written != named:
-        draft.remarks.append("pad_value_type decides the value, as in PyPTO's driver, and pad_value differs")
+        draft.remarks.append("pad_value differs from pad_value_type, and is ignored, as in PyPTO's driver")
     if written is not None:
         draft.attributes["value"] = written if named is None else named
 
@@ -184,7 +181,7 @@ def _pad(draft: Draft) -> None:
 
 
 def _fill_pad(draft: Draft) -> None:
-    """The view is the valid region here, and no loop."""
+    """Sets FillPad's output shape and valid region. For this operation, `view_shape` is that region, not a tiling."""
     valid: Shape = draft.columns.get("view_shape", cells.integers)
     draft.attributes |= {"valid": valid, "shape": draft.output_shape()}
     draft.view = None
@@ -214,8 +211,8 @@ _WITH_A_SCALAR = {
     "bitwiserightshifts": "shift_right",
 }
 
-# By the operation's name in lower case: the operator, then the steps that finish a draft. An operation that is not
-# here means the operator of its name, with or without underscores.
+# Maps an operation's lower-case name to its operator and the steps that complete its draft. Any other operation
+# means the operator of the same name, with or without underscores.
 FORMS: dict[str, tuple[str, *tuple[Step, ...]]] = {
     **{operation: (operator, _scalar_second) for operation, operator in _WITH_A_SCALAR.items()},
     "remainderrs": ("floor_mod", _scalar_first),
@@ -255,14 +252,14 @@ FORMS: dict[str, tuple[str, *tuple[Step, ...]]] = {
         "argsort",
         _ALONG,
         _attribute("descending", "descending", cells.single(cells.flag), False),
-        _any_index_type,
+        _allow_int32_indices,
     ),
     "topk": (
         "topk",
         _ALONG,
         _attribute("k", "count", cells.single(cells.integer)),
         _attribute("largest", "islargest", cells.single(cells.flag), True),
-        _any_index_type,
+        _allow_int32_indices,
     ),
     "onehot": (
         "one_hot",

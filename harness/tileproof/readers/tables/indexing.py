@@ -14,7 +14,7 @@ from tileproof.spec.data import Data, Request
 
 
 def gather(draft: Draft) -> None:
-    """The kernel merges the axes before the gathered one, those of the indices, and those after; so does its tiling."""
+    """Reads Gather's axis, and merges the view and tile sizes in the same way as the kernel merges its axes."""
     x, indices = draft.exactly(2)
     draft.attribute("axis", "axis", cells.single(cells.integer), 0)
     axis = draft.attributes["axis"] % max(len(x.shape), 1)
@@ -50,25 +50,25 @@ def index_add(draft: Draft) -> None:
 
 
 def index_put(draft: Draft) -> None:
-    """The tensors of indices become the columns of one. The tiling counts updates."""
+    """Sets IndexPut's operands, with the index tensors stacked as the columns of one, and tiles along the updates."""
     data, updates, *columns = draft.exactly(*range(3, 3 + cells.MOST_AXES))
     first = columns[0]
     if len(columns) > len(data.shape) or {(each.shape, each.dtype) for each in columns} != {(first.shape, first.dtype)}:
-        raise BadInput("column input_shape: needs at most one tensor of indices for each axis, all alike")
+        raise BadInput("column input_shape: needs at most one index tensor per axis, all of the same shape and dtype")
     spans = [_span(each, size) for each, size in zip(columns, data.shape, strict=False)]
     draft.operands = [data, Input((*first.shape, len(columns)), first.dtype, special=_distinct(spans)), updates]
     _along_updates(draft, updates.shape[len(first.shape) :])
 
 
 def scatter_update(draft: Draft) -> None:
-    """Each index names one row of the data, whose blocks lie end to end."""
+    """Reshapes ScatterUpdate's operands for `scatter_nd`: the data becomes a list of rows, and each index picks one."""
     updates, indices, data = draft.exactly(3)
     if not data.shape:
-        raise BadInput("column input_shape: the data has no axes")
+        raise BadInput("column input_shape: the data tensor needs at least 1 dimension")
     row = data.shape[2:] if len(data.shape) == 4 else data.shape[1:]
     rows, count = math.prod(data.shape[: len(data.shape) - len(row)]), math.prod(indices.shape)
     if math.prod(updates.shape) != count * math.prod(row):
-        raise BadInput(f"column input_shape: the updates are not one row for each of {count} indices")
+        raise BadInput(f"column input_shape: the updates must have one row for each of the {count} indices")
     draft.operands = [
         replace(data, shape=(rows, *row)),
         Input((count, 1), indices.dtype, special=_distinct([_span(indices, rows)])),
@@ -87,14 +87,13 @@ def _along_updates(draft: Draft, row: Shape) -> None:
 def _span(indices: Input, size: int) -> range:
     low, high = indices.bounds or (0, size - 1)
     if not indices.dtype.is_integer or not -size <= low <= high < size:
-        raise BadInput(
-            f"column input_datarange: {low} to {high} in {indices.dtype} are not indices for a size of {size}"
-        )
+        wanted = f"indices must be integers from {-size} to {size - 1}"
+        raise BadInput(f"column input_datarange: is {low} to {high} in {indices.dtype}, but {wanted}")
     return range(math.ceil(low), math.floor(high) + 1)
 
 
 def _distinct(spans: Sequence[range]) -> Data:
-    """As in PyPTO's driver, no row of indices repeats while another is left."""
+    """Returns a generator of index tuples within `spans`. As in PyPTO's driver, none repeats until all are used."""
     starts, sizes = [span.start for span in spans], [span.stop - span.start for span in spans]
 
     def draw(request: Request) -> Array:

@@ -30,32 +30,34 @@ def matmul(draft: Draft) -> None:
     if inputs[0].dtype.is_float and draft.output_types and draft.output_types[0] is FP32:
         draft.attributes["wide"] = inputs[0].dtype is not FP32
     if columns.get("enableKSplit", cells.flag, False):
-        draft.remarks.append("enableKSplit shares the same sum among cores; here one core adds its tiles in order")
-    columns.pass_over("broadcast")  # it restates what the shapes show
-    with columns.blaming("l0c2l1_info"):
-        if "l0c2l1_info" in columns:
-            raise Unsupported("no operator chains two products through L1")
+        draft.remarks.append("enableKSplit is ignored: one core adds all tiles along K in order")
+    columns.ignore("broadcast")  # The shapes already show it.
+    if "l0c2l1_info" in columns:
+        with columns.blaming("l0c2l1_info"):
+            raise Unsupported("a second matmul chained through L1 is not supported")
 
 
 def cube_tile(text: str) -> Shape:
-    """`[m, M], [k, K], [n, N]` gives each size in L0, then in L1. The L0 tile decides the order of the sum."""
+    """Returns the L0 tile sizes (m, k, n) from a cell `[m, M], [k, K], [n, N]`. It ignores the L1 sizes M, K and N."""
     pairs = cells.shapes(text)
     if len(pairs) != 3 or not all(pairs):
-        raise BadInput(f"{cells.shown(text)} is neither one list of sizes nor a cube tile's three")
+        raise BadInput(f"{cells.shown(text)} must be one list of sizes, or three lists: [m, M], [k, K], [n, N]")
     return tuple(pair[0] for pair in pairs)
 
 
 def _in_fractals(matrix: Input) -> Shape:
-    """A table gives the plain shape of an NZ matrix."""
+    """Returns the shape that a matrix has in the blocked NZ layout, given its plain shape from the table."""
     width = 32 // matrix.dtype.size
     if len(matrix.shape) < 2 or matrix.shape[-2] % 16 or matrix.shape[-1] % width:
-        raise Unsupported(f"column input_format: {format_shape(matrix.shape)} is not whole NZ blocks of 16x{width}")
+        raise Unsupported(
+            f"column input_format: {format_shape(matrix.shape)} does not divide into 16x{width} NZ blocks"
+        )
     return (*matrix.shape[:-2], matrix.shape[-1] // width, matrix.shape[-2] // 16, 16, width)
 
 
 def _tensor(draft: Draft, info: Columns, shape_key: str, range_key: str, dtype: DType) -> Input:
     shape = info.get(shape_key, cells.shapes)[0]
-    return Input(shape, dtype, info.get(range_key, lambda text: draft.drawn_range(cells.words(text), dtype)))
+    return Input(shape, dtype, info.get(range_key, lambda text: draft.value_range(cells.words(text), dtype)))
 
 
 def _bias(draft: Draft, info: Columns) -> Input:
@@ -65,20 +67,20 @@ def _bias(draft: Draft, info: Columns) -> Input:
 
 
 def _scale(draft: Draft, info: Columns) -> Input | None:
-    """`quant_type` 1 has one scale, and 2 has one for each column."""
+    """Returns matmul's scale from the `fixpipe_info` cell, or None. With `quant_type` 2, each column has a scale."""
     scale = None
     if info.get("relu_type", cells.one_of({"0": False, "1": True}), False):
-        raise Unsupported("key relu_type: matmul has no ReLU before its scale")
+        raise Unsupported("key relu_type: a ReLU after matmul is not supported")
     if info.get("quant_type", cells.one_of({"0": False, "1": False, "2": True}), False):
         scale = _tensor(draft, info, "scale_shape", "scale_tensor_range", FP32)
     elif "scale_value" in info:
         scale = Input((), FP32, (info.get("scale_value", lambda text: cells.element(FP32, text).value),) * 2)
     info.refuse_unread()
-    return replace(scale, special=_cut_short(between(*scale.bounds))) if scale and scale.bounds else None
+    return replace(scale, special=_cut_to_19_bits(between(*scale.bounds))) if scale and scale.bounds else None
 
 
-def _cut_short(scales: Data) -> Data:
-    """The hardware reads only the first 19 bits of a scale."""
+def _cut_to_19_bits(scales: Data) -> Data:
+    """Returns a generator of `scales` cut to the top 19 bits of fp32, since the hardware reads only those."""
 
     def draw(request: Request) -> Array:
         return (convert(scales.draw(request), FP32).view(np.uint32) & np.uint32(_BITS_OF_A_SCALE)).view(np.float32)

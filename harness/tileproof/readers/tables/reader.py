@@ -1,4 +1,4 @@
-"""PyPTO's operator case tables as cases."""
+"""The reader of PyPTO's case tables. It turns each row into a case."""
 
 import re
 from collections import Counter
@@ -28,13 +28,13 @@ from tileproof.spec.sample import sample
 from tileproof.spec.spec import Operand, Spec
 
 # func_id picks one of the loop nests of PyPTO's driver, which all compute the same.
-_WITHOUT_MEANING = (
+_IGNORED_COLUMNS = (
     *("case_index", "index", "Unnamed: 0", "func_id"),
     *("comment", "comments", "note", "notes", "remark", "remarks", "description"),
     *("序号", "备注", "说明", "描述", "注释"),
 )
-# PyPTO's tables have these operations too, as of August 2026. Any other unknown name is taken for a mistake.
-_LACKING = (
+# PyPTO's tables have these operations too. Any other unknown name is reported as a mistake.
+_UNSUPPORTED_OPERATIONS = (
     *("acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "cosh", "sinh", "tan", "erfc", "axpy", "floordivs"),
     *("cumprod", "indexaddub", "interleave", "deinterleave", "pack", "unpack", "permute", "quantmx", "transdata"),
     "uniform",
@@ -48,7 +48,7 @@ def read(origin: Origin) -> Iterator[Entry]:
     labels: Counter[tuple[str, str]] = Counter()
     for table in read_tables(path, encoding):
         source = ":".join(filter(None, [path.name, table.sheet]))
-        place = path.name + f", sheet {table.sheet}" * bool(table.sheet)
+        place = f"{path.name}, sheet {table.sheet}" if table.sheet else path.name
         if table.rows is None:
             yield Entry(source, _as_label(source), "sheet", None, "skipped", f"{place}: has no input_shape column")
             continue
@@ -56,9 +56,9 @@ def read(origin: Origin) -> Iterator[Entry]:
         for row in table.rows:
             entry = _read_row(row, operation, f"{place}, line {row.line}", seed)
             labels[key := (table.sheet and entry.operator, entry.label)] += 1
-            label = entry.label + f".{labels[key]}" * (labels[key] > 1)
-            # Without a case there are no shapes in the id to set it apart from a row of another file.
-            label += f"-{_as_label(path.name)}" * (entry.case is None)
+            label = f"{entry.label}.{labels[key]}" if labels[key] > 1 else entry.label
+            if entry.case is None:  # Its id has no shapes, so the file's name must make it unique.
+                label += f"-{_as_label(path.name)}"
             case = entry.case and replace(entry.case, label=label)
             yield replace(entry, source=f"{source}:{row.line}", label=label, case=case)
 
@@ -72,7 +72,7 @@ def _words(name: str) -> list[str]:
 
 
 def _operation_in(name: str) -> str | None:
-    """As many of its first words as name one: `Add_st_test_cases` holds Add, and `log_softmax (2)` log_softmax."""
+    """Returns the longest operation name that starts a file's or sheet's name, or None: `Add_st_cases` gives Add."""
     words = _words(name)
     runs = ("_".join(words[:end]) for end in range(len(words), 0, -1))
     return next((run for run in runs if run.lower() in _forms()), None)
@@ -91,10 +91,9 @@ def _read_row(row: Row, operation: str, where: str, seed: int) -> Entry:
     entry = Entry("", _as_label(name) or f"line{row.line}", form[0] if form else _as_label(operation.lower()))
     try:
         if row.surplus:
-            raise BadInput("has more cells than the header; is a list not in quotes?")
-        if columns.get("skip", cells.flag, False) or not columns.get(
-            "enable", cells.flag, not columns.has_heading("enable")
-        ):
+            raise BadInput("has more cells than the header; check that each list is in quotes")
+        is_on_by_default = not columns.has_heading("enable")
+        if columns.get("skip", cells.flag, False) or not columns.get("enable", cells.flag, is_on_by_default):
             return replace(entry, status="skipped", reason=f"{where}: the table marks it as skipped")
         if form is None and columns.has_heading("operation") and "operation" not in columns:
             raise BadInput("column operation: is empty")
@@ -111,9 +110,11 @@ def _read_row(row: Row, operation: str, where: str, seed: int) -> Entry:
 
 def _unknown(operation: str, is_from_a_cell: bool) -> BadInput | Unsupported:
     name, shown = operation.lower().replace("_", ""), cells.shown(operation)
-    if name in _LACKING:
-        return Unsupported(f"no operator reads tables of {shown}")
-    advice = [f"did you mean {close}?" for close in get_close_matches(name[:80], [*_forms(), *_LACKING], 1)]
+    if name in _UNSUPPORTED_OPERATIONS:
+        return Unsupported(f"the catalogue has no operator for PyPTO's operation {shown}")
+    advice = [
+        f"did you mean {close}?" for close in get_close_matches(name[:80], [*_forms(), *_UNSUPPORTED_OPERATIONS], 1)
+    ]
     if not is_from_a_cell:
         advice.append("name one in an operation column, or in the name of the sheet or file")
     return BadInput("; ".join([f"unknown operation {shown}", *advice]))
@@ -130,7 +131,7 @@ def _drafted(columns: Columns, operator: str, *steps: Step) -> Draft:
         columns.get(column, cells.each(_plain_layout))
     if columns.is_unread("input_trans"):
         columns.get("input_trans", cells.each(_not_transposed))
-    columns.pass_over(*_WITHOUT_MEANING)
+    columns.ignore(*_IGNORED_COLUMNS)
     columns.refuse_unread()
     return draft
 
@@ -157,9 +158,8 @@ def _case_of(draft: Draft, seed: int) -> Case:
     if dtype not in spec.dtypes:
         raise Unsupported(f"column input_dtype: {spec.name} takes {', '.join(map(str, spec.dtypes))}, not {dtype}")
     data = [each.data for each in tensors]
-    case = make_case(
-        spec, dtype, sample(*operands, data=data, view=draft.view, tile=draft.tile, **draft.attributes), seed
-    )
+    described = sample(*operands, data=data, view=draft.view, tile=draft.tile, **draft.attributes)
+    case = make_case(spec, dtype, described, seed)
     for operand, given in zip(declared, draft.operands, strict=False):
         if isinstance(given, Input):
             _check_range(draft, operand, given)
@@ -171,11 +171,14 @@ def _spec_of(draft: Draft) -> Spec:
     spec = find_spec(draft.operator)
     if draft.promoted_to in spec.dtypes and len(draft.inputs) == len(spec.operands):
         return promoting(spec, tuple(each.dtype for each in draft.inputs), draft.promoted_to)
-    return with_index_type(spec, INT32) if draft.converts_outputs and draft.output_types[-1:] == [INT32] else spec
+    return with_index_type(spec, INT32) if draft.allows_int32_indices and draft.output_types[-1:] == [INT32] else spec
 
 
 def _check_range(draft: Draft, operand: Operand, given: Input) -> None:
-    """An operator replaces values that it does not take, such as a zero divisor, and that must not go unsaid."""
+    """Adds a note if the input's range has values that the operator replaces, such as a zero divisor.
+
+    Raises Unsupported if such a value is the only one in the range.
+    """
     if operand.tame is None or given.bounds is None:
         return
     low, high = given.bounds
@@ -184,18 +187,16 @@ def _check_range(draft: Draft, operand: Operand, given: Input) -> None:
     values = np.array([convert(each, given.dtype) for each in (low, high, 0, -1) if not (each < low or each > high)])
     if convert(operand.tame(values), given.dtype).tobytes() != values.tobytes():
         if cells.is_one_value(low, high):
-            raise Unsupported(f"column input_datarange: {draft.operator} is not run with {low} as its {operand.name}")
+            raise Unsupported(f"column input_datarange: {draft.operator} does not take {low} as its {operand.name}")
         draft.remarks.append(f"the range of {operand.name} holds values that {draft.operator} replaces with others")
 
 
 def _check_outputs(draft: Draft, case: Case) -> None:
     for output, dtype in zip(case.call.outputs, draft.output_types, strict=False):
         if dtype is not output.dtype:
-            raise Unsupported(f"column output_dtype: is {dtype}, and {draft.operator} gives {output.dtype}")
+            raise Unsupported(f"column output_dtype: is {dtype}, but {draft.operator} gives {output.dtype}")
     # The inputs decide the shape, and some of PyPTO's own rows misstate it. PyPTO has no tensor without axes.
     for output, shape in zip(case.call.outputs, draft.output_shapes, strict=False):
         if (shape or (1,)) != (output.shape or (1,)):
-            draft.remarks.append(
-                f"output_shape is {format_shape(shape)}, but its inputs give {format_shape(output.shape)}, "
-                "which is what runs"
-            )
+            stated, actual = format_shape(shape), format_shape(output.shape)
+            draft.remarks.append(f"output_shape is {stated}, but its inputs give {actual}, which is used instead")

@@ -1,4 +1,4 @@
-"""One row of a case table, on its way to a case."""
+"""Reading the cells of one table row, and collecting the parts of its case."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -17,11 +17,11 @@ from tileproof.scalars.dtypes import BOOL, DType, Shape
 from tileproof.scalars.element import Element
 from tileproof.spec.data import Data, between
 
-_MISSPELT = 0.86  # The least likeness of a heading to the one that was meant.
+_TYPO_SIMILARITY = 0.86  # A heading at least this similar to a known one is reported as a typo.
 
 
 class Columns:
-    """The cells of a row, or the entries of a dict in one. It knows which of them have been read."""
+    """The cells of a row, or the entries of a dict in one cell. It records which of them have been read."""
 
     def __init__(self, texts: Mapping[str, str], headings: Mapping[str, str], noun: str = "column") -> None:
         self._texts, self._headings, self._noun = texts, headings, noun
@@ -43,8 +43,8 @@ class Columns:
         return column in self and column_key(column) not in self._read
 
     def get(self, column: str, parse: Callable[[str], Value], default: Any = ...) -> Value:
-        """The parsed cell. Without a default, it must be there."""
-        self.pass_over(column)
+        """Returns the parsed cell, or `default` if it is empty or missing. With no default, that raises BadInput."""
+        self.ignore(column)
         with self.blaming(column):
             if column in self:
                 return parse(self._texts[column_key(column)])
@@ -52,17 +52,18 @@ class Columns:
                 raise BadInput("is empty" if self.has_heading(column) else "is missing")
             return cast(Value, default)
 
-    def pass_over(self, *columns: str) -> None:
-        """For columns that are known to change nothing."""
+    def ignore(self, *columns: str) -> None:
+        """Marks columns as read, so that they are not reported as unknown."""
         self._read.update((column_key(column), column) for column in columns)
 
     def refuse_unread(self) -> None:
-        for key in (key for key in self._texts if key not in self._read):
-            # A column that we lack is no mistake of the user's, but one that nearly has a known name is.
-            for close in get_close_matches(key, self._read.keys() - self._headings.keys(), 1, _MISSPELT):
-                raise BadInput(f"{self._noun} {self._headings[key]}: is unknown; did you mean {self._read[close]}?")
-        for key in (key for key in self._texts if key not in self._read):
-            raise Unsupported(f"{self._noun} {self._headings[key]}: is not understood")
+        unread = [key for key in self._texts if key not in self._read]
+        for key in unread:
+            # A heading that is close to a known one is the user's typo. Any other is a feature that we lack.
+            if close := get_close_matches(key, self._read.keys() - self._headings.keys(), 1, _TYPO_SIMILARITY):
+                raise BadInput(f"{self._noun} {self._headings[key]}: is unknown; did you mean {self._read[close[0]]}?")
+        if unread:
+            raise Unsupported(f"{self._noun} {self._headings[unread[0]]}: is not understood")
 
     @contextmanager
     def blaming(self, column: str) -> Iterator[None]:
@@ -74,7 +75,7 @@ class Columns:
 
 @dataclass(frozen=True)
 class Input:
-    """A tensor of a row. `bounds` are its least and greatest value, and `special` draws within them its own way."""
+    """An input tensor of a table row. `bounds` is the range of its values, and `special` is a custom generator."""
 
     shape: Shape
     dtype: DType
@@ -87,7 +88,7 @@ class Input:
 
 
 class Draft:
-    """What the usual columns say. An operation's form then rearranges it, and reads the other columns."""
+    """An unfinished case, built from a row's common columns. The steps in `forms.FORMS` then complete it."""
 
     def __init__(self, columns: Columns, operator: str) -> None:
         self.columns, self.operator = columns, operator
@@ -97,26 +98,25 @@ class Draft:
         dtypes = self.for_each_input("input_dtype", cells.each(cells.data_type), len(shapes))
         ranges = self.for_each_input("input_datarange", cells.lists, len(shapes), [])
         with columns.blaming("input_datarange"):
-            bounds = [self.drawn_range(*pair) for pair in zip(ranges, dtypes, strict=False)]
+            bounds = [self.value_range(*pair) for pair in zip(ranges, dtypes, strict=False)]
         self.inputs = list(starmap(Input, zip_longest(shapes, dtypes, bounds)))
         self.operands: list[Input | Element | None] = list(self.inputs)
         self.output_shapes = columns.get("output_shape", cells.shapes, [])
         self.output_types = columns.get("output_dtype", cells.each(cells.data_type), [])
         self.view: Shape | None = columns.get("view_shape", _view, None)
         self.tile: Shape | None = None
-        # The type that tensors are converted to first, and whether the output may be converted afterwards.
-        self.promoted_to: DType | None = None
-        self.converts_outputs = False
+        self.promoted_to: DType | None = None  # The inputs are first converted to this dtype.
+        self.allows_int32_indices = False
 
     def for_each_input(
         self, column: str, parse: Callable[[str], list[Value]], count: int, default: Any = ...
     ) -> list[Value]:
-        """One entry serves for all."""
+        """Returns `count` values from a column, one for each input. A single value is repeated for all inputs."""
 
         def one_each(text: str) -> list[Value]:
             items = parse(text)
             if len(items) not in (1, count):
-                raise BadInput(f"has {len(items)} entries for {count} inputs")
+                raise BadInput(f"has {len(items)} entries for {count} inputs; give one for each, or one for all")
             return items * count if len(items) == 1 else items
 
         return self.columns.get(column, one_each, default)
@@ -124,11 +124,11 @@ class Draft:
     def exactly(self, *counts: int) -> list[Input]:
         if len(self.inputs) not in counts:
             wanted = " or ".join(map(str, counts))
-            raise BadInput(f"column input_shape: has {len(self.inputs)} tensors, and the operation takes {wanted}")
+            raise BadInput(f"column input_shape: has {len(self.inputs)} tensors, but the operation takes {wanted}")
         return self.inputs
 
     def attribute(self, name: str, column: str, parse: Callable[[str], Any], default: Any = ...) -> None:
-        """PyPTO's column for an attribute, unless the table has one under the attribute's own name."""
+        """Sets attribute `name` from PyPTO's `column`, unless the row fills only a column called `name` instead."""
         if column in self.columns or name not in self.columns:
             self.attributes[name] = self.columns.get(column, parse, default)
 
@@ -137,18 +137,18 @@ class Draft:
         return self.columns.get(column, lambda text: cells.element(dtype, text))
 
     def output_shape(self) -> Shape:
-        """For the operations that it is an argument of."""
+        """Returns the first shape in the `output_shape` column, and raises BadInput if there is none."""
         return self.columns.get("output_shape", cells.shapes)[0]
 
-    def drawn_range(self, items: list[str], dtype: DType) -> tuple[float, float]:
+    def value_range(self, items: list[str], dtype: DType) -> tuple[float, float]:
         low, high = cells.bounds(items, dtype)
         if low > high:
-            self.remarks.append(f"the range [{low}, {high}] falls, and is read from its lower end")
+            self.remarks.append(f"the range [{low}, {high}] is reversed, so it is read as [{high}, {low}]")
             low, high = high, low
         if dtype.is_float:
             return low, high
         if not math.isfinite(low):
-            raise Unsupported(f"{dtype} has no {low}, and C leaves its conversion undefined")
+            raise Unsupported(f"{dtype} has no {low}, and converting it to an integer is undefined")
         if not (low <= dtype.max and high >= dtype.min and math.ceil(low) <= high):
             raise BadInput(f"[{low}, {high}] holds no value of {dtype}")
         # As in PyPTO's own driver, a range of integers leaves out its upper end.
@@ -156,6 +156,6 @@ class Draft:
 
 
 def _view(text: str) -> Shape | None:
-    """Some tables give one for each input; PyPTO's driver takes the first."""
+    # Some tables give one view for each input, and PyPTO's driver takes the first.
     sizes = tuple(map(cells.integer, cells.lists(text)[0])) if text.count("[") > 1 else cells.integers(text)
     return Tiling(view=sizes or None).view

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 from tileproof.errors import BadInput, first_line
 from tileproof.readers.tables.cells import Rounded
 
-# A line's number, and its cells.
+# A record is a line's number and its cells.
 Record: TypeAlias = tuple[int, list[str]]
 MOST_BYTES = 64 << 20
 _LINES_IN_A_SHEET = 1 << 20
@@ -18,12 +18,12 @@ _PAST_EXCELS_DIGITS = 10**15
 
 
 def read_sheets(path: Path, most_rows: int) -> list[tuple[str, list[Record]]]:
-    """Each sheet's name, and at most `most_rows` of its filled rows."""
+    """Returns each sheet's name, and at most `most_rows` of its non-empty rows."""
     import openpyxl
 
     try:
         with path.open("rb") as file, warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # about styles and extensions, which no case depends on
+            warnings.simplefilter("ignore")  # They concern styles and extensions, which no case depends on.
             if sum(part.file_size for part in zipfile.ZipFile(file).infolist()) > MOST_BYTES:
                 raise BadInput(f"{path}: a workbook may unpack to at most {MOST_BYTES >> 20} MiB")
             computed, written = (openpyxl.load_workbook(file, read_only=True, data_only=only) for only in (True, False))
@@ -31,14 +31,14 @@ def read_sheets(path: Path, most_rows: int) -> list[tuple[str, list[Record]]]:
             return [(pair[0].title, list(islice(_records(*pair), most_rows))) for pair in pairs]
     except BadInput:
         raise
-    except Exception as error:  # openpyxl passes on whatever zipfile, zlib and its XML parser raise
+    except Exception as error:  # openpyxl passes on whatever zipfile, zlib and its XML parser raise.
         raise BadInput(f"{path}: is damaged, or is not an .xlsx workbook ({first_line(error)})") from None
 
 
 def _records(computed: Any, written: Any) -> Iterator[Record]:
-    """A formula that was never computed stays as its text, so that it is not taken for an empty cell."""
+    """Yields each non-empty row's number and cells. A formula with no saved result is given as its text."""
     for sheet in (computed, written):
-        sheet.reset_dimensions()  # some writers misstate them, which would cut rows off
+        sheet.reset_dimensions()  # Some programs write wrong dimensions, which would cut rows off.
     lines = islice(zip(computed.values, written.values, strict=True), _LINES_IN_A_SHEET)
     for line, (values, formulas) in enumerate(lines, 1):
         record = [_text(formula if value is None else value) for value, formula in zip(values, formulas, strict=True)]

@@ -1,4 +1,4 @@
-"""Casts, and quantising and its inverse."""
+"""Handlers for casts, quantisation and dequantisation."""
 
 from dataclasses import replace
 
@@ -16,22 +16,22 @@ def cast(node: Node, x: Value, to: DType, saturate: bool = False) -> Value:
     if to is x.dtype:
         return x
     if to not in find_spec("cast").dtypes:
-        raise Unsupported(f"cast does not give {to}")
+        raise Unsupported(f"cast does not support {to} as its output type")
     return node.call("cast", x, to=to, saturate=saturate)
 
 
 def _cast(node: Node, x: Value, like: Value | None = None) -> Value:
-    """`saturate` concerns only the 8-bit floats, and `round_mode` only fp8e8m0, which `cast` does not give."""
+    """Returns `x` cast to the node's `to` type, or to the type of `like`."""
     named = like.onnx_type if like else node.attribute("to")
     to = as_dtype(named) if isinstance(named, str) else our_type(named)
-    node.attribute("round_mode")
+    node.attribute("round_mode")  # It matters only for fp8e8m0, which `cast` does not support.
     return cast(node, x, to, bool(node.attribute("saturate")) and to.is_float and to.bits == 8)
 
 
 def _parameters(
     node: Node, x: Value, scale: Value, zero: Value | None, dtype: DType
 ) -> tuple[Value, Value, int | None]:
-    """The scale, the zero point, and their axis if they are not for the whole tensor or for blocks."""
+    """Returns the scale, the zero point and their axis. The axis is None for per-tensor or blocked quantisation."""
     axis, block = node.attribute("axis", 1), node.attribute("block_size")
     zero = zero or constant(np.zeros(scale.shape), dtype)
     if scale.size == 1:
@@ -41,20 +41,19 @@ def _parameters(
         raise node.refuse("block_size")
     blocks = tuple(size // block if block and at == axis else size for at, size in enumerate(x.shape))
     if scale.shape != (blocks if block else (x.shape[axis],)):
-        raise BadInput(f"a scale of {scale} does not suit axis {axis} of {x}")
+        raise BadInput(f"the scale is {scale}, but needs one value for each index or block on axis {axis} of {x}")
     return scale, zero.reshape(*scale.shape), None if block else axis
 
 
 def _quantize(node: Node, x: Value, scale: Value, zero: Value | None = None) -> Value:
-    """`saturate` concerns only the 8-bit floats, which `quantize` does not give."""
-    node.attribute("saturate")
+    node.attribute("saturate")  # It matters only for 8-bit floats, which `quantize` does not support.
     named = node.attribute("output_dtype")
     scale, zero, axis = _parameters(node, x, scale, zero, our_type(named) if named else UINT8)
     if scale.static and scale.size and zero.dtype.is_integer and x.dtype.is_float:
-        # Drawn values must span the quantised type, and pass its ends.
+        # Generated values must cover the range of the quantised type, and go beyond both ends.
         reach = min(float(abs(scale.array()).max()) * (zero.dtype.max - zero.dtype.min) * 1.1, x.dtype.max)
-        x = x.drawn_from(between(-(reach := float(f"{reach:.2g}")), reach))
-    # ONNX gives the scale as a tensor, which a kernel for this node takes; so it does not become an Element.
+        x = x.generated_from(between(-(reach := float(f"{reach:.2g}")), reach))
+    # A kernel for this node takes the scale as a tensor, so the scale must not become an Element.
     return node.call("quantize", x, replace(scale, static=False), zero, axis=axis)
 
 

@@ -35,7 +35,7 @@ _BINARY = {
 
 
 def along_axis(value: Value, axis: int, rank: int) -> Value:
-    """Shaped to broadcast against `rank` axes, with its own first axis at `axis`."""
+    """Returns `value` with trailing axes of size 1, so that it broadcasts from `axis` of a tensor of `rank` axes."""
     return value.reshape(*value.shape, *[1] * (rank - axis - value.ndim))
 
 
@@ -49,11 +49,11 @@ def _binary(operator: str, node: Node, a: Value, b: Value) -> Value:
 
 def _pow(node: Node, base: Value, exponent: Value) -> Value:
     if not (exponent.static and exponent.size == 1 and float(exponent.array().item()).is_integer()):
-        base = base.drawn_from(between(0, 4))
+        base = base.generated_from(between(0, 4))
     if exponent.onnx_type != base.onnx_type:
         if exponent.static and not exponent.ndim:
             return node.call("pow", base, exponent.array().item())
-        # In 16 bits, the exponent would lose digits that count.
+        # In 16 bits, the exponent would lose significant digits.
         wide = [cast(node, each, FP32) for each in (base, exponent)] if base.dtype.is_float else [base, exponent]
         return cast(node, node.call("pow", *wide), base.dtype)
     return _binary("pow", node, base, exponent)
@@ -64,7 +64,7 @@ def _shift(node: Node, x: Value, amount: Value) -> Value:
     if operator is None:
         raise node.refuse("direction")
     if amount.known and ((amount.array() < 0) | (amount.array() >= x.dtype.bits)).any():
-        raise Unsupported(f"{operator} takes only amounts within the type's width")
+        raise Unsupported(f"{operator} takes only shift amounts from 0 to {x.dtype.bits - 1}")
     return node.call(operator, x, amount)
 
 
@@ -79,11 +79,11 @@ def _mean(node: Node, *inputs: Value) -> Value:
 def _clip(node: Node, x: Value, low: Value | None = None, high: Value | None = None) -> Value:
     if node.version < 11:
         low, high = (None if (n := node.attribute(name)) is None else constant(n, FP32) for name in ("min", "max"))
-    # Drawn values must lie on both sides of each bound, unless that is just the type's limit.
+    # Generated values must lie on both sides of each bound, unless that is just the type's limit.
     bounds = [float(each.array().item()) for each in (low, high) if each and each.static and each.size == 1]
     if near := [bound for bound in bounds if abs(bound) < x.dtype.max / 4]:
         margin = max(max(near) - min(near), *map(abs, near)) / 2 or 4
-        x = x.drawn_from(between(min(near) - margin, max(near) + margin))
+        x = x.generated_from(between(min(near) - margin, max(near) + margin))
     return node.call("clamp", x, low, high)
 
 
@@ -105,13 +105,10 @@ def _gelu(node: Node, x: Value) -> Value:
     return node.call("gelu", x, approximate=node.attribute("approximate"))
 
 
-def _plain_form(operator: str, attribute: str, value: object) -> Handler:
-    def handler(node: Node, *inputs: Value) -> Value:
-        if node.attribute(attribute) != value:
-            raise AsDefined
-        return node.call(operator, *inputs)
-
-    return handler
+def _if_alpha_is_1(operator: str, node: Node, *inputs: Value) -> Value:
+    if node.attribute("alpha") != 1:
+        raise AsDefined
+    return node.call(operator, *inputs)
 
 
 HANDLERS: dict[str, Handler] = {
@@ -131,6 +128,6 @@ HANDLERS: dict[str, Handler] = {
     "Pow": _pow,
     "PRelu": _prelu,
     "Sum": partial(_chain, "add"),
-    "SwiGLU": _plain_form("swiglu", "alpha", 1),
-    "Swish": _plain_form("silu", "alpha", 1),
+    "SwiGLU": partial(_if_alpha_is_1, "swiglu"),
+    "Swish": partial(_if_alpha_is_1, "silu"),
 }

@@ -1,4 +1,4 @@
-"""Gathers, scatters and one-hot rows."""
+"""Handlers for gather, scatter and one-hot nodes."""
 
 import math
 
@@ -24,7 +24,7 @@ def _scatter_elements(node: Node, *inputs: Value) -> Value:
 
 
 def _gather_nd(node: Node, x: Value, indices: Value) -> Value:
-    """A gather of rows, once each entry of `indices` is one number."""
+    """Returns GatherND's output. It turns each index tuple into one row number, and then gathers those rows."""
     batch, depth = node.attribute("batch_dims", 0), indices.shape[-1]
     sizes, rest = x.shape[batch : batch + depth], x.shape[batch + depth :]
     if indices.known and ((indices.array() < np.negative(sizes)) | (indices.array() >= sizes)).any():
@@ -41,11 +41,11 @@ def _gather_nd(node: Node, x: Value, indices: Value) -> Value:
 def _one_hot(node: Node, indices: Value, depth: Value, values: Value) -> Value:
     classes, (off, on) = int(*node.setting("depth", depth)), node.setting("values", values)
     if not indices.dtype.is_integer:
-        indices = cast(node, indices.drawn_from(between(0, classes - 1)), INT64)
+        indices = cast(node, indices.generated_from(between(0, classes - 1)), INT64)
     if indices.known:
         least = -classes if node.version >= 11 else 0
         if ((indices.array() < least) | (indices.array() >= classes)).any():
-            raise Unsupported("one_hot takes only indices in range")
+            raise Unsupported(f"one_hot takes only indices from {least} to {classes - 1}")
         if (indices.array() < 0).any():
             indices = node.call("floor_mod", cast(node, indices, INT64), classes)
     plain = (off, on) == (0, 1)

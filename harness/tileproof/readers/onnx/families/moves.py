@@ -14,14 +14,14 @@ from tileproof.scalars.element import Element
 
 
 def sliced(node: Node, x: Value, kept: dict[int, range]) -> Value:
-    """`kept` gives the positions to keep on some of the axes."""
+    """Returns a slice of `x`. `kept` maps an axis to the positions to keep, and other axes stay whole."""
     spans = [kept.get(axis, range(size)) for axis, size in enumerate(x.shape)]
     starts, steps = [span.start if span else 0 for span in spans], [span.step if len(span) > 1 else 1 for span in spans]
     return node.call("slice", x, sizes=list(map(len, spans)), starts=starts, steps=steps)
 
 
 def repeated(node: Node, x: Value, axis: int, times: int) -> Value:
-    """All that lies from `axis` on, `times` over, on a new axis there."""
+    """Returns `x` repeated `times` times along a new axis, which is inserted at `axis`."""
     rows = x.reshape(math.prod(x.shape[:axis]), 1, math.prod(x.shape[axis:]))
     return node.call("expand", rows, shape=(1, times, 1)).reshape(*x.shape[:axis], times, *x.shape[axis:])
 
@@ -39,7 +39,7 @@ def _slice(
     kept = {}
     for axis, start, end, step in zip(named, first, last, strides, strict=True):
         size = x.shape[node.axis(axis, x.ndim)]
-        # ONNX clamps a start before the first element to that element, where Python would step back over nothing.
+        # ONNX clamps a start before the first element to that element. With a negative step, Python does not.
         kept[axis % x.ndim] = range(size)[max(start, -size) : end : step]
     return sliced(node, x, kept)
 
@@ -91,7 +91,7 @@ def _wrapped(size: int, before: int, after: int) -> Value:
 
 
 def _cropping_no_more_than(size: int, before: int, after: int) -> tuple[int, int]:
-    """In ONNX a crop may go on into the padding at the other end."""
+    """Returns equivalent pads that crop at most `size` elements. ONNX lets a crop reach the other end's padding."""
     if before < -size:
         return -size, after + before + size
     return (before + after + size, -size) if after < -size else (before, after)

@@ -14,7 +14,7 @@ def _from_the_axis_on(node: Node, x: Value) -> list[int]:
 
 
 def _softmax(operator: str, node: Node, x: Value) -> Value:
-    """Before opset 13, a row is all that lies from the axis on."""
+    """Returns the softmax or log-softmax of `x`. Before opset 13, it covers all axes from `axis` to the last."""
     return node.call(operator, x, axis=_from_the_axis_on(node, x) if node.version < 13 else node.attribute("axis"))
 
 
@@ -41,7 +41,7 @@ def _instance_norm(node: Node, x: Value, scale: Value, bias: Value) -> Value:
 
 
 def _batch_norm(node: Node, x: Value, scale: Value, bias: Value, mean: Value, variance: Value) -> Value:
-    """For inference, where `momentum` plays no part."""
+    """Returns the output of BatchNormalization in inference mode, where `momentum` has no effect."""
     node.attribute("momentum")
     if not node.attribute("is_test", 1):
         raise node.refuse("is_test")

@@ -8,7 +8,7 @@ from tileproof.scalars.dtypes import INT8, INT32
 
 
 def _matrices(a: Value, b: Value) -> tuple[Value, Value]:
-    """As in numpy, a vector is a row on the left and a column on the right."""
+    """Returns both operands as matrices. As in numpy, a vector `a` becomes a row, and a vector `b` a column."""
     return a.reshape(1, a.size) if a.ndim == 1 else a, b.reshape(b.size, 1) if b.ndim == 1 else b
 
 
@@ -17,7 +17,7 @@ def _matmul(node: Node, a: Value, b: Value) -> Value:
 
 
 def _as_int8(node: Node, x: Value, zero: Value | None) -> tuple[Value, Value | None]:
-    """The cube takes int8, so uint8 moves down by 128, and its zero point too. A zero point of 0 is None."""
+    """Returns `x` as int8, and its zero point (None if 0). For uint8, it subtracts 128 from both."""
     if zero and zero.static and not zero.array().any():
         zero = None
     zero = zero and cast(node, zero, INT32)
@@ -28,7 +28,7 @@ def _as_int8(node: Node, x: Value, zero: Value | None) -> tuple[Value, Value | N
 
 
 def _matmul_integer(node: Node, a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None) -> Value:
-    """(a - p)(b - q) is ab - p·sum(b) - sum(a - p)·q, with both sums along K."""
+    """Returns (a - p)(b - q) for zero points p and q, computed as ab - p·sum(b) - sum(a - p)·q with sums along K."""
     a, b = _matrices(a, b)
     (a, p), (b, q) = _as_int8(node, a, a_zero), _as_int8(node, b, b_zero)
     p = p.reshape(p.size, 1) if p and p.ndim == 1 else p
@@ -47,7 +47,7 @@ def _gemm(node: Node, a: Value, b: Value, c: Value | None = None) -> Value:
     alpha, beta = node.attribute("alpha"), node.attribute("beta")
     how = {"transpose_a": node.attribute("transA") != 0 and a.ndim > 1, "transpose_b": node.attribute("transB") != 0}
     a, b = _matrices(a, b)
-    node.attribute("broadcast")  # before opset 7 it had to be asked for, and it worked the same
+    node.attribute("broadcast")  # Before opset 7 this turned broadcasting on. It changes no result.
     bias = c if c is None or beta == 1 else node.call("mul", c, beta) if beta else None
     if alpha == 1:
         return node.call("matmul", a, b, *filter(None, [bias]), **how).reshape(*node.output_shape)
@@ -69,7 +69,7 @@ def _attention(node: Node, q: Value, k: Value, v: Value, *masks_and_caches: Valu
 
 
 def _rotary_embedding(node: Node, x: Value, cos: Value, sin: Value, positions: Value | None = None) -> Value:
-    """ONNX's tables have an entry for each pair of elements, and rope's for each element."""
+    """Returns RotaryEmbedding's output. It repeats each cos and sin value, since ONNX has one per pair of elements."""
     interleaved, count = node.attribute("interleaved"), node.attribute("num_heads")
     heads = x if x.ndim == 4 else x.reshape(*x.shape[:2], count, x.shape[2] // count)
     if node.attribute("rotary_embedding_dim") not in (0, heads.shape[-1]):

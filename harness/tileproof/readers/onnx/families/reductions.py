@@ -41,7 +41,7 @@ def _cumsum(node: Node, x: Value, along: Value) -> Value:
 
 def _topk(node: Node, x: Value, k: Value | None = None) -> list[Value]:
     count = node.setting("k", k)
-    node.attribute("sorted")  # without it any order is right, and so a sorted one is
+    node.attribute("sorted")  # With sorted=0 any order is right, including the sorted one.
     how = {"axis": node.attribute("axis"), "largest": node.attribute("largest", True)}
     return node.call_for_all("topk", x, k=count[0] if k else count, **how)
 

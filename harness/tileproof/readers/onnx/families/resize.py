@@ -1,4 +1,4 @@
-"""Resize, and Upsample before it."""
+"""The handler for Resize, and for its older form Upsample."""
 
 import math
 from typing import Any
@@ -25,7 +25,7 @@ def _resize(
     factors = _factors(node, x, roi if node.version < 11 else scales, sizes)
     how, shape = _sampling(node), node.output_shape
     if not np.allclose(np.multiply(x.shape, factors), shape, rtol=1e-6, atol=0):
-        raise Unsupported("resize takes only scales that give whole sizes")
+        raise Unsupported("resize takes only scales that give integer output sizes")
     changed = [axis for axis in range(x.ndim) if shape[axis] != x.shape[axis]]
     if node.attribute("antialias") and any(shape[axis] < x.shape[axis] for axis in changed):
         raise node.refuse("antialias")
@@ -33,7 +33,7 @@ def _resize(
     if to_one_pixel and node.attribute("coordinate_transformation_mode") == "pytorch_half_pixel":
         raise node.refuse("coordinate_transformation_mode")
     if len(changed) > 2:
-        raise Unsupported(f"resize changes two axes, not {len(changed)}")
+        raise Unsupported(f"resize can change at most 2 axes, but this node changes {len(changed)}")
     if x.ndim < 2:
         return node.call("resize", x.reshape(1, x.size), size=(1, math.prod(shape)), **how).reshape(*shape)
     if min(changed, default=x.ndim) >= x.ndim - 2:
@@ -44,7 +44,7 @@ def _resize(
 
 
 def _factors(node: Node, x: Value, scales: Value | None, sizes: Value | None) -> list[float]:
-    """The scale of each axis, from which ONNX computes coordinates."""
+    """Returns the scale factor of each axis, from which ONNX computes coordinates."""
     axes = [node.axis(axis, x.ndim) for axis in node.attribute("axes", range(x.ndim))]
     policy = node.attribute("keep_aspect_ratio_policy", "stretch")
     if sizes and sizes.size:
@@ -58,7 +58,8 @@ def _factors(node: Node, x: Value, scales: Value | None, sizes: Value | None) ->
 
 
 def _sampling(node: Node) -> dict[str, Any]:
-    """Before opset 11, coordinates are asymmetric and round down."""
+    """Returns the attributes of the built-in `resize` for the node's interpolation, coordinate and rounding modes."""
+    # Before opset 11, coordinates are asymmetric and round down.
     mode, coordinates = node.attribute("mode"), node.attribute("coordinate_transformation_mode", "asymmetric")
     rounding = node.attribute("nearest_mode", "floor")
     if mode not in ("nearest", "linear"):

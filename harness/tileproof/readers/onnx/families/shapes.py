@@ -29,7 +29,7 @@ def _constant(node: Node) -> Value:
 
 
 def _view(*attributes: str) -> Handler:
-    """ONNX's shape inference honours `attributes`."""
+    """Returns a handler that reshapes its input to the shape ONNX inferred, which already reflects `attributes`."""
 
     def handler(node: Node, x: Value, _: Value | None = None) -> Value:
         for name in attributes:
@@ -40,7 +40,7 @@ def _view(*attributes: str) -> Handler:
 
 
 def _dropout(node: Node, x: Value, ratio: Value | None = None, training: Value | None = None) -> list[Value]:
-    """Outside training it keeps every element, whatever its ratio and seed."""
+    """Returns `x` unchanged and a mask of ones. Dropout that drops elements in training mode is not supported."""
     node.attribute("seed")
     trains = not node.attribute("is_test", 1) or np.any(node.setting("training_mode", training))
     drops = np.any(ratio.array()) if ratio and ratio.known else node.attribute("ratio", 0.5)
