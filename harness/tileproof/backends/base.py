@@ -13,13 +13,13 @@ from tileproof.spec.call import Call
 from tileproof.targets.base import Target
 from tileproof.targets.pypto.target import PYPTO
 
-# It takes the inputs, and the number of the poison that the outputs are filled with first. It returns the outputs.
+# A kernel takes the inputs and the number of the bit pattern to pre-fill the outputs with, and returns the outputs.
 # Any change that it makes to its inputs, on any device, must show in the arrays that were passed.
 Kernel: TypeAlias = Callable[[Sequence[Array], int], list[Array]]
 
 
 class Backend:
-    """`description` says what runs and where. It must never read like an NPU where there is none."""
+    """A place where kernels run. `description` names it for users, and must never suggest an NPU that is not used."""
 
     name: str
     description: str
@@ -34,21 +34,21 @@ class Backend:
         return self.torch_device.name if self.torch_device else "cpu"
 
     def load_compiler(self) -> None:
-        """Loads what generated kernels need, so that a run of them is refused at once if that fails."""
+        """Loads the compiler for generated kernels, so that a run stops at its start if the compiler is broken."""
 
     def compile(self, call: Call, tiling: Tiling) -> Kernel:
-        """Returns the kernel that runs the call's tile program. This or that kernel may raise Unsupported."""
+        """Returns the generated kernel for the call. Unsupported may be raised here, or later when it runs."""
         raise Unsupported(f"the back end {self.name} runs no generated kernels")
 
     def wrap(self, call: Call, tiling: Tiling, kernel: Kernel) -> Kernel:
-        """Returns a kernel that calls Python code on `torch_device`, with what this back end needs around that."""
+        """Returns a user's kernel, wrapped in whatever this back end must do around each launch."""
         return kernel
 
     def time(self, kernel: Kernel, inputs: Sequence[Array]) -> dict[str, float]:
-        """Returns `kernel_seconds`, if the kernel runs on a device that can be timed."""
+        """Returns the kernel's run time as `kernel_seconds`, or an empty dict if this back end can't time it."""
         device = self.torch_device
         return {"kernel_seconds": device.time(lambda: kernel(inputs, FIRST_POISON))} if device else {}
 
     def model(self, call: Call, tiling: Tiling, inputs: Sequence[Array]) -> dict[str, float]:
-        """Returns `modelled_cycles` for the call's tile program, if this back end has a cost model."""
+        """Returns the cost model's estimate as `modelled_cycles`, or an empty dict if there is no cost model."""
         return {}

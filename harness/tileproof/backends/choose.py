@@ -22,7 +22,7 @@ class Torch(Backend):
 
 
 def card_present() -> bool:
-    """Whether the Ascend driver shows a card. Looking does not start it."""
+    """Returns whether the Ascend driver shows a card. The check does not initialise the card."""
     return any(Path("/dev").glob("davinci[0-9]*"))
 
 
@@ -31,7 +31,7 @@ def default_backend() -> str:
 
 
 def devices_for(backend: str | None, device: str | None) -> list[str | None]:
-    """The cards that `--device` names, or all that are visible; [None] for the CPU."""
+    """Returns the cards that `--device` names, or else all visible cards. It returns [None] for the CPU."""
     on_cards = backend == "pypto" or (backend == "torch" and (device or card_present()))
     asked = re.fullmatch(r"(npu|cuda)?:?((?:\d{1,3}(?:-\d{1,3})?,?)*)", (device or "").lower().replace(" ", ""))
     if not on_cards or not asked or (backend == "pypto" and asked[1] == "cuda"):
@@ -39,14 +39,14 @@ def devices_for(backend: str | None, device: str | None) -> list[str | None]:
     kind = asked[1] or "npu"
     spans = [(int(first), int(last or first)) for first, last in re.findall(r"(\d+)(?:-(\d+))?", asked[2])]
     if any(last < first for first, last in spans):
-        raise BadInput(f"the range in --device {device} must rise")
+        raise BadInput(f"--device {device}: a range must go from low to high, such as 0-7")
     numbers = [n for first, last in spans for n in range(first, last + 1)] or range(device_count(kind) or 1)
     return [f"{kind}:{number}" for number in dict.fromkeys(numbers)]
 
 
 @cache
 def open_backend(name: str | None = None, device: str | None = None, soc: str | None = None) -> Backend:
-    """The back end, ready to run; BackendUnavailable if it can't be. There is no fallback."""
+    """Returns the back end, ready to run. If it can't run here, this raises BackendUnavailable and tries no other."""
     name = name or default_backend()
     chip = find_soc(soc) if soc else None
     if name not in BACKENDS:

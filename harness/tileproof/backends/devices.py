@@ -1,4 +1,4 @@
-"""A torch device, with the guards that keep an NPU from quietly computing something else."""
+"""A torch device, with checks that an NPU does not silently compute on the CPU or in another precision."""
 
 import os
 import re
@@ -22,7 +22,7 @@ from tileproof.scalars.tensors import import_torch, import_torch_npu, to_torch
 from tileproof.spec.call import Call
 
 _NO_FALLBACK = "TORCH_NPU_FALLBACK_CPU_DISABLE"
-_ELEMENTS_FOR_A_THREAD = 1 << 15  # The least that torch gives one.
+_ELEMENTS_FOR_A_THREAD = 1 << 15  # torch gives a thread at least this many elements.
 # glibc hands a larger block back to the system as soon as it is freed.
 _LARGEST_REUSED_BLOCK = 32 << 20
 _WARM_UPS, _TIMED_LAUNCHES = 2, 7
@@ -55,9 +55,8 @@ class Device:
                 raise Unsupported(f"torch has no type for {tensor.dtype}")
 
     def check_values(self, inputs: Sequence[Array]) -> None:
-        for array in () if self.has_inf_nan else inputs:
-            if as_dtype(array.dtype).is_float and not np.isfinite(widen(array)).all():
-                raise Unsupported("the card is in saturation mode, which has no NaN or infinity")
+        if not self.has_inf_nan and any(as_dtype(x.dtype).is_float and not np.isfinite(widen(x)).all() for x in inputs):
+            raise Unsupported("the card is in saturation mode, which has no NaN or infinity")
 
     def upload(self, array: Array) -> Any:
         return to_torch(array).to(self.name)
@@ -65,29 +64,30 @@ class Device:
     def made_here(self, result: Any) -> Any:
         where = result.device.type if isinstance(result, self.torch.Tensor) else "cpu"
         if where != self.kind:
-            raise KernelError(f"the result is on {where}, so it was not made on {self.name}")
+            raise KernelError(f"the kernel's result is on {where}, but must be on {self.name}")
         return result
 
     def poison_free_memory(self, outputs: Sequence[TensorType], poison: int) -> None:
-        """torch allocates its own results, from the blocks that were freed last: so free poisoned ones."""
+        """Fills blocks of the outputs' sizes with a marker and frees them, so that torch reuses them for results."""
         blocks = []
         for output in outputs:
             bits = output.dtype.bits
             if self.kind != "cpu" or output.size * output.dtype.size < _LARGEST_REUSED_BLOCK:
                 signed = (poison_bits(output.dtype, poison) + (1 << bits - 1)) % (1 << bits) - (1 << bits - 1)
-                kind = getattr(self.torch, f"int{bits}")
-                blocks.append(self.torch.full(output.shape, signed, dtype=kind, device=self.name))
+                dtype = getattr(self.torch, f"int{bits}")
+                blocks.append(self.torch.full(output.shape, signed, dtype=dtype, device=self.name))
 
     def take_thread(self) -> None:
-        """Makes it the current device, which each thread has its own of. Else `.npu()` would go to card 0."""
+        """Makes this the calling thread's current device. Otherwise `.npu()` would use card 0."""
         if self.kind != "cpu":
             getattr(self.torch, self.kind).set_device(self.index)
 
     @contextmanager
     def running(self, call: Call, state: dict[str, Any] | None = None) -> Iterator[None]:
-        """Waits for the work started inside, since a device reports its errors late, and undoes what it has set.
+        """Wraps a launch: applies the settings in `state`, waits for the device, and then restores the settings.
 
-        A kernel may set a variable or a floating-point mode only once, so its `state` keeps those for its next launch.
+        Changes to the environment and the floating-point mode are saved in `state`, because a kernel may make them only
+        on its first launch.
         """
         self.take_thread()  # A user's file may have chosen another device as it was imported.
         _start_threads(self.torch)
@@ -108,7 +108,7 @@ class Device:
                 state.update((name, changes[name]) for name in (ENVIRONMENT, FLOATING_POINT) if name in changes)
 
     def time(self, launch: Callable[[], object]) -> float:
-        """The median time that `launch` spends inside `running`, after warm-up."""
+        """Returns the median seconds that `launch` spends inside `running`, over several calls after a warm-up."""
         seconds = []
         for _ in range(_WARM_UPS + _TIMED_LAUNCHES):
             launch()
@@ -133,9 +133,7 @@ class Device:
         torch_npu = _import_torch_npu()
         self._select(index)
         if (known := soc_of_card(self.model)) is None and asked is None:
-            raise BackendUnavailable(
-                f"{self.model} is no A2, A3 or 950, so its memory sizes are not known; name a --soc"
-            )
+            raise BackendUnavailable(f"{self.model} is not an A2, A3 or 950, so its limits are unknown; name a --soc")
         self.soc = known or self.soc
         if asked not in (None, self.soc):
             raise BadInput(f"--soc does not match the card, which is an {self.model}")
@@ -151,7 +149,7 @@ class Device:
 
 
 def device_count(kind: str) -> int:
-    """Those that torch sees, so those that ASCEND_RT_VISIBLE_DEVICES names. Counting starts none of them."""
+    """Returns how many devices of this kind ("npu" or "cuda") torch sees, without initialising any of them."""
     if kind == "npu":
         _import_torch_npu()
     module = getattr(import_torch(), kind)
@@ -160,10 +158,10 @@ def device_count(kind: str) -> int:
 
 @cache
 def _start_threads(torch: Any) -> None:
-    """A thread keeps the floating-point mode that it was started under, so torch's start before any kernel sets one."""
+    """Starts torch's threads before a kernel can change the floating-point mode, which new threads would inherit."""
     torch.empty(_ELEMENTS_FOR_A_THREAD * torch.get_num_threads(), dtype=torch.uint8, device="cpu").add_(1)
 
 
 def _import_torch_npu() -> Any:
-    os.environ.setdefault(_NO_FALLBACK, "1")  # The releases that know it then name the operator.
+    os.environ.setdefault(_NO_FALLBACK, "1")  # Releases that support it then raise an error that names the operator.
     return import_torch_npu()

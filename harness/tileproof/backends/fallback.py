@@ -1,7 +1,7 @@
-"""Seeing that a launch on an NPU computed on the CPU.
+"""Detecting that a launch on an NPU fell back to computing on the CPU.
 
 torch_npu warns of that only once for each operator, and from C++. Few releases can be told to refuse it, and some
-operators do it regardless. But every such route copies the operands to the host, and the result back.
+operators do it regardless. But every fallback copies the operands to the host, and the result back.
 """
 
 from collections.abc import Iterator, Sequence
@@ -22,7 +22,10 @@ _INDEX_TYPES = {f"torch.{dtype.torch}" for dtype in (INT32, INT64, BOOL)}
 
 @dataclass
 class _Copies:
-    """A right kernel may read lengths, indices or one scale on the host, unless the case has no other inputs."""
+    """A record of the copies between host and NPU during one launch, which shows a fallback to the CPU.
+
+    A correct kernel may read lengths, indices or one scale on the host, unless the case has no other inputs.
+    """
 
     inputs: Sequence[TensorType]
     downloaded: str = ""
@@ -39,11 +42,7 @@ class _Copies:
         of_data = [each for each in self.inputs if f"torch.{each.dtype.torch}" not in _INDEX_TYPES]
         if of_data and str(tensor.dtype) in _INDEX_TYPES:  # It may hold the bits of an operand.
             is_an_input = any(f"torch.{each.dtype.torch}" == str(tensor.dtype) for each in self.inputs)
-            return (
-                not is_an_input
-                and tensor.numel() > 1
-                and any(tensor.nbytes == x.size * x.dtype.size for x in of_data[:1])
-            )
+            return not is_an_input and tensor.numel() > 1 and tensor.nbytes == of_data[0].size * of_data[0].dtype.size
         sizes = [each.size for each in self.inputs]
         return bool(tensor.numel() > 1 or max(sizes, default=0) <= 1 or 0 in sizes)
 
@@ -53,7 +52,7 @@ _watching: list[_Copies] = []  # No other case uses the card during a launch, so
 
 @contextmanager
 def refusing_fallback(inputs: Sequence[TensorType]) -> Iterator[None]:
-    """Raises Unsupported if what runs inside takes data to the host and brings a result back."""
+    """Raises Unsupported if the code in the `with` block copies data to the host and a result back to the NPU."""
     _watch_copies()
     _watching.append(copies := _Copies(inputs))
     try:
@@ -61,15 +60,13 @@ def refusing_fallback(inputs: Sequence[TensorType]) -> Iterator[None]:
     finally:
         _watching.remove(copies)
     if copies.came_back:
-        seen = (
-            f"{copies.downloaded} went to the host, and a result came back" if copies.downloaded else "it was uploaded"
-        )
-        raise Unsupported(f"this runs on the CPU, and not on the card ({seen})")
+        seen = f"{copies.downloaded} went to the host, and " if copies.downloaded else ""
+        raise Unsupported(f"this runs on the CPU, and not on the card ({seen}a result came back from the host)")
 
 
 @cache
 def _watch_copies() -> Any:
-    """Returns the registration, which lasts while it is held. Every `copy_` passes BackendSelect, from C++ too."""
+    """Hooks every `copy_` in torch, from C++ too. Returns the registration, which must be kept to keep the hook."""
     torch = import_torch()
     below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 

@@ -1,4 +1,4 @@
-"""Tensors that lie between guard bands, so that a store out of bounds shows and a load reads poison."""
+"""Tensors with guard bands on both sides. A store out of bounds changes a band, and a load reads a marker from it."""
 
 import math
 from collections.abc import Callable
@@ -11,15 +11,18 @@ from tileproof.errors import OutOfBounds
 from tileproof.scalars.dtypes import Array, as_dtype, bits_of
 from tileproof.scalars.tensors import to_numpy
 
-# Wide enough to hold a whole tile, and a multiple of every alignment that a card asks for.
+# This is wide enough to hold a whole tile, and is a multiple of every alignment that a card asks for.
 _GUARD_BYTES = 1 << 16
-# Around a tensor that the kernel writes. Poison would not do: read past an input, it comes out of most arithmetic
-# unchanged, and would be stored over its like.
+# This fills the bands of a tensor that the kernel writes. It differs from the inputs' NaN, because a kernel that reads
+# past an input would store that same NaN past the output, and the band would look unchanged.
 _FINITE_BYTES = 0x4747474747474747
 
 
 class Guarded:
-    """`tensor` holds `array` on a device. "offset" starts it off its alignment; "strided" spaces its elements."""
+    """A copy of `array` on a device, as `tensor`, with marked memory around it to detect stores out of bounds.
+
+    The layout "offset" starts it at an unaligned address, and "strided" leaves a gap after each element.
+    """
 
     def __init__(
         self, name: str, array: Array, upload: Callable[[Array], Any], written: bool, layout: str = ""
@@ -40,7 +43,7 @@ class Guarded:
         self.tensor = self._memory.new_empty(0).set_(storage, self._start - guard, array.shape, strides)
 
     def read(self) -> Array:
-        """What the tensor holds now. Raises OutOfBounds if anything around it was written."""
+        """Returns the tensor's current values. Raises OutOfBounds if the memory around it was changed."""
         host = to_numpy(self._memory)
         bits = bits_of(host)
         places = {
@@ -52,6 +55,6 @@ class Guarded:
             if (written := np.flatnonzero(band != self._band)).size:
                 raise OutOfBounds(
                     f"out of bounds: the kernel wrote {written.size:,} elements {where} of {self.name}, "
-                    f"as far as {written[-1] + 1:,} from its edge"
+                    f"up to {written[-1] + 1:,} elements from its edge"
                 )
         return np.asarray(host[self._start : self._stop : self._step].reshape(self._shape), order="C")

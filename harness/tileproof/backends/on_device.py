@@ -10,7 +10,7 @@ import numpy as np
 from tileproof.backends.devices import Device
 from tileproof.backends.guarded import Guarded
 from tileproof.backends.poison import FIRST_POISON, poisoned
-from tileproof.errors import BadInput, KernelError, TileproofError
+from tileproof.errors import BadInput, KernelError, TileproofError, counted
 from tileproof.scalars.dtypes import Array, Shape, as_dtype
 from tileproof.scalars.tensors import is_tensor, to_numpy
 from tileproof.spec.call import Call
@@ -21,14 +21,17 @@ _launching: ContextVar[tuple[Device, list[Guarded]]] = ContextVar("launching")
 
 @dataclass(frozen=True)
 class Launcher:
-    """`run` takes the input tensors. If `takes_outputs` is set it takes the outputs too, and else returns them."""
+    """A function on torch tensors, and how to call it.
+
+    `run` takes a list of the inputs. If `takes_outputs` is set, the outputs follow them; otherwise it returns those.
+    """
 
     name: str
     run: Callable[[Sequence[Any]], Any]
-    explain: Callable[[Exception], Exception]  # Returns the error to raise for one that `run` raised.
+    explain: Callable[[Exception], Exception]  # It converts an error from `run` into the error to report.
     takes_outputs: bool = False
     in_place: Mapping[int, str] = field(default_factory=dict)
-    state: dict[str, Any] | None = None  # The settings of the process that hold while it runs.
+    state: dict[str, Any] | None = None  # These process settings apply while it runs.
     guarded: bool = True  # Its tensors lie between guard bands.
 
 
@@ -41,7 +44,7 @@ class _Unguarded:
 
 
 def workspace(shape: int | Shape, dtype: Any = "uint8") -> Any:
-    """For an adapter: a poisoned torch tensor between guard bands, on the device of the kernel that is running."""
+    """Returns a scratch tensor for the running kernel, on its device. It is not zeroed, and overruns are detected."""
     if (launching := _launching.get(None)) is None:
         raise BadInput("tp.workspace works only in a kernel that tileproof is launching")
     device, made = launching
@@ -51,7 +54,7 @@ def workspace(shape: int | Shape, dtype: Any = "uint8") -> Any:
 
 
 def launch_on(device: Device, launcher: Launcher, call: Call, inputs: Sequence[Array], poison: int) -> list[Array]:
-    """Returns the outputs of one launch. Any other change to an input tensor is copied back to `inputs`."""
+    """Runs the launcher once and returns its outputs. If it changes an input tensor, `inputs` is changed too."""
     device.check_values(inputs)
     in_place = launcher.in_place
     given = {
@@ -88,12 +91,11 @@ def launch_on(device: Device, launcher: Launcher, call: Call, inputs: Sequence[A
     missing = [at for at in range(len(call.outputs)) if at not in outputs]
     if missing:
         results = in_order(returned, call.spec.output_names) or [returned]
-        if len(results) == len(call.outputs):  # it may return those that it wrote in place too
+        if len(results) == len(call.outputs):  # It may also return the outputs that it wrote in place.
             results = [results[at] for at in missing]
         if len(results) != len(missing) or not all(map(is_tensor, results)):
             found = ", ".join(type(each).__name__ for each in results)
-            raise KernelError(
-                f"{launcher.name} must return {len(missing)} tensor(s), or take them; it returned {found}"
-            )
+            wanted = counted(len(missing), "tensor")
+            raise KernelError(f"{launcher.name} returned {found}, but must return {wanted} or take output parameters")
         outputs |= {at: to_numpy(device.made_here(each)) for at, each in zip(missing, results, strict=True)}
     return [outputs[at] for at in range(len(call.outputs))]

@@ -1,11 +1,11 @@
-"""Which torch, torch_npu, CANN and PyPTO go together, by the README and COMPATIBILITY.md of torch_npu."""
+"""Which versions of torch, torch_npu, CANN and PyPTO go together, from torch_npu's README and COMPATIBILITY.md."""
 
 import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
 
-# For each release of torch_npu, the CANN that it was made for. The vendor's table lacks some releases.
+# These are the releases of torch_npu that were made for each CANN. The vendor's table lacks some releases.
 _CANN_OF = {
     "9.1": ("2.12.0", "2.11.0", "2.10.0.post4", "2.9.0.post6", "2.7.1.post8"),
     "9.0": ("2.9.0.post2", "2.8.0.post4", "2.7.1.post4"),
@@ -17,7 +17,7 @@ CPU_INDEX = "https://download.pytorch.org/whl/cpu"
 
 
 def cann_version() -> str | None:
-    """Returns the version that CANN's own files give, without loading it."""
+    """Returns the installed CANN's version from its files, without loading it, or None if there is none."""
     home = os.environ.get("ASCEND_HOME_PATH")
     files = Path(home).glob("*/ascend_*_install.info") if home else ()
     found = (re.search(r"^version=(\S+)", file.read_text(), re.MULTILINE) for file in files)
@@ -25,7 +25,7 @@ def cann_version() -> str | None:
 
 
 def mismatches(versions: Mapping[str, str | None], torch_is_for_cuda: bool) -> list[str]:
-    """Returns a sentence for each pair that does not go together. `versions` has None for what is not installed."""
+    """Returns a message for each conflict between the installed `versions`. A version of None means not installed."""
     torch, torch_npu, cann, pypto = (versions[name] for name in ("torch", "torch-npu", "CANN", "pypto"))
     found = []
     if torch and torch_npu:

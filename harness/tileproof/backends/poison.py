@@ -1,4 +1,4 @@
-"""Bit patterns that show where nothing was written."""
+"""Poison: bit patterns that fill memory before a launch, to show where the kernel wrote nothing."""
 
 from functools import cache
 
@@ -14,7 +14,7 @@ _PAYLOADS = (0x5A5A5A5A5A5A5A5A, 0xA5A5A5A5A5A5A5A5, 0x6D6D6D6D6D6D6D6D)
 
 @cache
 def poison_bits(dtype: DType, which: int) -> int:
-    """For a float, a quiet NaN whose payload and sign no arithmetic makes; else an unlikely integer."""
+    """Returns the bits that mark unwritten memory: a NaN that no arithmetic produces, or an unlikely integer."""
     if dtype.kind == "bool":
         return which % 2
     payload = _PAYLOADS[which] >> 64 - dtype.bits

@@ -1,1 +1,1 @@
-"""An implementation is the code under test. `registry.py` lists the sorts of them."""
+"""An implementation is the code under test. `registry.py` lists the classes."""

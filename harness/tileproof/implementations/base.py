@@ -17,9 +17,9 @@ from tileproof.spec.spec import Spec
 
 
 class Implementation(ABC):
-    """The code that computes one spec's operator. Only `applies` and `prepare` must be written for a new sort."""
+    """The code under test for one spec's operator. A subclass must define `backends`, `applies` and `prepare`."""
 
-    backends: ClassVar[tuple[str, ...]]  # The back ends on which it runs. The first that this host has is the default.
+    backends: ClassVar[tuple[str, ...]]  # It runs on these back ends. The first that this host has is the default.
 
     def __init__(self, spec: Spec) -> None:
         self.spec = spec
@@ -27,11 +27,11 @@ class Implementation(ABC):
     @staticmethod
     @abstractmethod
     def applies(spec: Spec, backend: str | None) -> bool:
-        """Returns whether this sort runs the spec on that back end. None means that no back end is chosen yet."""
+        """Returns whether this class handles the spec on that back end. None means that none is chosen yet."""
 
     @abstractmethod
     def prepare(self, call: Call, tiling: Tiling, backend: Backend) -> Kernel:
-        """Returns the kernel for one call. This or that kernel raises Unsupported for a case that it does not take."""
+        """Returns the kernel for one call. Unsupported may be raised here, or later when the kernel runs."""
 
     def source(self, call: Call, tiling: Tiling, backend: Backend) -> str:
         """Returns the code that the report shows beside a failure."""
@@ -42,28 +42,28 @@ class Implementation(ABC):
         return None
 
     def measure(self, case: Case, backend: Backend, kernel: Kernel, inputs: Sequence[Array]) -> dict[str, float]:
-        """Returns the figures of `--measure`."""
+        """Returns the timings that `--measure` reports, by name."""
         return backend.time(kernel, inputs)
 
     def check(self, case: Case) -> None:
-        """Raises Unsupported unless it takes this case as it is. That is asked of a `--shape`."""
+        """Raises Unsupported if the kernel can't run this case unchanged. It is used for cases from `--shape`."""
         return
 
     def fit(self, case: Case, chosen: Mapping[str, Any]) -> Case:
-        """Returns the nearest case that it takes, or raises Unsupported. `chosen` are the user's attributes."""
+        """Returns the case adjusted to the kernel, or raises Unsupported. `chosen` holds the user's attributes."""
         return case
 
     def more_cases(self, full_suite: Iterable[Case]) -> list[Case]:
-        """Returns the cases that it needs in every suite, besides the spec's own."""
+        """Returns extra cases that this implementation adds to every suite."""
         return []
 
     def in_other_layouts(self, case: Case) -> list[Case]:
-        """Returns the case with its inputs in each other memory layout that it must handle."""
+        """Returns a copy of the case for each other memory layout of the inputs that the kernel must handle."""
         return []
 
 
 def source_of(function: Any) -> str:
-    """Returns a function's source, or an empty string if it is compiled."""
+    """Returns a function's source code, or an empty string if that is not available."""
     with suppress(OSError, TypeError):
         return textwrap.dedent(inspect.getsource(function))
     return ""

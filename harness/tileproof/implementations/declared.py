@@ -12,13 +12,16 @@ from typing import Any
 from tileproof.kernel.tracing import TensorType
 from tileproof.scalars.dtypes import DType, Shape, as_dtype
 
-# The sizes of axes that are put in front of a shape that has too few.
+# Axes of these sizes are put in front of a shape that has too few.
 _LEADING_SIZES = (3, 2, 2, 2, 2, 2, 2, 2)
 
 
 @dataclass(frozen=True)
 class Declared:
-    """A size of None is free. One compiled kernel serves every size of a `dynamic` axis."""
+    """The shape, dtype and layout that a kernel requires of one tensor parameter.
+
+    A size of None allows any size. One compiled kernel serves every size of a `dynamic` axis.
+    """
 
     name: str
     sizes: tuple[int | None, ...] = ()
@@ -29,40 +32,38 @@ class Declared:
 
     @classmethod
     def of(cls, name: str, sizes: Sequence[Any]) -> "Declared":
-        """From a list of whole numbers, None or PyPTO's marks for free sizes, and perhaps a last `...`."""
+        """Returns the requirement in `sizes`: numbers, None or PyPTO's markers for any size, and maybe `...` last."""
         listed = [size for size in sizes if size is not ...]
         fixed = tuple(size if type(size) is int and size >= 0 else None for size in listed)
         dynamic = tuple(at for at, size in enumerate(listed) if fixed[at] is None and "STATIC" not in str(size))
         return cls(name, fixed, len(listed) < len(sizes) or not sizes, dynamic)
 
     def refusal(self, tensor: TensorType) -> str | None:
+        """Returns the requirement that `tensor` does not meet, as text, or None if it meets all."""
         if self.layout != "ND":
-            return f"{self.name} in the {self.layout} layout, which tileproof does not make"
+            return f"{self.name} in the {self.layout} layout, which tileproof can't generate"
         if self.dtype not in (None, tensor.dtype):
             return f"{self.name} in {self.dtype}"
         if self.fitted(tensor.shape) != tensor.shape:
-            return (
-                f"{self.name} of shape [{', '.join([str(n or 'any') for n in self.sizes] + ['...'] * self.more_axes)}]"
-            )
+            sizes = [str(size or "any") for size in self.sizes]
+            return f"{self.name} of shape [{', '.join([*sizes, '...'] if self.more_axes else sizes)}]"
         return None
 
     def fitted(self, shape: Shape) -> Shape:
-        """The nearest shape that it takes."""
+        """Returns `shape`, with its rank and sizes changed as little as is needed to meet this requirement."""
         missing = len(self.sizes) - len(shape)
         shape = _LEADING_SIZES[:missing] + shape if missing >= 0 else shape if self.more_axes else shape[-missing:]
-        return (
-            tuple(own if size is None else size for size, own in zip(self.sizes, shape, strict=False))
-            + shape[len(self.sizes) :]
-        )
+        leading = tuple(given if size is None else size for size, given in zip(self.sizes, shape, strict=False))
+        return leading + shape[len(self.sizes) :]
 
 
 def python_function(kernel: Callable[..., Any]) -> Callable[..., Any]:
-    """The function under PyPTO's jit, which has no public name for it."""
+    """Returns the Python function that a PyPTO jit kernel wraps. Any other callable is returned unchanged."""
     return vars(kernel).get("_original_func", kernel) if hasattr(kernel, "__dict__") else kernel
 
 
 def uses_pypto(kernel: Callable[..., Any]) -> bool:
-    """Whether it is a jit kernel, or a function that names one or PyPTO itself."""
+    """Returns whether `kernel` is a PyPTO jit kernel, or a function that refers to one or to the pypto module."""
     if not inspect.isfunction(kernel):
         return python_function(kernel) is not kernel
     names = inspect.getclosurevars(kernel)
@@ -94,7 +95,7 @@ def declared_tensors(kernel: Callable[..., Any]) -> tuple[Declared, ...]:
 
 
 def _unpacked_ranks(function: Callable[..., Any]) -> dict[str, int]:
-    """`rows, columns = x.shape` tells that x has two axes, unless x was given another value first."""
+    """Returns the rank of each tensor whose shape the function unpacks, such as 2 for `rows, columns = x.shape`."""
     ranks: dict[str, int] = {}
     with suppress(OSError, SyntaxError):
         definition = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]

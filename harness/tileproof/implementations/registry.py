@@ -1,4 +1,4 @@
-"""The sorts of implementation, and which of them runs a spec."""
+"""The classes of implementation, and the choice of one for a spec."""
 
 from collections.abc import Collection
 from functools import lru_cache
@@ -15,13 +15,13 @@ from tileproof.kernel.tiling import Tiling
 from tileproof.spec.call import Call
 from tileproof.spec.spec import Spec
 
-# The first that applies is used, so a narrower sort stands before a wider one.
+# The first that applies is used, so the more specific classes come first.
 IMPLEMENTATIONS: tuple[type[Implementation], ...] = (JitKernel, UserFunction, TorchForm, GeneratedKernel)
 
 
 @lru_cache(4096)
 def implementation_of(spec: Spec, backend: str | None = None) -> Implementation:
-    """Returns what runs the spec on that back end, or on its default one."""
+    """Returns the implementation that is tested for the spec on that back end, or on its default back end."""
     return next(each for each in IMPLEMENTATIONS if each.applies(spec, backend))(spec)
 
 
@@ -40,5 +40,5 @@ def backend_for(specs: Collection[Spec]) -> str:
     raise BadInput(
         "no back end here runs all of these kernels: "
         + "; ".join(f"{title} needs {' or '.join(backends)}" for backends, title in examples.items())
-        + ". Run them apart, or name the back end: on `torch`, a spec's torch form runs in place of its kernel"
+        + ". Run them separately, or choose a back end: `torch` runs a spec's torch function in place of its kernel"
     )

@@ -11,7 +11,7 @@ from functools import cached_property
 from inspect import Parameter
 from typing import Any, cast
 
-from tileproof.errors import Unsupported
+from tileproof.errors import Unsupported, counted
 from tileproof.implementations.declared import Declared, declared_tensors, python_function
 from tileproof.kernel.tiling import Tiling
 from tileproof.scalars.element import Element
@@ -24,25 +24,27 @@ _NUMBERS = (int, float, "int", "float")
 
 
 class Signature:
+    """The parameters of a user's kernel, and the shapes that it requires."""
+
     def __init__(self, kernel: UserKernel) -> None:
         self.kernel, self.function, self.name = kernel, kernel.function, kernel.name
 
     @cached_property
     def declared(self) -> tuple[Declared, ...]:
-        """One for each of its first tensor parameters."""
+        """Returns what the kernel requires of its first tensors, from `tp.adapter` or else from its source."""
         stated = tuple(Declared.of(f"tensor {at}", sizes) for at, sizes in enumerate(self.kernel.shapes))
         return stated or declared_tensors(self.function)
 
     @cached_property
     def parameters(self) -> list[Parameter] | None:
-        """None where they are unknown, as a compiled extension's are."""
+        """Returns the kernel's parameters, or None if they are unknown, as for a compiled extension or `*args`."""
         if schema := schema_of(self.function):
             return schema_parameters(schema)
         try:
             signature = inspect.signature(python_function(self.function))
         except (TypeError, ValueError):
             return None
-        with suppress(Exception):  # an annotation may name what only a type checker imports
+        with suppress(Exception):  # An annotation may use a name that only a type checker imports.
             signature = inspect.signature(python_function(self.function), eval_str=True)
         listed = list(signature.parameters.values())
         if any(each.kind is Parameter.VAR_POSITIONAL for each in listed):
@@ -50,7 +52,7 @@ class Signature:
         return [each for each in listed if each.kind is not Parameter.VAR_KEYWORD]
 
     def takes(self, name: str) -> bool:
-        """Whether an attribute, `tile` or `view` reaches it, as a parameter or a field of a configuration."""
+        """Returns whether the kernel takes this attribute, `tile` or `view`, as a parameter or a dataclass field."""
         names = [n for p in self.parameters or () for n in (p.name, *(f.name for f in _configuration_fields(p)))]
         return name in names or name in map(_TORCH_NAMES.get, names)
 
@@ -59,12 +61,12 @@ class Signature:
         return parameter.name in known or bool(_configuration_fields(parameter))
 
     def is_scalar(self, parameter: Parameter) -> bool:
-        """jit takes a parameter as a tensor only if it is annotated as one."""
+        """Returns whether the parameter takes a number. In a jit kernel, all but the annotated tensors do."""
         is_jit = python_function(self.function) is not self.function
         return not hasattr(parameter.annotation, "to_tensor") if is_jit else parameter.annotation in _NUMBERS
 
     def plan(self, call: Call, tiling: Tiling) -> Plan:
-        """Raises Unsupported where the call does not suit it."""
+        """Returns how to pass the call's operands and attributes to the kernel, or raises Unsupported."""
         if self.kernel.dtypes and call.dtype not in self.kernel.dtypes:
             raise Unsupported(f"{self.name} takes {', '.join(map(str, self.kernel.dtypes))}")
         plan = self._plan(call, tiling)
@@ -97,7 +99,8 @@ class Signature:
                 values[parameter.name] = dataclasses.replace(cast(Any, usual), **changes)
         free = [each for each in self.parameters if each.name not in (*values, "tile", "view")]
         for parameter in filter(self.is_scalar, free):
-            if scalars and parameter.default is Parameter.empty:  # one with a default is for tuning, as a block's size
+            # A parameter with a default is for tuning, such as a block size.
+            if scalars and parameter.default is Parameter.empty:
                 values[parameter.name] = scalars.pop(next(iter(scalars)))
         optional_keywords = [p for p in free if p.kind is Parameter.KEYWORD_ONLY and p.default is not Parameter.empty]
         slots = [each for each in free if not self.is_scalar(each) and each not in optional_keywords]
@@ -110,14 +113,15 @@ class Signature:
         outputs = len(call.outputs) - len(call.spec.in_place)
         required = sum(each.default is Parameter.empty for each in slots)
         takes_outputs = required > len(given)
-        given += [next(tensors) for _ in range(outputs * takes_outputs)]
+        if takes_outputs:
+            given += [next(tensors) for _ in range(outputs)]
         values |= {slot.name: value for slot, value in zip(slots, given, strict=False)}
         missing = [each.name for each in self.parameters if each.name not in values and each.default is Parameter.empty]
         if missing or len(given) > len(slots):
             operands = [d.name for d, o in zip(call.declared, call.operands, strict=True) if o is not None]
             raise Unsupported(
-                f"{self.name}({', '.join(each.name for each in self.parameters)}) takes neither "
-                f"({', '.join(operands)}) nor those and then the output{'s' * (outputs > 1)}; write an adapter"
+                f"{self.name}({', '.join(each.name for each in self.parameters)}) must take ({', '.join(operands)}), "
+                f"optionally followed by {counted(outputs, 'output')}; write an adapter"
             )
         leading = [each.name for each in self.parameters]
         leading = leading[: next((at for at, name in enumerate(leading) if name not in values), len(leading))]
@@ -127,7 +131,7 @@ class Signature:
 
 @dataclass(frozen=True)
 class _Tensor:
-    """Stands for one of the inputs, or past them, the outputs."""
+    """A placeholder for a tensor argument. `at` is its position among the inputs followed by the outputs."""
 
     at: int
 
@@ -146,7 +150,7 @@ class Plan:
 
 
 def _configuration_fields(parameter: Parameter) -> tuple[dataclasses.Field[Any], ...]:
-    """Those of a dataclass that can be made with no arguments."""
+    """Returns the fields of the parameter's type if it is a dataclass whose fields all have defaults, else ()."""
     if not dataclasses.is_dataclass(parameter.annotation):
         return ()
     fields = dataclasses.fields(parameter.annotation)

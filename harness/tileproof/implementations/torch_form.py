@@ -1,4 +1,4 @@
-"""torch's own operator, as the `torch` field of a spec calls it."""
+"""torch's built-in operator, as the `torch` field of a spec calls it."""
 
 import re
 from collections.abc import Sequence
@@ -35,16 +35,15 @@ class TorchForm(Implementation):
         def run(tensors: Sequence[Any]) -> Any:
             return form(*torch_arguments(call, tensors, device.name), **call.attributes)
 
-        return partial(
-            launch_on, device, Launcher(f"{self.spec.name}'s torch form", run, _explained, guarded=False), call
-        )
+        launcher = Launcher(f"{self.spec.name}'s torch form", run, _explained, guarded=False)
+        return partial(launch_on, device, launcher, call)
 
     def source(self, call: Call, tiling: Tiling, backend: Backend) -> str:
         return source_of(self.spec.torch)
 
 
 def torch_on_the_cpu(call: Call, inputs: Sequence[Array]) -> list[Array] | None:
-    """Returns the outputs of the spec's torch form, if it has one for this call. Some standards compare with those."""
+    """Returns the outputs of the spec's `torch` function on the CPU, or None if it has none for this call."""
     with suppress(Unsupported):
         kernel = TorchForm(call.spec).prepare(call, Tiling(), open_backend("torch", "cpu"))
         return kernel([x.copy() for x in inputs], FIRST_POISON)
@@ -58,7 +57,7 @@ def _explained(error: Exception) -> Exception:
 
 
 def torch_arguments(call: Call, tensors: Sequence[Any], device: str) -> list[Any]:
-    """An Element becomes a Python number; where no tensor tells the device and type, a tensor of its own."""
+    """Returns the operands for a torch function. Scalars become Python numbers, or 0-d tensors if all are scalars."""
     if tensors:
         return call.arguments(tensors, lambda scalar: scalar.value)
     return call.arguments([], lambda scalar: to_torch(scalar.as_operand(call.compute)).to(device))

@@ -72,11 +72,11 @@ class UserFunction(Implementation):
 
     def fit(self, case: Case, chosen: Mapping[str, Any]) -> Case:
         if not any(tensor.ndim for tensor in (*case.call.inputs, *case.call.outputs)):
-            raise Unsupported("a tensor of no axes is not tried unless you ask with --shape scalar")
+            raise Unsupported("0-d tensors are not tested unless you ask with --shape scalar")
         try:
             case = resized(case, self.signature.declared, chosen)
         except BadInput:
-            raise Unsupported(f"they can't be brought to a shape that {self.kernel.name} takes") from None
+            raise Unsupported(f"the inputs can't be resized to shapes that {self.kernel.name} takes") from None
         taken = {name: sizes for name, sizes in vars(case.tiling).items() if self.signature.takes(name)}
         case = replace(case, tiling=Tiling(**taken))
         self.check(case)
@@ -84,7 +84,7 @@ class UserFunction(Implementation):
         return case
 
     def more_cases(self, full_suite: Iterable[Case]) -> list[Case]:
-        """Returns a ragged, an aligned and the largest case, because the kernel's own tiles are unknown."""
+        """Returns an unaligned case, an aligned one and the largest, because the kernel's tile sizes are unknown."""
         ordinary = [case for case in full_suite if case.largest_tensor > 1 and not any(data.name for data in case.data)]
         if not ordinary:
             return []
@@ -105,7 +105,7 @@ class UserFunction(Implementation):
         return Launcher(kernel.name, run, explain, plan.takes_outputs, self.spec.in_place, kernel.state)
 
     def _launch_doubled(self, call: Call, tiling: Tiling, device: Device, inputs: Sequence[Array]) -> None:
-        """Launches it with its dynamic axes doubled, so that anything which it keeps from one shape will show."""
+        """Runs the kernel once with its dynamic axes doubled, to expose one that remembers the first shape it saw."""
         dynamic = [*(each.dynamic for each in self.signature.declared), *[()] * len(inputs)]
         repeats = [
             [2 if axis in axes else 1 for axis in range(x.ndim)] for x, axes in zip(inputs, dynamic, strict=False)
@@ -133,17 +133,20 @@ def _tensor_names(spec: Spec, dtype: DType) -> set[str]:
 
 
 def _explained(name: str, call: Call, error: Exception) -> Exception:
-    """A kernel may decline a case by raising NotImplementedError, or by checking that a tensor is contiguous."""
+    """Returns the error to report for a kernel's exception: Unsupported if it declines the case, else KernelError.
+
+    A kernel declines a case by raising NotImplementedError, or by checking that a strided input is contiguous.
+    """
     asserted = traceback.extract_tb(error.__traceback__)[-1].line if isinstance(error, AssertionError) else ""
-    # A failed `.view` is torch's error, and no check of the kernel's.
+    # torch's error for a failed `.view` also says "contiguous", but that is not a check by the kernel.
     said = f"{error} {asserted}".lower().replace("contiguous subspaces", "")
     refuses_strides = call.layout == "strided" and "contiguous" in said
-    declines = refuses_strides or (isinstance(error, NotImplementedError) and _is_from_its_own_code(error))
+    declines = refuses_strides or (isinstance(error, NotImplementedError) and _is_raised_by_user_code(error))
     return (Unsupported if declines else KernelError)(f"{name} raised {first_line(error)}{place_in_user_code(error)}")
 
 
-def _is_from_its_own_code(error: Exception) -> bool:
-    """Whether a `raise` outside the libraries made it. torch's C++ raises that type for a kernel that it lacks."""
+def _is_raised_by_user_code(error: Exception) -> bool:
+    """Returns whether the error comes from a `raise` statement in the user's code, and not from a library."""
     last = error.__traceback__
     while last and last.tb_next:
         last = last.tb_next

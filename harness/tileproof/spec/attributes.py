@@ -1,4 +1,4 @@
-"""An operator's attributes, and the common kinds, public as `tileproof.attributes`."""
+"""An operator's attributes, and functions that declare the common ones. It is public as `tileproof.attributes`."""
 
 import operator
 from collections.abc import Callable
@@ -15,25 +15,26 @@ from tileproof.scalars.element import Element
 
 @dataclass(frozen=True)
 class Attribute:
-    """`check(value, first_tensor)` raises BadInput, or gives the form that the spec's functions receive.
+    """A parameter of an operator that is not an operand, such as `axis` or `eps`.
 
-    A call must give a `required` attribute; its default then serves only `--shape` without `--attr`.
+    `check(value, first_tensor)` returns the value as the spec's functions receive it, or raises BadInput. A call must
+    give a `required` attribute; its default is then used only for `--shape` without `--attr`.
     """
 
     default: Any
     check: Callable[[Any, TensorType], Any]
     required: bool = False
-    options: tuple[Any, ...] = ()  # Its values, where they are few. A diagnosis tries the others.
+    options: tuple[Any, ...] = ()  # All valid values, if they are few. A diagnosis tries each of them.
 
 
 def axes(default: int | tuple[int, ...] | None) -> Attribute:
-    """One axis, several, or None for all. It is received as a sorted tuple of non-negative axes."""
+    """Returns an attribute for one axis, several, or None for all. A spec gets a sorted tuple of non-negative axes."""
 
     def check(value: Any, first: TensorType) -> tuple[int, ...]:
         if value is None:
             return tuple(range(first.ndim))
         given = [whole_number(axis) for axis in (value if isinstance(value, tuple | list) else [value])]
-        rank = max(first.ndim, 1)  # as in numpy and torch, a scalar accepts 0 and -1
+        rank = max(first.ndim, 1)  # As in numpy and torch, a scalar accepts 0 and -1.
         for axis in given:
             if not -rank <= axis < rank:
                 raise BadInput(f"{axis} is out of range for {first.ndim} axes")
@@ -45,20 +46,20 @@ def axes(default: int | tuple[int, ...] | None) -> Attribute:
 
 
 def axis(default: int) -> Attribute:
-    """Like `axes`, for an operator that takes one. A tensor of no axes gives an empty tuple."""
+    """Returns an attribute for exactly one axis. A spec gets it in a tuple, which is empty for a 0-d tensor."""
     several = axes(default)
 
     def check(value: Any, x: Any) -> tuple[int, ...]:
         found: tuple[int, ...] = several.check(value, x)
         if len(found) != min(x.ndim, 1):
-            raise BadInput(f"takes one axis, not {value!r}")
+            raise BadInput(f"must be exactly one axis, but is {value!r}")
         return found
 
     return replace(several, check=check)
 
 
 def number(default: float) -> Attribute:
-    """A finite real number, received as the float that fp32 holds."""
+    """Returns an attribute for a finite real number. A spec gets it as a float that is rounded to fp32."""
 
     def check(value: Any, _: TensorType) -> float:
         narrowed = float(Element.of(value).as_operand(FP32))
@@ -70,7 +71,7 @@ def number(default: float) -> Attribute:
 
 
 def shape(example: Shape) -> Attribute:
-    """A required tuple of sizes."""
+    """Returns a required attribute for a tuple of sizes. `example` is used for `--shape` without `--attr`."""
 
     def check(value: Any, _: TensorType) -> Shape:
         sizes = tuple(map(whole_number, value if isinstance(value, tuple | list) else [value]))
@@ -95,7 +96,7 @@ def integer(default: int) -> Attribute:
 
 
 def choice(*options: str) -> Attribute:
-    """One of `options`; the first is the default."""
+    """Returns an attribute whose value is one of `options`. The first is the default."""
 
     def check(value: Any, _: TensorType) -> str:
         if value not in options:
@@ -106,7 +107,7 @@ def choice(*options: str) -> Attribute:
 
 
 def data_type(*options: DType) -> Attribute:
-    """A required type, one of `options`."""
+    """Returns a required attribute whose value is one of the dtypes in `options`."""
 
     def check(value: Any, _: TensorType) -> DType:
         if as_dtype(value) not in options:
@@ -117,7 +118,7 @@ def data_type(*options: DType) -> Attribute:
 
 
 def element(default: float) -> Attribute:
-    """A number or an Element, received as an Element in the first tensor's type."""
+    """Returns an attribute for a number or an Element. A spec gets it as an Element of the first tensor's dtype."""
     return Attribute(default, lambda value, first: Element.of(Element.of(value).as_operand(first.dtype)[()]))
 
 

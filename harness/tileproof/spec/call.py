@@ -1,4 +1,4 @@
-"""One use of an operator, checked: its operands' types and shapes, its attributes and its outputs."""
+"""A checked call of an operator: the dtypes and shapes of its operands and outputs, and its attributes."""
 
 from __future__ import annotations
 
@@ -22,13 +22,13 @@ from tileproof.spec.spec import Operand, Spec
 
 # None stands for an optional operand that is left out.
 Given: TypeAlias = TensorType | Element | None
-# How a user's kernel may get its inputs, besides contiguous and aligned.
+# These are the memory layouts in which a user's kernel is tested, besides the contiguous and aligned one.
 LAYOUTS = ("strided", "offset")
 
 
 @dataclass(frozen=True, eq=False)
 class Call:
-    """An Element among `operands` is already in the type `compute`."""
+    """An operator with checked operands and attributes, but no data. Scalar operands have the dtype `compute`."""
 
     spec: Spec
     dtype: DType
@@ -49,7 +49,7 @@ class Call:
         return [declared.name for declared, operand in pairs if isinstance(operand, TensorType)]
 
     def arguments(self, tensors: Sequence[Any], scalar: Callable[[Element], Any]) -> list[Any]:
-        """All operands in order: `tensors` for the tensors, and `scalar(element)` for each Element."""
+        """Returns all operands in order, with `tensors` for the tensors and `scalar(element)` for each Element."""
         remaining = iter(tensors)
         return [scalar(o) if isinstance(o, Element) else o and next(remaining) for o in self.operands]
 
@@ -57,7 +57,7 @@ class Call:
         return self.arguments(inputs, lambda element: element.as_operand(self.compute))
 
     def lined_up(self, inputs: Sequence[Array], output: int) -> dict[str, Array]:
-        """The inputs, by name, that have one value for each element of this output."""
+        """Returns, by name, the inputs that match this output element by element, after broadcasting."""
         shape = self.outputs[output].shape
         if self.spec.batch_axes is None or (
             self.spec.batch_axes(*self.operands, **self.attributes) < len(shape)
@@ -70,17 +70,17 @@ class Call:
     def validate(self, inputs: Sequence[Array]) -> None:
         """Raises BadInput for values that the operator does not take, such as an index out of range."""
         if self.spec.validate:
-            with _blaming(self.spec.name):
+            with _prefixing_errors(self.spec.name):
                 self.spec.validate(*self.arrays(inputs), **self.attributes)
 
     def valid_masks(self, operands: Sequence[Any]) -> tuple[Any, ...]:
-        """Returns, for each output, the mask over its leading axes where the spec defines it, or None for all."""
+        """Returns a mask for each output that is true where the spec defines a value. None means everywhere."""
         with running_spec_code(f"{self.spec.name}'s `valid`"):
             returned = self.spec.valid and self.spec.valid(*operands, **self.attributes)
         return returned if isinstance(returned, tuple) else (returned,) * len(self.outputs)
 
     def only_valid(self, operands: Sequence[Any], outputs: Sequence[Array]) -> list[Array]:
-        """The outputs, with zeros where the spec leaves them undefined."""
+        """Returns the outputs, with zeros where the spec leaves them undefined."""
         return self.masked(self.valid_masks(operands), outputs)
 
     def masked(self, masks: Sequence[Any], outputs: Sequence[Array]) -> list[Array]:
@@ -92,12 +92,13 @@ class Call:
                 output[~np.asarray(mask, bool)] = 0
             elif mask is not None and output.shape in (each.shape for each in self.outputs):
                 raise BadInput(
-                    f"{self.spec.name}'s `valid` gives shape {np.shape(mask)} for an output of {output.shape}"
+                    f"{self.spec.name}'s `valid` returned a mask of shape {np.shape(mask)}, "
+                    f"but it must match the leading axes of the output's shape {output.shape}"
                 )
         return kept
 
     def trace(self, soc: Soc, tiling: Tiling) -> Program:
-        """Returns the tile program of the spec's kernel, before a target has chosen its tiles."""
+        """Traces the spec's kernel, and returns its tile program. The final tile sizes are chosen later."""
         if self.spec.kernel is None:
             raise Unsupported(f"the spec of {self.spec.name} has no kernel")
         named = {declared.name: given for declared, given in zip(self.declared, self.operands, strict=True)}
@@ -114,43 +115,44 @@ class Call:
 
 
 def bind(spec: Spec, operands: Sequence[Given], attributes: Mapping[str, Any]) -> Call:
-    with _blaming(spec.name):
+    """Returns the Call of `spec` with these operands and attributes. Raises BadInput if they are not valid."""
+    with _prefixing_errors(spec.name):
         declared = spec.operands_for(len(operands))
         pairs = list(zip_longest(declared, operands))
         if len(operands) > len(declared) or any(given is None and not each.optional for each, given in pairs):
-            names = ", ".join(each.name + " (optional)" * each.optional for each in declared)
+            names = ", ".join(f"{each.name} (optional)" if each.optional else each.name for each in declared)
             raise BadInput(f"takes {len(declared)} operands ({names}), not {sum(o is not None for o in operands)}")
         first = leading_operand(declared, operands, spec.dtypes[0] if len(spec.dtypes) == 1 else None)
         if first.dtype not in spec.dtypes:
             raise BadInput(f"takes {', '.join(map(str, spec.dtypes))}, not {first.dtype}")
         compute = spec.compute(first.dtype)
         checked = tuple(None if o is None else _check_operand(d, o, first.dtype, compute) for d, o in pairs)
-        settled = _check_attributes(spec, attributes, first)
+        values = _check_attributes(spec, attributes, first)
         with running_spec_code("its `output`"):
-            returned = spec.output(*checked, **settled)
+            returned = spec.output(*checked, **values)
         outputs = returned if isinstance(returned, tuple) else (returned,)
         if not outputs or not all(isinstance(output, TensorType) for output in outputs):
-            raise BadInput(f"its `output` must give a tp.TensorType or a tuple of them, not {returned!r}")
+            raise BadInput(f"its `output` must return a tp.TensorType or a tuple of them, not {returned!r}")
         for at, name in spec.in_place.items():
             if outputs[at : at + 1] != (checked[[each.name for each in declared].index(name)],):
-                raise BadInput(f"output {at} can't be written in place, since it has not the shape and type of {name}")
-    return Call(spec, first.dtype, compute, declared, checked, settled, outputs)
+                raise BadInput(f"output {at} is written in place, so it must have the shape and dtype of {name}")
+    return Call(spec, first.dtype, compute, declared, checked, values, outputs)
 
 
 def leading_operand(
     declared: Sequence[Operand], operands: Sequence[Given], only_type: DType | None = None
 ) -> TensorType:
-    """Returns the operand that sets the call's type, and that attributes are checked against.
+    """Returns the operand that sets the call's dtype, and that attributes are checked against.
 
-    Where every operand has a type of its own, that is the first one's shape in the operator's `only_type`.
+    If every operand declares its own dtypes, it returns the first tensor's shape with the dtype `only_type`.
     """
-    own = [given for each, given in zip(declared, operands, strict=False) if each.dtypes is None and given is not None]
-    tensors = [given for given in own if isinstance(given, TensorType)]
-    if not own and only_type:
+    untyped = [o for each, o in zip(declared, operands, strict=False) if each.dtypes is None and o is not None]
+    tensors = [given for given in untyped if isinstance(given, TensorType)]
+    if not untyped and only_type:
         return TensorType(next((each.shape for each in operands if isinstance(each, TensorType)), ()), only_type)
-    if not own:
-        raise BadInput("each operand has a type of its own, so `dtypes` must name just one type for its cases")
-    return tensors[0] if tensors else TensorType((), own[0].dtype)
+    if not untyped:
+        raise BadInput("every operand declares its own dtype, so the spec's `dtypes` must list exactly one dtype")
+    return tensors[0] if tensors else TensorType((), untyped[0].dtype)
 
 
 def _check_operand(
@@ -172,13 +174,13 @@ def _check_attributes(spec: Spec, given: Mapping[str, Any], first: TensorType) -
     for name in given:
         if name not in spec.attributes:
             raise BadInput(f"has no attribute {name!r}; it has {', '.join(spec.attributes) or 'none'}")
-    settled = {}
+    values = {}
     for name, attribute in spec.attributes.items():
         if attribute.required and name not in given:
             raise BadInput(f"needs the attribute {name!r}")
-        with _blaming(name):
-            settled[name] = attribute.check(given.get(name, attribute.default), first)
-    return settled
+        with _prefixing_errors(name):
+            values[name] = attribute.check(given.get(name, attribute.default), first)
+    return values
 
 
 def _broadcasts_to(shape: Shape, target: Shape) -> bool:
@@ -187,7 +189,7 @@ def _broadcasts_to(shape: Shape, target: Shape) -> bool:
 
 
 @contextmanager
-def _blaming(name: str) -> Iterator[None]:
+def _prefixing_errors(name: str) -> Iterator[None]:
     try:
         yield
     except BadInput as error:

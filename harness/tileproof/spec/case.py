@@ -1,4 +1,4 @@
-"""A case: a call, the data to draw for it, and a tiling. Its id names all three."""
+"""Test cases: how they are built, named and given input data."""
 
 from __future__ import annotations
 
@@ -25,7 +25,10 @@ from tileproof.spec.spec import Operand, Spec
 
 @dataclass(frozen=True, eq=False)
 class Case:
-    """`given` holds the operands as written, before an Element is converted; `label` is a table row's name."""
+    """One test of an operator: a call, a way to generate each input, and a tiling.
+
+    `given` holds the operands as written, before scalars are converted. `label` is a name, such as a table row's.
+    """
 
     call: Call
     given: tuple[Given, ...]
@@ -36,19 +39,19 @@ class Case:
 
     @cached_property
     def description(self) -> str:
-        """All that decides the inputs and the golden, but for the seed."""
+        """Returns a text that names everything that decides the inputs and expected outputs, except the seed."""
         call, names = self.call, [data.name for data in self.data]
         operands = ",".join(_spell_operand(operand, call.dtype) for operand in self.given)
         changed = [f"{name}={_spell(value)}" for name, value in call.attributes.items() if not self.has_default(name)]
-        data = names[0] if len(set(names)) == 1 else "" if not names else ",".join(name or "uniform" for name in names)
+        data = names[0] if len(set(names)) == 1 else ",".join(name or "uniform" for name in names)
         return "-".join(filter(None, [call.spec.name, call.dtype.name, operands, *changed, data]))
 
     @cached_property
     def id(self) -> str:
         name, _, rest = self.description.partition("-")
         sizes = [f"{key}{format_shape(value)}" for key, value in vars(self.tiling).items() if value]
-        own = self.call.spec.user_kernel
-        return "-".join(filter(None, [name, own.name if own else "", self.label, rest, *sizes, self.call.layout]))
+        kernel = self.call.spec.user_kernel
+        return "-".join(filter(None, [name, kernel.name if kernel else "", self.label, rest, *sizes, self.call.layout]))
 
     @property
     def largest_tensor(self) -> int:
@@ -58,16 +61,15 @@ class Case:
         call, inputs = self.call, []
         for at, (declared, tensor) in enumerate(_tensor_operands(call)):
             stream = Stream(f"{self.description}/{self.seed}/{at}")
-            drawn = self.data[at].draw(Request(tensor, declared.domain, stream, call.operands, call.attributes))
-            values = convert(drawn, tensor.dtype)
-            inputs.append(
-                convert(declared.tame(values) if declared.tame else values, tensor.dtype).reshape(tensor.shape)
-            )
+            request = Request(tensor, declared.domain, stream, call.operands, call.attributes)
+            values = convert(self.data[at].draw(request), tensor.dtype)
+            values = convert(declared.tame(values), tensor.dtype) if declared.tame else values
+            inputs.append(values.reshape(tensor.shape))
         return inputs
 
     def expected_failure(self, backend: str, device: str) -> tuple[str, bool] | None:
-        """Returns the reason of the expected failure that covers this case, and whether the case is sure to fail."""
-        unlabelled = self.id.replace(f"-{self.label}-", "-", 1)  # a row's name may hold anything
+        """Returns why this case is expected to fail and whether it is sure to, or None if it should pass."""
+        unlabelled = self.id.replace(f"-{self.label}-", "-", 1)  # A label could match a pattern by chance.
         for known in self.call.spec.expected_failures:
             on_device = known.device in (None, device.partition(":")[0])
             if known.backend == backend and on_device and fnmatchcase(unlabelled, known.pattern):
@@ -90,11 +92,9 @@ class Case:
 
 
 def make_case(spec: Spec, dtype: DType, sample: Sample, seed: int = 0) -> Case:
-    own_types = [(declared.dtypes or (dtype,))[0] for declared in spec.operands_for(len(sample.operands))]
+    dtypes = [(declared.dtypes or (dtype,))[0] for declared in spec.operands_for(len(sample.operands))]
     given = tuple(
-        TensorType(tuple(operand), own_types[min(at, len(own_types) - 1)])
-        if isinstance(operand, tuple | list)
-        else operand
+        TensorType(tuple(operand), dtypes[min(at, len(dtypes) - 1)]) if isinstance(operand, tuple | list) else operand
         for at, operand in enumerate(sample.operands)
     )
     call = bind(spec, given, sample.attributes)
@@ -104,7 +104,7 @@ def make_case(spec: Spec, dtype: DType, sample: Sample, seed: int = 0) -> Case:
     elif len(sample.data) == len(declared):
         chosen = list(sample.data)
     else:
-        raise BadInput(f"{spec.name}: {len(sample.data)} kinds of data for {len(declared)} tensors")
+        raise BadInput(f"{spec.name}: a sample's `data` has length {len(sample.data)}, but needs {len(declared)}")
     data = tuple(choice or operand.data for choice, operand in zip(chosen, declared, strict=True))
     return Case(call, given, data, sample.tiling, seed)
 

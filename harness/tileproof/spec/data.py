@@ -1,4 +1,4 @@
-"""Kinds of input data, public as `tileproof.data`. Each aims at a fault that real kernels have."""
+"""Generators of input data, public as `tileproof.data`. Each is meant to expose a fault that real kernels have."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from tileproof.scalars.stream import Stream
 
 @dataclass(frozen=True)
 class Request:
-    """One tensor to draw, with the rest of its case."""
+    """A request to generate one input tensor. It also holds the case's operands and attributes."""
 
     tensor: TensorType
     domain: tuple[float, float]
@@ -27,7 +27,7 @@ class Request:
     attributes: Mapping[str, Any]
 
     def uniform(self, low: float, high: float) -> Array:
-        """Values for the whole tensor. For an integer type, the bounds are clipped to its range."""
+        """Returns uniform random values for the whole tensor. For integers, the bounds are clipped to the dtype."""
         dtype, count = self.tensor.dtype, self.tensor.size
         if dtype.is_float:
             return self.stream.uniform(low, high, count, dtype)
@@ -35,21 +35,24 @@ class Request:
         return self.stream.integers(math.ceil(low), max(math.floor(high), math.ceil(low)), count, dtype)
 
     def ordinary(self) -> Array:
-        """Floats from the operand's domain; integers from the whole type."""
+        """Returns uniform random values: floats from the operand's domain, or integers from the dtype's range."""
         dtype = self.tensor.dtype
         return self.uniform(*(self.domain if dtype.is_float else (dtype.min, dtype.max)))
 
 
 @dataclass(frozen=True)
 class Data:
-    """`draw` gives the tensor's values, flat or shaped, from `request.stream` alone. Ids show `name`."""
+    """A generator of input data. `name` appears in case ids.
+
+    `draw` returns a tensor's values, flat or shaped. It must take its random numbers only from `request.stream`.
+    """
 
     name: str
     draw: Callable[[Request], Array]
 
 
 def between(low: float, high: float) -> Data:
-    """Uniform from `low` to `high`; that one value where they are equal, or NaN."""
+    """Returns a generator of uniform values from `low` to `high`, or only of `low` if it equals `high` or is NaN."""
 
     def draw(request: Request) -> Array:
         if low == high or math.isnan(low):
@@ -61,18 +64,19 @@ def between(low: float, high: float) -> Data:
 
 
 def special_values(dtype: DType, finite: bool = False) -> Array:
-    """The values at which kernels go wrong."""
+    """Returns the dtype's edge values, such as zero and its limits. `finite` leaves out NaN and the infinities."""
     if not dtype.is_float:
         past_a_float = [sign * (2**bits + 1) for bits in (8, 11, 24, 53) for sign in (1, -1)]
         wanted = [0, 1, -1, dtype.min, dtype.min + 1, dtype.max - 1, dtype.max, *past_a_float]
         return np.array([value for value in wanted if dtype.min <= value <= dtype.max], dtype.numpy)
     tiny, normal = dtype.smallest_subnormal, dtype.smallest_normal
-    sizes = [0.0, tiny, normal - tiny, normal, 1.0, 1 + dtype.epsilon, dtype.max] + [math.inf] * (not finite)
-    return convert(np.array(sizes + [-size for size in sizes] + [math.nan] * (not finite)), dtype)
+    sizes = [0.0, tiny, normal - tiny, normal, 1.0, 1 + dtype.epsilon, dtype.max, math.inf]
+    values = np.array([*sizes, *(-size for size in sizes), math.nan])
+    return convert(values[np.isfinite(values)] if finite else values, dtype)
 
 
 def planted(request: Request, values: Array, one_in: int, among: Array | None = None) -> Array:
-    """Ordinary data, or `among`, with about one element in `one_in` taken from `values`."""
+    """Returns random data, or `among`, with about one element in `one_in` replaced by one of `values`."""
     base = request.ordinary() if among is None else among
     places = np.flatnonzero(request.stream.integers(1, one_in, base.size) == 1)
     base[places] = values[request.stream.integers(0, len(values) - 1, len(places))]
@@ -80,13 +84,13 @@ def planted(request: Request, values: Array, one_in: int, among: Array | None = 
 
 
 def _rare(request: Request) -> Array:
-    """Few enough that most rows and columns stay finite."""
+    """Returns random data with so few special values that most rows and columns stay finite."""
     longest = max((1, *request.tensor.shape))
     return planted(request, special_values(request.tensor.dtype), 2 * longest)
 
 
 def _wide(request: Request) -> Array:
-    """Every exponent of the type."""
+    """Returns random values of every magnitude that the dtype can hold."""
     dtype, count = request.tensor.dtype, request.tensor.size
     if dtype.kind == "bool":
         return request.ordinary()
@@ -106,11 +110,11 @@ SPECIAL = Data("special", lambda request: planted(request, special_values(reques
 EDGES = Data("edges", lambda request: planted(request, special_values(request.tensor.dtype, finite=True), 3))
 RARE = Data("rare", _rare)
 WIDE = Data("wide", _wide)
-# So far below zero that a maximum padded with zeros makes every exponential underflow.
+# These lie so far below zero that every exponential underflows if a maximum is padded with zeros.
 NEGATIVE = Data("negative", lambda request: request.uniform(-130, -120))
 SUBNORMAL = Data("subnormal", lambda request: request.uniform(0, request.tensor.dtype.smallest_normal))
 POSITIVE = Data("positive", lambda request: request.uniform(0, 1))
-# Every order of adding these is exact, and none is zero, so one lost term always shows.
+# These add up exactly in any order, and none is zero, so one lost term always shows.
 WHOLE = Data("whole", lambda request: request.stream.integers(1, 4, request.tensor.size))
 CONSTANT = Data("constant", lambda request: np.full(request.tensor.size, request.stream.uniform(0.1, 1, 1)[0]))
 NARROW = Data("narrow", lambda request: request.uniform(1, 1.001))

@@ -1,4 +1,4 @@
-"""Telling a spec file from any other Python file without importing it, which would run a script."""
+"""Recognising a spec file from its text, because importing any other Python file could run a script."""
 
 import re
 from pathlib import Path
@@ -11,14 +11,14 @@ def is_test_file(path: Path) -> bool:
 
 
 def has_unused_spec(path: Path) -> bool:
-    """Whether a test file makes a spec at its top level, and never names it again."""
+    """Returns whether `path` is a test file that defines a spec at its top level and never uses it."""
     text = path.read_bytes() if path.suffix == ".py" and is_test_file(path) else b""
     names = re.findall(rb"^(\w+) = (?:tp|tileproof)\.(?:Spec|elementwise|operator|with_kernel)\(", text, re.MULTILINE)
     return any(len(re.findall(rb"(?<![\"'])\b%s\b" % name, text)) == 1 for name in names)
 
 
 def is_spec_file(path: Path, named: bool = False) -> bool:
-    """`named` means that the user named the file, and not just its folder."""
+    """Returns whether the file seems to define specs. If the user `named` it, it only has to import tileproof."""
     if path.suffix != ".py" or is_test_file(path):
         return False
     text = path.read_bytes()

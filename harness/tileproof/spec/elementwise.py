@@ -21,7 +21,7 @@ from tileproof.spec.spec import Operand, Spec
 
 
 def broadcast(*operands: Given, **_: Any) -> TensorType:
-    """The output of an elementwise operator."""
+    """Returns the type of an elementwise output: the operands' broadcast shape, with the first tensor's dtype."""
     tensors = [operand for operand in operands if isinstance(operand, TensorType)]
     rank = max(tensor.ndim for tensor in tensors)
     columns = zip(*((1,) * (rank - tensor.ndim) + tensor.shape for tensor in tensors), strict=True)
@@ -43,23 +43,23 @@ def elementwise(
     native: bool = False,
     **fields: Any,
 ) -> Spec:
-    """A spec whose operands are, unless given, the parameters of `body`; of several, any may be an Element.
+    """Returns the spec of an elementwise operator, whose kernel applies `body` to each tile.
 
-    `body` computes in fp32 for the 16-bit floats. With `native`, for primitives that are exact or round
-    correctly, it does so only where an operand is an Element. `result` is the output's type, where that is not
-    the operands'. `fields` go to Spec.
+    By default the operands are the parameters of `body`. If there are several, any of them may be a scalar. `body`
+    computes in fp32 for 16-bit floats. Set `native` if it is exact or rounds correctly; it then uses fp32 only if an
+    operand is a scalar. `result` is the output's dtype, if that differs. `fields` are passed to Spec.
     """
     names = [each for each in inspect.signature(body).parameters if each not in fields.get("attributes", {})]
     declared = fields.pop("operands", None) or [Operand(each, scalar=len(names) > 1, domain=domain) for each in names]
 
-    def own(operands: Sequence[Any]) -> list[Any]:
-        """The operands that have the call's type, as opposed to a condition."""
+    def untyped(operands: Sequence[Any]) -> list[Any]:
+        """Returns the operands that have the call's dtype. That leaves out a boolean condition, for example."""
         return [each for each, operand in zip(operands, declared, strict=True) if operand.dtypes is None]
 
     def output(*operands: Given, **_: Any) -> TensorType:
-        tensors = [each for each in own(operands) if isinstance(each, TensorType)]
+        tensors = [each for each in untyped(operands) if isinstance(each, TensorType)]
         if not tensors:
-            raise BadInput("needs a tensor, and has only scalars")
+            raise BadInput("got only scalars, but at least one operand must be a tensor")
         return TensorType(broadcast(*operands).shape, result or tensors[0].dtype)
 
     def kernel(*operands: Tensor | Element | None, **attributes: Any) -> Any:
@@ -81,7 +81,7 @@ def elementwise(
         if all(each is None or is_tensor(each) for each in operands):
             return torch(*operands, **attributes)
         # torch would narrow a scalar to the tensor's type for some operators, and not for others.
-        first = next(filter(is_tensor, own(operands)))
+        first = next(filter(is_tensor, untyped(operands)))
         compute = torch_dtype(spec.compute(as_dtype(first.dtype)))
         arguments = [
             o if o is None or d.dtypes else o.to(compute) if is_tensor(o) else first.new_tensor(o, dtype=compute)

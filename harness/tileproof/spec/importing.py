@@ -19,7 +19,7 @@ from tileproof.spec.neighbours import Loader, state_of, use_folder
 
 
 class Loaded(NamedTuple):
-    """`state` holds the settings that its import made, which hold only while one of its kernels runs."""
+    """An imported module. `state` holds the process settings that it made, which apply only while its kernels run."""
 
     module: ModuleType
     state: dict[str, Any]
@@ -33,8 +33,8 @@ def load_module(name: str) -> Loaded:
 
 @cache
 def load_file(path: Path) -> Loaded:
-    # The file's folder becomes a package of a name of its own, so that a user's `ops` or `golden` hides
-    # nothing, and relative imports work. Plain imports of its neighbours work through the search path.
+    # The file's folder becomes a package with a unique name, so that relative imports work and a user's `ops` or
+    # `golden` hides no other module. Plain imports from that folder work through `sys.path`.
     package = f"_tileproof_specs_{xxhash.xxh32_hexdigest(bytes(path.parent))}"
     use_folder(path.parent)
     if package not in sys.modules:
@@ -42,12 +42,9 @@ def load_file(path: Path) -> Loaded:
         sys.modules[package].__path__ = [str(path.parent)]
     name = f"{package}.{path.stem.replace('.', '_')}"
     # A second import would register its operators with torch again.
-    for module in [
-        each
-        for key, each in list(sys.modules.items())
-        if key.rpartition(".")[2] in (path.stem, name.rpartition(".")[2])
-    ]:
-        if (file := getattr(module, "__file__", None)) and Path(file).resolve() == path:
+    for key, module in list(sys.modules.items()):
+        has_the_name = key.rpartition(".")[2] in (path.stem, name.rpartition(".")[2])
+        if has_the_name and (file := getattr(module, "__file__", None)) and Path(file).resolve() == path:
             return Loaded(module, state_of(module))
 
     def execute() -> ModuleType:
@@ -78,7 +75,10 @@ def _imported(execute: Callable[[], ModuleType]) -> Loaded:
 
 
 def _with_torch_npu_if_needed(execute: Callable[[], ModuleType]) -> ModuleType:
-    """A file that fails for lack of torch_npu gets a second try. One that checks for it must find it absent."""
+    """Returns the module that `execute` imports. If it fails for lack of torch_npu, it is tried again with that.
+
+    The second try uses a stub if torch_npu does not load. The first does not, because a file may check for torch_npu.
+    """
     with without_device_autoload():
         try:
             return execute()
@@ -97,7 +97,8 @@ def _with_torch_npu_if_needed(execute: Callable[[], ModuleType]) -> ModuleType:
 
 
 def _lacks_torch_npu(error: Exception) -> bool:
-    """The PyPTO of CANN 9.1 reads `torch.npu` as soon as a kernel is defined."""
+    """Returns whether the error comes from a missing or broken torch_npu, or from a missing `torch.npu`."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     in_its_import = any(frame.f_globals.get("__name__") == "torch_npu" for frame in frames)
+    # The PyPTO of CANN 9.1 reads `torch.npu` as soon as a kernel is defined.
     return in_its_import or getattr(error, "name", None) in ("torch_npu", "npu")

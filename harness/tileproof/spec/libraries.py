@@ -1,4 +1,4 @@
-"""Telling whether a reference is written for numpy or for torch, and what it returns."""
+"""Finding out whether a reference function is written for numpy or for torch, and the types of its results."""
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -21,9 +21,10 @@ def in_its_library(
     numbers: tuple[int, ...],
     dtype: DType,
 ) -> tuple[Callable[..., Any], list[str]]:
-    """Returns the function as a spec's reference, and the names of its results. It tries both libraries on `trial`.
+    """Returns `function`, wrapped to take numpy arrays if it is written for torch, and the names of its results.
 
-    Many a line is valid in both. If it means the same in both, it is taken as torch, whose types say where it rounds.
+    It runs the function on the inputs in `trial` with both libraries. If they agree, it uses torch, whose dtypes show
+    where the reference rounds. `numbers` are the positions of the scalar operands.
     """
     named, on_torch = libraries_named(function), TorchReference(function, numbers)
     with_numpy = None if _is_module(function) else _attempt(function, trial, attributes)
@@ -55,13 +56,13 @@ def result_types(
 
 
 def weight_types(function: Any) -> list[DType]:
-    """Returns the float type of a module's parameters, the narrowest if they have several, as a list."""
+    """Returns a list with the narrowest float dtype of a torch module's parameters. It is empty for a function."""
     found = {as_dtype(each.dtype) for each in function.parameters()} if _is_module(function) else set()
     return sorted(found & set(FLOATS), key=lambda dtype: dtype.bits)[:1]
 
 
 def libraries_named(function: Callable[..., Any]) -> set[str]:
-    """Returns which of numpy and torch a reference names, in its annotations or else in its body."""
+    """Returns which of "numpy" and "torch" the function refers to, in its annotations or else in its body."""
     if _is_module(function):
         return {"torch"}
     if not inspect.isfunction(function):
@@ -80,7 +81,7 @@ def _libraries_among(values: Iterable[Any]) -> set[str]:
 
 
 def _is_module(function: Any) -> bool:
-    return any(kind.__module__.startswith("torch.nn.") for kind in type(function).__mro__)
+    return any(base.__module__.startswith("torch.nn.") for base in type(function).__mro__)
 
 
 def _attempt(reference: Any, trial: Sequence[Array], attributes: Mapping[str, Any]) -> tuple[Run, list[Array]] | None:
@@ -92,7 +93,7 @@ def _attempt(reference: Any, trial: Sequence[Array], attributes: Mapping[str, An
 
 
 def _types(run: Run, results: Sequence[Array], dtype: DType) -> list[TensorType]:
-    """A numpy reference computes in fp64, and its float results have the case's type."""
+    """Returns the type of each result. A numpy reference computes in fp64, so its float results are given `dtype`."""
     dtypes = run.output_types or [dtype if as_dtype(x.dtype).is_float else as_dtype(x.dtype) for x in results]
     return [TensorType(x.shape, each) for x, each in zip(results, dtypes, strict=True)]
 

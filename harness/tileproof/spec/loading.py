@@ -24,7 +24,7 @@ _DEEPEST = 4
 
 @cache
 def catalogue() -> dict[str, Spec]:
-    """The operators of every installed catalogue, by name."""
+    """Returns the specs of every installed catalogue of operators, by name."""
     specs: dict[str, Spec] = {}
     for module in _catalogue_modules():
         for spec in _specs_in(module):
@@ -36,7 +36,7 @@ def catalogue() -> dict[str, Spec]:
 def find_spec(name: str | Spec) -> Spec:
     if isinstance(name, Spec):
         return name
-    specs, plain = catalogue(), re.sub("^(binary|unary)_", "", name)  # nncase's names are accepted too
+    specs, plain = catalogue(), re.sub("^(binary|unary)_", "", name)  # nncase's names are accepted too.
     if name in specs or plain in specs:
         return specs.get(name) or specs[plain]
     close = difflib.get_close_matches(name.lower(), specs, 1)
@@ -46,19 +46,18 @@ def find_spec(name: str | Spec) -> Spec:
 
 
 def with_kernel(operator: str | Spec, kernel: Any) -> Spec:
-    """The operator's spec, to be run on a user's kernel: a function, or `FILE.py:NAME`."""
-    own = load_kernel(kernel) if isinstance(kernel, str) else user_kernel(kernel)
-    spec = find_spec(operator)
-    # Those of another kernel don't excuse this one.
-    return replace(spec, user_kernel=own, expected_failures=())
+    """Returns a copy of the operator's spec that tests a user's kernel, given as a function or `FILE.py:NAME`."""
+    loaded = load_kernel(kernel) if isinstance(kernel, str) else user_kernel(kernel)
+    # The expected failures of the spec's kernel do not apply to the user's.
+    return replace(find_spec(operator), user_kernel=loaded, expected_failures=())
 
 
 @cache
 def load_kernel(reference: str) -> UserKernel:
-    """From `FILE.py:NAME` or `MODULE:NAME`."""
+    """Imports and returns the kernel that `FILE.py:NAME` or `MODULE:NAME` refers to."""
     source, _, name = reference.rpartition(":")
     if not source or not all(map(str.isidentifier, name.split("."))):
-        raise BadInput(f"a kernel is named as FILE.py:NAME or MODULE:NAME, not {reference!r}")
+        raise BadInput(f"a kernel must be given as FILE.py:NAME or MODULE:NAME, not {reference!r}")
     if source.endswith(".py") and not Path(source).is_file():
         raise BadInput(f"{source}: no such file")
     module, state = _loaded(Path(source)) if source.endswith(".py") else load_module(source)
@@ -80,8 +79,8 @@ def specs_in_file(path: Path) -> list[Spec]:
             raise BadInput(
                 f"{path}: two specs are both named {spec.title}; give each operator, or each kernel, its own name"
             )
-    for own in filter(None, (spec.user_kernel for spec in specs)):
-        own.state.update(state | own.state)
+    for kernel in filter(None, (spec.user_kernel for spec in specs)):
+        kernel.state.update(state | kernel.state)
     return specs
 
 
@@ -107,7 +106,7 @@ def _loaded(path: Path) -> Loaded:
 
 
 def _specs_in(module: ModuleType) -> list[Spec]:
-    """Returns those at its top level, alone or in lists, tuples and dicts."""
+    """Returns the specs at the module's top level, including those inside lists, tuples and dicts."""
 
     def within(value: object, depth: int) -> list[Spec]:
         if isinstance(value, list | tuple | dict) and depth:

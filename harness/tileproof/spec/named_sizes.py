@@ -20,7 +20,7 @@ from tileproof.spec.sample import Sample, SampleOperand, sample
 from tileproof.spec.spec import Operand, Spec
 from tileproof.spec.user_kernel import user_kernel
 
-# For each case: the size of the last name, of the one before it, and of any others; and whether it is a smoke case.
+# Each row is one case: the size of the last axis, of the one before it, of any others, and whether it is a smoke case.
 _SIZES = (
     (100, 37, 3, True),
     (128, 32, 2, True),
@@ -34,7 +34,7 @@ _SIZES = (
 
 @dataclass(frozen=True)
 class Shaped:
-    """A tensor operand. With `below`, its values are whole numbers from 0 up to that size, less one."""
+    """A tensor operand with named axes. If `below` is set, its values are whole numbers from 0 to that size minus 1."""
 
     axes: str
     dtype: DType | None = None
@@ -44,16 +44,13 @@ class Shaped:
 
 
 def tensor(axes: str, dtype: Any = None, domain: tuple[float, float] = (-4, 4)) -> Shaped:
-    """An operand with a type or a range of values of its own."""
-    return Shaped(axes, dtype and _dtype(dtype), domain)
+    """Returns a tensor operand for `tp.operator` that has a fixed dtype, or its own range of values."""
+    return Shaped(axes, dtype and as_dtype(dtype), domain)
 
 
 def indices(axes: str, *, below: str | int, dtype: Any = INT32, unique: bool = False) -> Shaped:
-    """An operand of positions along the axis named `below`. `below="S+1"` gives lengths from 0 to S."""
-    return Shaped(axes, _dtype(dtype), below=str(below), unique=unique)
-
-
-_dtype = as_dtype
+    """Returns an operand whose values are indices into the axis `below`. `below="S+1"` gives lengths from 0 to S."""
+    return Shaped(axes, as_dtype(dtype), below=str(below), unique=unique)
 
 
 def operator(
@@ -67,18 +64,18 @@ def operator(
     output_dtypes: Sequence[Any] = (),
     **fields: Any,
 ) -> Spec:
-    """A spec whose outputs' shapes are those of the reference's results. docs/operators.md describes it."""
+    """Returns a spec made from a reference function and its operands' shapes, as docs/operators.md describes."""
     given = {key: _operand(name, key, each) for key, each in operands.items()}
     shaped = {key: each for key, each in given.items() if isinstance(each, Shaped)}
     if not shaped:
-        raise BadInput(f"{name}: needs an operand that is a tensor")
+        raise BadInput(f"{name}: at least one operand must be a tensor")
     all_typed = all(each.dtype for each in shaped.values())
     names = list(dict.fromkeys(_parse(axis)[1] for each in shaped.values() for axis in each.axes.split()))
     names = list(filter(None, names))
     choices = {key: np.atleast_1d(each).tolist() for key, each in (sizes or {}).items()}
     bounds = [_parse(each.below)[1] for each in shaped.values() if each.below]
-    for unknown in {*choices, *bounds} - {*names, ""}:
-        raise BadInput(f"{name}: no operand has an axis named {unknown}")
+    if unknown := {*choices, *bounds} - {*names, ""}:
+        raise BadInput(f"{name}: no operand has an axis named {min(unknown)}")
 
     def sizes_of(tensors: Sequence[Any]) -> dict[str, int]:
         found = {"": 0}
@@ -88,7 +85,7 @@ def operator(
                     factor, axis_name, offset = _parse(axis)
                     found.setdefault(axis_name, (size - offset) // factor)
                 if len(each.axes.split()) != actual.ndim or _shape(each.axes, found) != actual.shape:
-                    raise BadInput(f"{key} must have the shape [{each.axes}], and has {format_shape(actual.shape)}")
+                    raise BadInput(f"{key} must have the shape [{each.axes}], but has {format_shape(actual.shape)}")
             elif not isinstance(actual, Element) and actual.ndim:
                 raise BadInput(f"{key} must be a scalar")
         return found
@@ -102,8 +99,8 @@ def operator(
             count = request.tensor.size
             return request.stream.permutation(limit)[:count] if each.unique else request.uniform(0, limit - 1)
 
-        drawn = data.Data("", positions) if each.below else data.UNIFORM
-        return Operand(key, dtypes=(each.dtype,) if each.dtype else None, domain=each.domain, data=drawn)
+        values = data.Data("", positions) if each.below else data.UNIFORM
+        return Operand(key, dtypes=(each.dtype,) if each.dtype else None, domain=each.domain, data=values)
 
     def trial(dtype: DType, shapes: Sequence[Shape]) -> list[Array]:
         return [_trial_value(each, shape, dtype) for each, shape in zip(given.values(), shapes, strict=True)]
@@ -118,12 +115,14 @@ def operator(
             if isinstance(each, Shaped) and each.below:
                 (limit,) = _shape(each.below, found)
                 if limit < (actual.size if each.unique else min(actual.size, 1)):
-                    raise BadInput(f"{key} needs {actual.size} positions below {limit}")
+                    raise BadInput(
+                        f"{key} holds {actual.size} indices, but {each.below} = {limit} is too small for that"
+                    )
         pairs = zip(given.values(), tensors, strict=True)
-        dtype = next((x.dtype for each, x in pairs if isinstance(each, Shaped) and each.dtype is None), kinds[0])
+        dtype = next((x.dtype for each, x in pairs if isinstance(each, Shaped) and each.dtype is None), case_dtypes[0])
         made = results(dtype, tuple(getattr(each, "shape", ()) for each in tensors), *attributes.items())
-        chosen = [each and _dtype(each) for each in (*output_dtypes, *[None] * len(made))]
-        return tuple(TensorType(own.shape, wanted or own.dtype) for own, wanted in zip(made, chosen, strict=False))
+        chosen = [each and as_dtype(each) for each in (*output_dtypes, *[None] * len(made))]
+        return tuple(TensorType(out.shape, wanted or out.dtype) for out, wanted in zip(made, chosen, strict=False))
 
     def operands_at(found: Mapping[str, int]) -> list[SampleOperand]:
         return [each if isinstance(each, Element) else _shape(each.axes, found) for each in given.values()]
@@ -137,17 +136,17 @@ def operator(
 
     def samples(dtype: DType) -> Iterator[Sample]:
         longest = max(map(len, choices.values()), default=0)
-        drawn = [
+        made = [
             sample(*operands_at(sizes_at(row)), smoke=row < longest or _SIZES[row][-1])
             for row in range(max(len(_SIZES), longest))
         ]
         crossed = enumerate(_remaining_pairs(choices))
-        drawn += [sample(*operands_at(sizes_at(row % 3) | found), smoke=True) for row, found in crossed]
+        made += [sample(*operands_at(sizes_at(row % 3) | found), smoke=True) for row, found in crossed]
         for values in (data.NEGATIVE, data.POSITIVE, data.WHOLE, data.CONSTANT) if dtype.is_float else ():
             takes_any = [(each.dtype or dtype) is dtype and each.domain == Shaped.domain for each in shaped.values()]
             chosen = [values if at == 0 and fine else None for at, fine in enumerate(takes_any)]
-            drawn.append(sample(*operands_at(sizes_at(0)), data=chosen))
-        return iter([each for each in drawn if has_enough_positions(each)] or drawn)
+            made.append(sample(*operands_at(sizes_at(0)), data=chosen))
+        return iter([each for each in made if has_enough_positions(each)] or made)
 
     def has_enough_positions(each: Sample) -> bool:
         found = sizes_of([TensorType(o, FP32) if isinstance(o, tuple) else o for o in each.operands])
@@ -155,34 +154,34 @@ def operator(
         return all(np.prod(_shape(one.axes, found)) <= _shape(one.below or "", found)[0] for one in unique)
 
     def shapes_for(shape: Shape) -> list[Any]:
-        """A size for each name in the order of their first use, or else the first operand's shape."""
+        """Returns all operands for a `--shape`, which is one size for each axis name or the first operand's shape."""
         axes = names if len(shape) == len(names) else next(iter(shaped.values())).axes.split()
         if len(shape) != len(axes):
-            raise BadInput(f"{name}: --shape gives the sizes of {', '.join(names)}, or the first operand's")
+            raise BadInput(f"{name}: --shape must give the sizes of {', '.join(names)}, or the first operand's shape")
         parsed = zip(map(_parse, axes), shape, strict=True)
         return operands_at(sizes_at(0) | {key: (size - add) // factor for (factor, key, add), size in parsed if key})
 
     def only_type(outputs: Sequence[Any]) -> list[DType]:
-        """Where no operand takes the case's type, that is the first float type among the results and operands."""
-        found = [_dtype(each) for each in (*outputs, *(operand.dtype for operand in given.values())) if each]
+        """Returns a list with the first float dtype among the outputs and operands, or else the first dtype."""
+        found = [as_dtype(each) for each in (*outputs, *(operand.dtype for operand in given.values())) if each]
         return sorted(found, key=lambda dtype: not dtype.is_float)[:1]
 
-    kinds = list(map(_dtype, dtypes or (only_type(output_dtypes) if all_typed else weight_types(reference) or FLOATS)))
-    first = trial(kinds[0], [each if isinstance(each, tuple) else () for each in operands_at(sizes_at(0))])
+    listed = dtypes or (only_type(output_dtypes) if all_typed else weight_types(reference) or FLOATS)
+    case_dtypes = list(map(as_dtype, listed))
+    first = trial(case_dtypes[0], [each if isinstance(each, tuple) else () for each in operands_at(sizes_at(0))])
     numbers = tuple(at for at, each in enumerate(given.values()) if isinstance(each, Element))
     usual = {key: each.default for key, each in fields.get("attributes", {}).items()}
-    reference, keys = in_its_library(name, reference, first, usual, numbers, kinds[0])
+    reference, keys = in_its_library(name, reference, first, usual, numbers, case_dtypes[0])
     if all_typed and not dtypes:
         with running_spec_code(f"{name}'s reference"):
-            kinds = only_type(
-                [*output_dtypes, *(each.dtype for each in result_types(reference, first, usual, kinds[0]))]
-            )
+            returned = result_types(reference, first, usual, case_dtypes[0])
+            case_dtypes = only_type([*output_dtypes, *(each.dtype for each in returned)])
     defaults: dict[str, Any] = {"samples": samples, "shapes_for": shapes_for, "any_data": False, "output_names": keys}
     return Spec(
         name=name,
         operands=[declare(key, each) for key, each in given.items()],
         reference=reference,
-        dtypes=kinds,
+        dtypes=case_dtypes,
         output=output,
         user_kernel=kernel and user_kernel(kernel),
         **defaults | fields,
@@ -190,7 +189,10 @@ def operator(
 
 
 def _remaining_pairs(choices: Mapping[str, Sequence[int]]) -> Iterator[dict[str, int]]:
-    """Yields sizes that, with the lists taken side by side, bring every value of a name together with every other's."""
+    """Yields more combinations of sizes, until each value of an axis has met each value of every other axis.
+
+    The combinations that take the n-th value of every list count as covered already.
+    """
 
     def pairs_in(sizes: Mapping[str, int]) -> set[frozenset[tuple[str, int]]]:
         return set(map(frozenset, itertools.combinations(sizes.items(), 2)))
@@ -227,12 +229,12 @@ def _trial_value(operand: Shaped | Element, shape: Shape, dtype: DType) -> Array
 
 
 def _parse(axis: str) -> tuple[int, str, int]:
-    """`2*H+1` as (2, "H", 1), and `128` as (1, "", 128)."""
+    """Returns an axis as (factor, name, offset): `2*H+1` gives (2, "H", 1), and `128` gives (1, "", 128)."""
     if axis.isdecimal():
         return 1, "", int(axis)
     parts = re.fullmatch(r"(?:([1-9]\d*)\*)?([^\W\d]\w*)([+-]\d+)?", axis)
     if not parts:
-        raise BadInput(f"{axis!r} is not a size such as H, 128, 2*H or S+1; sizes have spaces between them")
+        raise BadInput(f"{axis!r} is not a size such as H, 128, 2*H or S+1; separate sizes with spaces")
     return int(parts[1] or 1), parts[2], int(parts[3] or 0)
 
 

@@ -1,4 +1,4 @@
-"""The modules beside a user's file: which of them a plain import finds, and what importing each one sets."""
+"""Importing the modules in the folder of a user's file, and recording the process settings that each changes."""
 
 import sys
 from collections.abc import Sequence
@@ -15,14 +15,14 @@ _set_aside: dict[str, dict[str, ModuleType]] = {}
 
 
 class _Folder(str):
-    """An entry of `sys.path` that is the folder of a user's file. A worker inherits it."""
+    """An entry of `sys.path` that is the folder of a user's file. Worker processes inherit it."""
 
 
 class Loader(SourceFileLoader):
-    """Notes in each module what its import has set."""
+    """A module loader that records, in each module, the process settings that importing it changed."""
 
     def get_code(self, fullname: str) -> Any:
-        """Python takes cached bytecode for current after an edit that keeps the size, within the same second."""
+        """Returns the module's code. It skips bytecode cached within a second of an edit, which may be stale."""
         cached, source = Path(cache_from_source(self.path)), Path(self.path)
         if cached.exists() and cached.stat().st_mtime < source.stat().st_mtime + 1:
             return self.source_to_code(source.read_bytes(), self.path)
@@ -45,25 +45,25 @@ class _Finder:
 
 
 def use_folder(folder: Path) -> None:
-    """Makes plain imports find the modules of this folder, where another user's folder has some of the same names."""
-    own = str(folder)
-    others = {entry for entry in sys.path if isinstance(entry, _Folder) and entry != own}
+    """Makes plain imports find this folder's modules, even if an earlier user folder has modules of the same name."""
+    wanted = str(folder)
+    others = {entry for entry in sys.path if isinstance(entry, _Folder) and entry != wanted}
     if _Finder not in sys.meta_path:
         sys.meta_path.insert(sys.meta_path.index(PathFinder), _Finder)
     # It goes after the libraries, so that it hides none, unless pytest has put another such folder before them.
-    sys.path[:] = [entry for entry in sys.path if not (isinstance(entry, _Folder) and entry == own)]
-    sys.path.insert(next((at for at, entry in enumerate(sys.path) if entry in others), len(sys.path)), _Folder(own))
+    sys.path[:] = [entry for entry in sys.path if not (isinstance(entry, _Folder) and entry == wanted)]
+    sys.path.insert(next((at for at, entry in enumerate(sys.path) if entry in others), len(sys.path)), _Folder(wanted))
     names = {path.stem for path in folder.glob("*.py")} | {path.parent.name for path in folder.glob("*/__init__.py")}
     for name in names & sys.modules.keys() if others else ():
         file = Path(getattr(sys.modules[name], "__file__", None) or "")
         if (home := str(file.parent.parent if file.stem == "__init__" else file.parent)) in others:
             family = [each for each in sys.modules if each.partition(".")[0] == name]
             _set_aside.setdefault(home, {}).update((each, sys.modules.pop(each)) for each in family)
-    sys.modules.update(_set_aside.pop(own, {}))
+    sys.modules.update(_set_aside.pop(wanted, {}))
 
 
 def state_of(module: ModuleType) -> dict[str, Any]:
-    """Returns what its import would have set, had nothing else imported the user's modules that it uses."""
+    """Returns the process settings made by importing this module and the user's other modules that it uses."""
     reached, state = [vars(module)], dict[str, Any]()
     for names in reached:
         state = names.get(_STATE, {}) | state

@@ -25,7 +25,7 @@ def parse_shape(text: str, lowest: int = 0) -> Shape:
 
 
 def parse_operands(text: str) -> list[SampleOperand]:
-    """As a case id spells them: `37x100`, `19x1:int64` or `fp32:0.5`, with commas between."""
+    """Returns the operands in a comma-separated list, each written like `37x100`, `19x1:int64` or `fp32:0.5`."""
     operands: list[SampleOperand] = []
     for part in text.split(","):
         head, colon, tail = part.strip().partition(":")
@@ -46,7 +46,7 @@ def parse_attribute(text: str) -> tuple[str, Any]:
         raise BadInput(f"--attr takes NAME=VALUE, not {text!r}")
     if value.lower() in _WORDS:
         return name, _WORDS[value.lower()]
-    if re.fullmatch(r"-?\d+:-?\d+(,-?\d+:-?\d+)*", value):  # pairs, as a case id spells them
+    if re.fullmatch(r"-?\d+:-?\d+(,-?\d+:-?\d+)*", value):  # A case id writes pairs in this way.
         return name, [tuple(map(int, pair.split(":"))) for pair in value.split(",")]
     if re.fullmatch(r"[a-z]\w*:.+", value):
         return name, Element.parse(*value.split(":", 1))
@@ -67,7 +67,7 @@ def parse_dims(texts: Iterable[str]) -> dict[str, int]:
 
 
 def parse_keyword(expression: str) -> Callable[[str], bool]:
-    """As pytest's `-k`: parts of an id with `and`, `or`, `not` and brackets. A part may hold `*`."""
+    """Returns a function that tests a case id against a `-k` expression. It works as in pytest, and allows `*`."""
     tokens = re.findall(r"[()]|[^\s()]+", expression)[::-1]
     malformed = BadInput(f"-k {expression!r} is not an expression such as 'fp16 and not special'")
 

@@ -1,4 +1,4 @@
-"""The same case at other sizes: cut down to shrink a failure, or drawn at random."""
+"""Copies of a case at other sizes: smaller ones to shrink a failure, and random ones."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -18,7 +18,7 @@ from tileproof.spec.case import Case, make_case
 from tileproof.spec.sample import Sample
 from tileproof.spec.spec import Spec
 
-# For each input, the positions kept on each of its axes.
+# This holds, for each input, the positions that are kept on each of its axes.
 Cuts: TypeAlias = tuple[tuple[range, ...], ...]
 
 _MOST_RANDOM_ELEMENTS = 40_000
@@ -27,7 +27,7 @@ _FLOAT_DATA = (data.CONSTANT, data.NARROW, data.SORTED, data.ALTERNATING, data.P
 
 
 def cut_down(case: Case, cuts: Cuts, tiling: Tiling) -> Case:
-    """A case whose inputs are parts of this one's, so that the values which made it fail can stay."""
+    """Returns a smaller case whose inputs are slices of this case's, so that the values that made it fail remain."""
 
     def part(at: int) -> data.Data:
         def draw(_: data.Request) -> Array:
@@ -36,13 +36,13 @@ def cut_down(case: Case, cuts: Cuts, tiling: Tiling) -> Case:
         return data.Data("shrunk", draw)
 
     operands = _with_shapes(case, [tuple(map(len, kept)) for kept in cuts])
-    drawn = Sample(operands, case.call.attributes, list(map(part, range(len(cuts)))), tiling, smoke=False)
-    smaller = make_case(case.call.spec, case.call.dtype, drawn, case.seed)
+    sample = Sample(operands, case.call.attributes, list(map(part, range(len(cuts)))), tiling, smoke=False)
+    smaller = make_case(case.call.spec, case.call.dtype, sample, case.seed)
     return replace(smaller, call=replace(smaller.call, layout=case.call.layout))
 
 
 def random_cases(spec: Spec, dtype: DType, seed: int) -> Iterator[Case]:
-    """While any can be drawn: the spec's samples with other sizes and data. Sizes that were equal stay equal."""
+    """Yields the spec's samples with random sizes and data, until no more are valid. Equal sizes stay equal."""
     stream = Stream(f"random cases/{spec.name}/{dtype}/{seed}")
     samples = list(spec.samples(dtype))
 
@@ -54,10 +54,10 @@ def random_cases(spec: Spec, dtype: DType, seed: int) -> Iterator[Case]:
 
     misses = 0
     while samples and (misses := misses + 1) < _MOST_MISSES:
-        drawn = samples[between(0, len(samples) - 1)]
-        if dtype.is_float and drawn.data is None and between(0, 1) and spec.any_data:
-            drawn = replace(drawn, data=_FLOAT_DATA[between(0, len(_FLOAT_DATA) - 1)])
-        case = make_case(spec, dtype, drawn, between(0, 2**31))
+        sample = samples[between(0, len(samples) - 1)]
+        if dtype.is_float and sample.data is None and between(0, 1) and spec.any_data:
+            sample = replace(sample, data=_FLOAT_DATA[between(0, len(_FLOAT_DATA) - 1)])
+        case = make_case(spec, dtype, sample, between(0, 2**31))
         for _ in range(20):
             sizes = {old: size() for tensor in case.call.inputs for old in tensor.shape if old > 1 and between(0, 3)}
             with suppress(BadInput):
@@ -70,12 +70,12 @@ def random_cases(spec: Spec, dtype: DType, seed: int) -> Iterator[Case]:
 
 def reshaped(case: Case, shapes: Sequence[Shape], attributes: Mapping[str, Any] | None = None) -> Case:
     attributes = case.call.attributes if attributes is None else attributes
-    drawn = Sample(_with_shapes(case, shapes), attributes, case.data, case.tiling, smoke=False)
-    return make_case(case.call.spec, case.call.dtype, drawn, case.seed)
+    sample = Sample(_with_shapes(case, shapes), attributes, case.data, case.tiling, smoke=False)
+    return make_case(case.call.spec, case.call.dtype, sample, case.seed)
 
 
 def validated(case: Case) -> Case:
-    """Raises BadInput if its values don't suit its new sizes, as an index may not."""
+    """Returns the case, or raises BadInput if its generated inputs are not valid, such as an index out of range."""
     if case.call.spec.validate:
         case.call.validate(case.generate_inputs())
     return case

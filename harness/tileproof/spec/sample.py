@@ -1,4 +1,4 @@
-"""What a spec says about one of its cases."""
+"""Samples: the descriptions from which a spec's test cases are made."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -30,9 +30,9 @@ def sample(
     smoke: bool = False,
     **attributes: Any,
 ) -> Sample:
-    """A case of the `full` suite, and with `smoke` of that suite too.
+    """Returns the description of one case of the `full` suite. With `smoke`, the case is in the smoke suite too.
 
-    An operand is a shape, a TensorType or an Element. `data` is one kind for every tensor of the case's type,
-    or one for each tensor.
+    An operand is a shape, a TensorType or an Element. `data` is one generator for all tensors of the case's dtype, or a
+    list with one for each tensor.
     """
     return Sample(operands, attributes, data, Tiling(view, tile), smoke)

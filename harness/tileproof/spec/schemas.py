@@ -11,7 +11,10 @@ _ANNOTATIONS = {"int": int, "float": float, "number": float, "List[int]": list}
 
 
 def schema_of(kernel: Callable[..., Any]) -> Any:
-    """Returns None for any other function. Of several overloads, it takes the default or else the first on tensors."""
+    """Returns the schema of an operator that is registered with torch, or None for any other function.
+
+    Of several overloads, it takes the default one, or else the first that starts with a tensor.
+    """
     operator: Any = inspect.unwrap(kernel) if inspect.isfunction(kernel) else kernel
     if not type(operator).__module__.startswith("torch."):
         return None

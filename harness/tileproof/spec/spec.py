@@ -22,10 +22,10 @@ from tileproof.spec.user_kernel import UserKernel
 
 @dataclass(frozen=True)
 class Operand:
-    """A tensor that an operator takes; with `scalar`, an Element may stand for it.
+    """A tensor that an operator takes. If `scalar` is set, an Element may be given in its place.
 
-    It has the case's type unless `dtypes` lists its own, as indices do. Floats are drawn from `domain`, and
-    `tame` then replaces values that the operator does not take. The last operand may be `variadic`.
+    It has the case's dtype unless `dtypes` lists others, as for indices. Floats are generated in `domain`, and `tame`
+    then replaces values that the operator does not accept. The last operand may be `variadic`.
     """
 
     name: str
@@ -38,7 +38,7 @@ class Operand:
     variadic: bool = False
 
     def tensor_type_for(self, number: Element) -> DType | None:
-        """Returns the type of the tensor of no axes that a number stands for, where it takes only typed tensors."""
+        """Returns the dtype of a 0-d tensor for `number`, if this operand must be a tensor of a listed dtype."""
         if self.scalar or not self.dtypes:
             return None
         return number.dtype if number.dtype in self.dtypes else self.dtypes[0]
@@ -46,10 +46,10 @@ class Operand:
 
 @dataclass(frozen=True)
 class ExpectedFailure:
-    """Cases whose id matches the glob `pattern` fail on `backend` for an outside cause, named in `reason`.
+    """A known fault outside the kernel, which fails the cases on `backend` whose ids match the glob `pattern`.
 
-    `when(*operands, **attributes)` narrows them to the inputs that meet the fault, whatever the seed. It
-    gives None where they meet it only by chance; such a case may pass.
+    `when(*operands, **attributes)` returns whether a case's inputs trigger the fault. It returns None if they trigger
+    it only by chance; such a case may pass.
     """
 
     pattern: str
@@ -65,7 +65,7 @@ def _like_first(first: Any, *_: Any, **__: Any) -> Any:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Spec:
-    """An operator. docs/operators.md describes each field.
+    """The definition of an operator: its operands, reference, cases and kernel. docs/operators.md lists the fields.
 
     `output`, `validate`, `reference`, `valid`, `kernel` and `torch` take the operands, then the attributes by name.
     """
@@ -100,22 +100,22 @@ class Spec:
         if isinstance(given, list | tuple) and all(isinstance(each, Budget) for each in given):
             object.__setattr__(self, "budget", EachOutput(tuple(given)))
         if not isinstance(self.budget, Budget):
-            raise BadInput(f"{self.name}: budget must be one such as tp.budgets.Exact(), not {self.budget!r}")
+            raise BadInput(f"{self.name}: `budget` must be a Budget such as tp.budgets.Exact(), not {self.budget!r}")
         for name in (self.name, *(operand.name for operand in self.operands), *self.attributes):
             if not (name.isascii() and name.isidentifier()) or keyword.iskeyword(name):
                 raise BadInput(f"{name!r} can't be a name in a spec: use an ASCII identifier")
         if len({operand.name for operand in self.operands}) != len(self.operands):
-            raise BadInput(f"{self.name}: two operands have one name")
-        for name in set(self.in_place.values()) - {operand.name for operand in self.operands}:
-            raise BadInput(f"{self.name}: in_place names {name!r}, which is not an operand")
+            raise BadInput(f"{self.name}: two operands have the same name")
+        if unknown := set(self.in_place.values()) - {operand.name for operand in self.operands}:
+            raise BadInput(f"{self.name}: in_place names {min(unknown)!r}, which is not an operand")
 
     @property
     def title(self) -> str:
-        """Tells the specs of one operator with different kernels apart."""
+        """Returns the operator's name, followed by the name of the user's kernel if there is one."""
         return f"{self.name}.{self.user_kernel.name}" if self.user_kernel else self.name
 
     def spread(self, shape: Shape, attributes: Mapping[str, Any], count: int) -> list[Any]:
-        """Returns the operands for a single `--shape`. `shapes_for` gets those of the attributes that it names."""
+        """Returns the shapes of all operands when the user gives only one `--shape`."""
         if self.shapes_for is None:
             return [shape] * count
         named = list(inspect.signature(self.shapes_for).parameters)[1:]
@@ -123,7 +123,7 @@ class Spec:
             return list(self.shapes_for(shape, **{name: attributes[name] for name in named if name in attributes}))
 
     def operands_for(self, count: int) -> tuple[Operand, ...]:
-        """The operands of a call that gives `count` of them."""
+        """Returns the declared operands for a call with `count` operands, repeating a variadic one as needed."""
         *fixed, last = self.operands
         if not last.variadic:
             return (*fixed, last)

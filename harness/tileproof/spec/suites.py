@@ -9,13 +9,13 @@ from tileproof.scalars.element import Element
 from tileproof.spec import data
 from tileproof.spec.sample import Sample, sample
 
-# Several views and several tiles along both axes, and a tail on each.
+# These give several views and several tiles along both axes, and a partial tile at the end of each.
 RAGGED = (37, 100)
 TILED: dict[str, Any] = {"view": (16, 64), "tile": (8, 32)}
 
 
 def shapes() -> Iterator[tuple[Shape, dict[str, Any]]]:
-    """Shapes, each with keywords for `sample`, that aim at tails, unaligned rows and odd ranks."""
+    """Yields shapes that test partial tiles, unaligned rows and unusual ranks, each with keywords for `sample`."""
     yield RAGGED, {**TILED, "smoke": True}
     yield (), {"smoke": True}
     yield (0, 5), {"smoke": True}
@@ -62,7 +62,7 @@ def binary(dtype: DType, **attributes: Any) -> Iterator[Sample]:
 
 
 def scalars(dtype: DType) -> list[Element]:
-    """Elements of several types for a tensor of this one, with values that a narrower type can't hold."""
+    """Returns scalar operands of several dtypes to test with a `dtype` tensor. Narrower dtypes would change them."""
     if dtype is BOOL:
         return [Element(dtype, 1), Element(dtype, 0)]
     if not dtype.is_float:
@@ -75,13 +75,13 @@ def scalars(dtype: DType) -> list[Element]:
         Element(INT32, 2049),
         Element(FP32, 1e-7),
         Element(FP32, 65521),
-        Element(FP64, 1 + dtype.epsilon / 2),  # a tie
-        Element(FP64, 1 + dtype.epsilon * 33 / 64),  # which two roundings take for one
+        Element(FP64, 1 + dtype.epsilon / 2),  # This is a rounding tie.
+        Element(FP64, 1 + dtype.epsilon * 33 / 64),  # This becomes a tie if it is rounded twice.
     ]
 
 
 def rows(dtype: DType, several_axes: bool = True, **attributes: Any) -> Iterator[Sample]:
-    """For an operator with an `axis` attribute."""
+    """Yields the samples for an operator that works along an `axis` attribute, such as a reduction or softmax."""
     for shape, options in shapes():
         yield sample(shape, axis=-1, **options, **attributes)
         if len(shape) > 1:

@@ -1,5 +1,6 @@
-"""A user's own kernel, and what the user has declared about it."""
+"""A user's kernel, and what the user has declared about it."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -11,7 +12,7 @@ from tileproof.spec.schemas import schema_of
 
 @dataclass(frozen=True, eq=False)
 class UserKernel:
-    """A function and the arguments of `tp.adapter`. `state` holds the process settings that importing its file made."""
+    """A user's function with the arguments of `tp.adapter`. `state` holds the process settings that its file made."""
 
     function: Callable[..., Any]
     name: str
@@ -34,13 +35,13 @@ def adapter(
     broadcasts: bool = False,
     strided: bool = True,
 ) -> Callable[[Callable[..., Any]], UserKernel]:
-    """A decorator that says which cases suit a kernel. docs/kernels.md describes its arguments."""
+    """Returns a decorator that declares which cases a kernel supports. docs/kernels.md describes the arguments."""
     if not all(isinstance(sizes, list | tuple) for sizes in shapes):
         raise BadInput(f"`shapes` is {shapes!r}, but a shape is a tuple such as (None, 128), with one for each tensor")
 
     def decorate(function: Callable[..., Any]) -> UserKernel:
-        kinds = tuple(map(as_dtype, [dtypes] if isinstance(dtypes, str) else dtypes))
-        return UserKernel(function, user_kernel(function).name, kinds, shapes, attributes or {}, broadcasts, strided)
+        taken = tuple(map(as_dtype, [dtypes] if isinstance(dtypes, str) else dtypes))
+        return UserKernel(function, user_kernel(function).name, taken, shapes, attributes or {}, broadcasts, strided)
 
     return decorate
 
@@ -50,8 +51,6 @@ def user_kernel(function: Any, name: str | None = None) -> UserKernel:
         return replace(function, name=name) if name else function
     if not callable(function):
         raise BadInput(f"{name or 'a kernel'} must be a function, not {type(function).__name__}")
-    called = (
-        schema.name.rpartition(":")[2] if (schema := schema_of(function)) else getattr(function, "__name__", "kernel")
-    )
-    own_name = "".join(each for each in called if each.isalnum() or each == "_")
-    return UserKernel(function, name or own_name)
+    schema = schema_of(function)
+    called = schema.name.rpartition(":")[2] if schema else getattr(function, "__name__", "kernel")
+    return UserKernel(function, name or re.sub(r"\W", "", called))

@@ -1,1 +1,1 @@
-"""Comparing an output with its golden, and saying what went wrong."""
+"""Comparing an output with its golden, and explaining a failure."""

@@ -1,6 +1,6 @@
 """Naming the likely cause of a failure from the pattern of its wrong elements.
 
-One cause says where they lie and one what their values look like. Either is left out unless its pattern is clear.
+A cause comes from their positions or from their values. It is named only if its pattern is clear.
 """
 
 import math
@@ -22,18 +22,18 @@ from tileproof.verdict.measure import measure
 from tileproof.verdict.region import Region
 
 CAUSES = {
-    "never written": "the output still holds the poison that it was filled with",
+    "never written": "the output still holds the marker value that it was filled with before the launch",
     "out of bounds": "the kernel reached past the end of a tensor",
     "input overwritten": "an input differs after the launch",
     "varies": "two launches gave different bits, which suggests a race or unset memory",
     "unaligned row ends": "rows are not a multiple of 32 bytes, and only the blocks at their ends are wrong",
     "tail tiles": "only the ragged last tiles or views are wrong",
     "one tile": "every wrong element lies in a single tile",
-    "far lanes": "only the far lanes of wide tiles are wrong, as when a scratch buffer is too small",
-    "sign of zero": "zeros have the other sign",
+    "far lanes": "only the last columns of wide tiles are wrong, as when a scratch buffer is too small",
+    "sign of zero": "zeros have the wrong sign",
     "saturation": "results stop at the type's limits, where they should wrap or be infinite",
     "flushed subnormals": "subnormal values were taken as zero",
-    "NaN or infinity": "they appear where they should not, or are missing; check the pad value of a reduction",
+    "NaN or infinity": "NaN or infinity is missing, or appears where it should not; check a reduction's pad value",
     "tie rounding": "values at or next to a tie round the other way: a wrong tie rule, or two roundings",
     "truncation": "results are cut towards zero in place of being rounded",
     "transposed": "the output is the transpose of the right one",
@@ -56,12 +56,15 @@ _VAGUE = (
 _CHANCE = 1e-3
 _LONGEST_TAIL = 256
 _MOST = 0.9
-_FEW = 64  # for tests that read every term of a sum
+_FEW = 64  # A check that reads every term of a sum looks at only this many elements.
 
 
 @dataclass(frozen=True)
 class Evidence:
-    """A failed comparison. `may_compute` is False where no reference may run."""
+    """A failed comparison, and a sample of its wrong elements: `a` has their actual values, and `g` their goldens.
+
+    If `may_compute` is false, the diagnosis must not run the reference.
+    """
 
     comparison: Comparison
     grid: Grid | None = None
@@ -69,7 +72,7 @@ class Evidence:
     may_compute: bool = True
 
     @cached_property
-    def kind(self) -> DType:
+    def dtype(self) -> DType:
         return self.comparison.rule.dtype
 
     @cached_property
@@ -86,28 +89,28 @@ class Evidence:
 
     @cached_property
     def error(self) -> Array:
-        """actual - expected, which wraps for integers as their arithmetic does."""
-        if self.kind.is_integer:
-            return (self.sample.actual - self.sample.expected).view(f"i{self.kind.size}").astype(np.float64)
+        """Returns actual - expected for each sampled element. For integers, the difference wraps around."""
+        if self.dtype.is_integer:
+            return (self.sample.actual - self.sample.expected).view(f"i{self.dtype.size}").astype(np.float64)
         return np.asarray(self.a - self.g)
 
     @cached_property
     def noise(self) -> Array:
-        """How far a right result could stray."""
-        rounding = ulp(np.fmax(np.abs(self.a), np.abs(self.g)), self.kind) if self.kind.is_float else 0
+        """Returns the largest error that a correct kernel could have in each sampled element."""
+        rounding = ulp(np.fmax(np.abs(self.a), np.abs(self.g)), self.dtype) if self.dtype.is_float else 0
         return np.asarray(np.minimum(np.fmax(self.sample.slack, 0), FP64.max) + rounding)
 
     @cached_property
     def one_step_off(self) -> tuple[Array, Array] | None:
-        """The bit patterns of actual and expected, if they are neighbours throughout."""
-        if not self.kind.is_float or self.a.size < 6:
+        """Returns the bits of the actual and expected values if each pair is exactly one ULP apart, else None."""
+        if not self.dtype.is_float or self.a.size < 6:
             return None
-        a, g = (bits_of(convert(x, self.kind)).astype(np.int64) for x in (self.a, self.g))
+        a, g = (bits_of(convert(x, self.dtype)).astype(np.int64) for x in (self.a, self.g))
         return (a, g) if (np.abs(a - g) == 1).all() else None
 
     @cached_property
     def operands(self) -> list[Array]:
-        """The values, at the sampled positions, of the operands that line up with the output."""
+        """Returns the values at the sampled positions of each input that matches the output element by element."""
         if self.leniency is None:
             return []
         shape = self.comparison.actual.shape
@@ -116,10 +119,11 @@ class Evidence:
 
 
 def where_cause(region: Region, itemsize: int, grid: Grid | None) -> Iterator[str]:
+    """Yields the causes that the positions of the wrong elements suggest, such as "tail tiles"."""
     mask, count, box = Region.of(region.mask.reshape(grid.shape), region.size) if grid else region
 
     def unlikely(share: float) -> bool:
-        """Whether wrong elements that fell at random would hardly all lie in this share of the output."""
+        """Returns whether it is unlikely that all wrong elements lie in this fraction of the output by chance."""
         return bool(share < 1 and count * math.log(max(share, 1e-300)) < math.log(_CHANCE))
 
     width, block = mask.shape[-1] if mask.ndim else 1, BLOCK_BYTES // itemsize
@@ -133,7 +137,7 @@ def where_cause(region: Region, itemsize: int, grid: Grid | None) -> Iterator[st
             if spills:
                 return
     if grid is None:
-        # A kernel's own tiles are unknown, but its tails are the last positions along each axis.
+        # The tiles of a user's kernel are unknown, but its tails are the last positions along each axis.
         # A short last axis, such as the k of a top-k, is not cut into tiles.
         is_tiled = [size > (16 if axis == mask.ndim - 1 else 4) for axis, size in enumerate(mask.shape)]
         lengths = [size - first for size, (first, _) in zip(mask.shape, box, strict=True)]
@@ -155,7 +159,7 @@ def where_cause(region: Region, itemsize: int, grid: Grid | None) -> Iterator[st
 
 
 def _fills_the_tails(mask: Array, count: int, unlikely: Callable[[float], bool]) -> bool:
-    """Returns whether all that lies past some position on any axis is wrong, and nothing else."""
+    """Returns whether the wrong elements are exactly those at the ends of the axes, where partial tiles would lie."""
     if not mask.flat[-1] or mask.flat[0]:
         return False
     edges = (mask[(0,) * axis + (slice(None),) + (0,) * (mask.ndim - axis - 1)] for axis in range(mask.ndim))
@@ -163,13 +167,14 @@ def _fills_the_tails(mask: Array, count: int, unlikely: Callable[[float], bool])
     return count == mask.size - body.size and not body.any() and count < mask.size / 2 and unlikely(count / mask.size)
 
 
-def is_open_to_testing(causes: Sequence[str]) -> bool:
+def are_vague(causes: Sequence[str]) -> bool:
     return all(cause in _VAGUE for cause in causes)
 
 
-def what_cause(evidence: Evidence) -> Iterator[str]:
+def what_cause(evidence: Evidence) -> list[str]:
+    """Returns a list with the first cause that the wrong values suggest, or an empty list."""
     with np.errstate(all="ignore"):
-        yield from next(([name] for name, shows in _PATTERNS.items() if shows(evidence)), [])
+        return next(([name] for name, shows in _PATTERNS.items() if shows(evidence)), [])
 
 
 def _mostly(mask: Array) -> bool:
@@ -177,35 +182,35 @@ def _mostly(mask: Array) -> bool:
 
 
 def _sign_of_zero(e: Evidence) -> bool:
-    return e.kind.is_float and not e.a.any() and not to_fp64(convert(e.g, e.kind)).any()
+    return e.dtype.is_float and not e.a.any() and not to_fp64(convert(e.g, e.dtype)).any()
 
 
 def _saturation(e: Evidence) -> bool:
-    at_a_limit = (e.a == e.kind.max) | (e.a == e.kind.min)
-    if e.kind.is_float:
-        return bool(at_a_limit.all() and np.isinf(to_fp64(convert(e.g, e.kind))).all())
+    at_a_limit = (e.a == e.dtype.max) | (e.a == e.dtype.min)
+    if e.dtype.is_float:
+        return bool(at_a_limit.all() and np.isinf(to_fp64(convert(e.g, e.dtype))).all())
     # Zero is an unsigned type's limit, but it is also what most other faults leave behind.
-    return e.kind.is_integer and _mostly(at_a_limit) and bool(e.a.any())
+    return e.dtype.is_integer and _mostly(at_a_limit) and bool(e.a.any())
 
 
 def _flushed(e: Evidence) -> bool:
-    if not e.kind.is_float:
+    if not e.dtype.is_float:
         return False
-    if _mostly((e.a == 0) & (np.abs(e.g) < e.kind.smallest_normal)):
+    if _mostly((e.a == 0) & (np.abs(e.g) < e.dtype.smallest_normal)):
         return True
     if e.leniency is None or not e.may_compute:
         return False
     few = e.comparison.sample(_FEW)
     answer = replace(e.leniency, accepted=Acceptance.parse("flush-subnormals"), unproven=None, looked_at=[])(few)
-    return answer is not None and measure(convert(few.actual, e.kind), *answer, e.comparison.rule).wrong is None
+    return answer is not None and measure(convert(few.actual, e.dtype), *answer, e.comparison.rule).wrong is None
 
 
 def _not_finite(e: Evidence) -> bool:
-    return e.kind.is_float and bool(2 * np.count_nonzero(np.isfinite(e.error)) <= e.error.size)
+    return e.dtype.is_float and bool(2 * np.count_nonzero(np.isfinite(e.error)) <= e.error.size)
 
 
 def _ties(e: Evidence) -> bool:
-    """At a tie the right result is even; after two roundings the wrong one is."""
+    """Returns whether the errors look like wrongly rounded ties: one ULP each, with one side's last bit always 0."""
     pair = e.one_step_off
     return pair is not None and any(not (bits & 1).any() for bits in pair)
 
@@ -231,15 +236,15 @@ def _lost_term(e: Evidence) -> bool:
     terms = e.leniency.budget.terms(e.leniency.problem, tuple(axis[some] for axis in e.sample.index))
     if terms is None or not terms.size or e.a.size < 3:
         return False
-    if e.kind.is_integer:
-        terms = np.where(terms >= 2.0 ** (e.kind.bits - 1), terms - 2.0**e.kind.bits, terms)
+    if e.dtype.is_integer:
+        terms = np.where(terms >= 2.0 ** (e.dtype.bits - 1), terms - 2.0**e.dtype.bits, terms)
     error, room = e.error[some, None], e.noise[some, None] + np.abs(terms) * 2.0**-40
-    explains = (np.abs(error + terms) <= room) | (np.abs(error) == 2.0 ** (e.kind.bits - 1))
+    explains = (np.abs(error + terms) <= room) | (np.abs(error) == 2.0 ** (e.dtype.bits - 1))
     return bool(explains.all(0).any()) and bool(np.median(np.abs(error) / e.noise[some, None]) > 4)
 
 
 def _constant(e: Evidence, values: Array, room: Array) -> bool:
-    """Whether `values`, each known to within `room`, could all be one number."""
+    """Returns whether nearly all `values` could be the same number, given that each may be off by `room`."""
     known = np.isfinite(values) & np.isfinite(room)
     g, values, room = e.g[known], values[known], room[known]
     if g.size < 3 or not any(map(_mostly, (values > 0, values < 0, values == 0))) or len(np.unique(g)) < 3:
@@ -251,12 +256,12 @@ def _constant(e: Evidence, values: Array, room: Array) -> bool:
 
 
 def _factor(e: Evidence) -> bool:
-    return e.kind.is_float and bool(e.a.any()) and _constant(e, e.error / e.g, e.noise / np.abs(e.g))
+    return e.dtype.is_float and bool(e.a.any()) and _constant(e, e.error / e.g, e.noise / np.abs(e.g))
 
 
 def _row_factor(e: Evidence) -> bool:
-    """Only where the factors lie further from 1 than a narrower type's rounding would put them."""
-    if not e.kind.is_float or e.leniency is None or len(e.sample.index) < 2 or not e.a.all():
+    """Returns whether each row is off by its own factor, and by more than rounding to bf16 would explain."""
+    if not e.dtype.is_float or e.leniency is None or len(e.sample.index) < 2 or not e.a.all():
         return False
     ratio, room = e.error / e.g, e.noise / np.abs(e.g)
     same_row = ~np.diff(e.sample.index[:-1]).any(0) & (e.g[1:] != e.g[:-1])
@@ -270,16 +275,16 @@ def _offset(e: Evidence) -> bool:
 
 def _lower_precision(e: Evidence) -> bool:
     terms = 1 if e.leniency is None else e.leniency.budget.second_look_cost(e.leniency.problem)
-    if not e.kind.is_float:
+    if not e.dtype.is_float:
         past_fp32 = max(np.abs(values).max() for values in (e.g, *e.operands)) > 2**24
-        return past_fp32 and bool((np.abs(e.error) <= e.kind.max * 2.0**-23 * terms).all())
+        return past_fp32 and bool((np.abs(e.error) <= e.dtype.max * 2.0**-23 * terms).all())
     size = np.abs(e.g)
     typical = [np.median(size[np.isfinite(size)])] if terms > 1 and np.isfinite(size).any() else []
     size = reduce(np.maximum, [*typical, *map(np.abs, e.operands)], size)
     return _mostly(np.abs(e.error) <= 2 * BF16.epsilon * math.sqrt(terms) * size) and not _mostly(e.a == 0)
 
 
-# The first that shows is named, so the sharper patterns come first.
+# The first pattern that matches is named, so the more specific ones come first.
 _PATTERNS: dict[str, Callable[[Evidence], bool]] = {
     "sign of zero": _sign_of_zero,
     "saturation": _saturation,

@@ -24,7 +24,7 @@ _NOTHING = Totals()
 
 
 class Miss(NamedTuple):
-    """One element that is not accepted."""
+    """A wrong element: its flat position, its expected value, the error that was allowed, and its error in ULP."""
 
     position: int
     expected: np.generic
@@ -34,19 +34,21 @@ class Miss(NamedTuple):
 
 @dataclass
 class Comparison:
+    """The comparison of one output with its expected values, built up block by block."""
+
     actual: Array
     rule: Rule
     second_look: SecondLook | None = None
     second_look_cost: int = 1
     watch_truncation: bool = False
     totals: Totals = _NOTHING
-    wrong: Array | None = None  # a flat mask
+    wrong: Array | None = None  # This is a flat mask of the wrong elements, if there are any.
     worst: list[Miss] = field(default_factory=list)
     _looked_at: int = 0
     _sampled: list[tuple[Array, Array, Array]] = field(default_factory=list)
 
     def sample(self, most: int = _SAMPLE_SIZE) -> Suspects:
-        """Some of the wrong elements, spread over all of them."""
+        """Returns at most `most` of the wrong elements, spread evenly over all of them."""
         columns = [np.concatenate(column) for column in zip(*self._sampled, strict=True)]
         positions, expected, slack = (column[_spread(len(column), most)] for column in columns)
         return self._suspects(positions, expected, slack)
@@ -59,7 +61,7 @@ class Comparison:
         return convert(values, FP64) if self.rule.dtype.is_float else widen(values)
 
     def first_look(self, start: int, expected: Array, slack: Array | None) -> Measured:
-        """It changes nothing, so threads may take several at once."""
+        """Returns the errors of the block at `start`. It changes no state, so threads may call it in parallel."""
         actual = self.actual.reshape(-1)[start : start + expected.size]
         measured = measure(actual, expected, slack, self.rule)
         watched = self.watch_truncation and slack is not None and -start % BLOCK_ELEMENTS < expected.size
@@ -68,7 +70,7 @@ class Comparison:
         return measured
 
     def add(self, start: int, expected: Array, slack: Array | None, measured: Measured) -> None:
-        """Takes up a first look. A block that is not accepted as it stands gets the second."""
+        """Records a block's result from `first_look`. Its wrong elements are first checked again more precisely."""
         actual = self.actual.reshape(-1)[start : start + expected.size]
         if not measured.truncated and (revised := self._look_again(start, expected, slack, measured.wrong)):
             expected, slack = revised
@@ -104,7 +106,10 @@ class Comparison:
     def _look_again(
         self, start: int, expected: Array, slack: Array | None, wrong: Array | None
     ) -> tuple[Array, Array] | None:
-        """Once an element has failed for good and enough work is spent, the rest keep their first budget."""
+        """Returns revised expected values and allowed errors for a block with wrong elements, or None.
+
+        To bound the work, it stops revising once an element is certainly wrong and many values have been checked.
+        """
         if self.second_look is None or wrong is None:
             return None
         failed, revised = self.wrong is not None, None
@@ -150,10 +155,10 @@ class Comparison:
 
 
 def _some_of(mask: Array, count: int, most: int) -> Array:
-    """At most `most` of its `count` places, spread over them. Where they are dense, only a sample is searched."""
+    """Returns at most `most` positions, spread evenly, at which `mask` is true. `count` is how many are true."""
     step = count // most // 2 | 1 if count > 32 * most else 1
     places = mask[::step].nonzero()[0] * step
-    if places.size < min(count, most):  # the step keeps time with a pattern
+    if places.size < min(count, most):  # The step skipped most of a periodic pattern.
         places = mask.nonzero()[0]
     return places[_spread(places.size, most)]
 
@@ -163,9 +168,10 @@ def _spread(count: int, most: int) -> slice:
 
 
 def _truncated(actual: Array, expected: Array, dtype: DType) -> Array | None:
-    """Truncating to 16 bits errs by less than the ULP that one element is allowed, so it shows only as a habit.
+    """Returns a mask of elements that show that the kernel truncates when it should round, or None if it does not.
 
-    Returns the elements that show it, if nearly all that plainly round away from zero went towards it.
+    Truncation stays within the one ULP that each element is allowed. It shows only when nearly all values that should
+    clearly round away from zero (the witnesses) went towards zero.
     """
     some = slice(None, None, actual.size // 4096 | 1)
     values = flat(expected[some])
@@ -173,8 +179,8 @@ def _truncated(actual: Array, expected: Array, dtype: DType) -> Array | None:
     found, gone = _find_cuts(flat(actual[some]), values, dtype.spacing, steps, witnesses, cut)
     if gone < max(0.97 * found, _TRUNCATION_WITNESSES):
         return None
-    # A result that is merely biased would also fall a step short of those that round towards zero. And where the
-    # witnesses all lie about as far past a step, a small bias moves them all.
+    # A bias is not truncation. It would also lower the values that should round towards zero. And if the witnesses
+    # all have about the same fraction of an ULP, a small bias moves them all.
     with np.errstate(invalid="ignore"):
         past = steps % 1
     too_alike = len(np.unique(steps[witnesses])) < _TRUNCATION_WITNESSES or np.ptp(past[witnesses]) < 0.25
@@ -189,7 +195,10 @@ def _truncated(actual: Array, expected: Array, dtype: DType) -> Array | None:
 def _find_cuts(
     actual: Array, expected: Array, of_type: tuple[float, ...], steps: Array, witnesses: Array, cut: Array
 ) -> tuple[int, int]:
-    """Counts the witnesses, and those of them that were cut. `steps` gets each expected size in ULP."""
+    """Returns how many values should clearly round away from zero, and how many of those were truncated.
+
+    It marks the former in `witnesses` and all truncated values in `cut`, and writes |expected| in ULP to `steps`.
+    """
     found = gone = 0
     for i in range(actual.size):
         gap = scalar_ulp(expected[i], *of_type)

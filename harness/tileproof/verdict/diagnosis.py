@@ -1,4 +1,4 @@
-"""Writing down where an output is wrong."""
+"""The text that describes where and how an output is wrong."""
 
 from collections.abc import Mapping, Sequence
 
@@ -27,7 +27,7 @@ def describe_misses(evidence: Evidence, region: Region) -> list[str]:
 
 
 def describe_causes(causes: Sequence[str], tested: Mapping[str, str]) -> str:
-    """`tested` describes, for a cause, the change to the reference that reproduces the output."""
+    """Returns a "likely cause" line for each cause. A description in `tested` replaces that cause's usual one."""
     if not causes:
         return "likely cause: not clear"
     return "\n".join(f"likely cause: {cause} ({tested.get(cause) or CAUSES[cause]})" for cause in causes)
@@ -45,10 +45,8 @@ def _worst_element(evidence: Evidence, rank: int) -> dict[str, str]:
         terms = leniency.budget.terms(leniency.problem, tuple(np.array([at]) for at in index))
         if terms is not None and terms.size and not lined_up:
             row["terms"] = f"{terms.size} in [{terms.min():.3g}, {terms.max():.3g}]"
-    figures = {"expected": _number(miss.expected), "actual": _number(actual[index])}
-    return (
-        row | figures | {"allowed": f"±{miss.slack if miss.slack < np.inf else 0:.2g}", "ULP off": f"{miss.ulps:.3g}"}
-    )
+    row |= {"expected": _number(miss.expected), "actual": _number(actual[index])}
+    return row | {"allowed": f"±{miss.slack if miss.slack < np.inf else 0:.2g}", "ULP off": f"{miss.ulps:.3g}"}
 
 
 def _tile_map(grid: Grid, wrong: Array) -> list[str]:
@@ -61,7 +59,7 @@ def _tile_map(grid: Grid, wrong: Array) -> list[str]:
 
 
 def wrong_by_cell(counts: Array, volumes: Array, rows: int, columns: int) -> list[Array]:
-    """The last two axes of each, with earlier axes laid on top and neighbours merged where they are too many."""
+    """Returns `counts` and `volumes` summed into maps of at most `rows` by `columns`, over their last two axes."""
     merged = []
     for layer in (counts, volumes):
         layer = layer.sum(tuple(range(layer.ndim - 2))) if layer.ndim > 2 else np.atleast_2d(layer)

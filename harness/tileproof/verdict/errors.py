@@ -13,12 +13,12 @@ from tileproof.scalars.rounding import fp16_value
 IS_FP16, IS_BF16, IS_FP32, IS_FP64 = range(4)
 CODES = {FP16.numpy: IS_FP16, BF16.numpy: IS_BF16, FP32.numpy: IS_FP32, FP64.numpy: IS_FP64}
 
-# An error and its budget are both rounded here, so they must differ by this share to be told apart.
+# An error and its budget are both rounded here, so a comparison is sure only if they differ by this fraction.
 MARGIN = 2.0**-20
 
 
 class Limits(NamedTuple):
-    """The numbers that the loops need: three of the output's dtype, and the tolerances."""
+    """The numbers that the compiled loops need: the limits of the output's dtype, and the tolerances."""
 
     epsilon: float
     smallest_normal: float
@@ -28,7 +28,7 @@ class Limits(NamedTuple):
 
 
 class Errors(NamedTuple):
-    """Sums and maxima over pairs of an actual and an expected value. `max_used` is the largest share of a budget."""
+    """Sums and maxima of the errors of some elements. `max_used` is the largest ratio of error to allowed error."""
 
     sum_abs: float = 0.0
     sum_rel: float = 0.0
@@ -71,7 +71,7 @@ def decoded(bits: Any, code: int) -> np.float32:
 
 
 def _summing(code: int) -> Callable[..., tuple[Errors, bool, bool]]:
-    """Returns the loop for one dtype. It computes in fp64 on fp64 values, and in fp32 on the bits of narrower ones."""
+    """Returns the compiled loop that sums errors for one dtype. It computes in fp64 for fp64, and else in fp32."""
     is_fp64 = code == IS_FP64
     real: Any = np.float64 if is_fp64 else np.float32
     whole: Any = np.int64 if is_fp64 else np.int32

@@ -1,4 +1,4 @@
-"""Applying the tests on groups to an output, and saying which group fails."""
+"""Testing the combined error of groups of elements, such as rows, which finds faults too small for one element."""
 
 import math
 from typing import NamedTuple
@@ -12,7 +12,10 @@ from tileproof.scalars.rounding import to_fp64
 
 
 class GroupResult(NamedTuple):
-    """`used` is the greatest share of a limit that a group takes. Above 1, `text` and `mask` say where."""
+    """The result of testing the combined errors of groups of elements, such as rows.
+
+    `used` is the largest ratio of a group's error to its limit. If it is above 1, `text` and `mask` say where.
+    """
 
     used: float
     text: str = ""
@@ -20,12 +23,15 @@ class GroupResult(NamedTuple):
 
 
 def judge_groups(actual: Array, golden: Block, accepted_apart: Array | None = None) -> GroupResult:
-    """`accepted_apart` are the positions of elements that a second look accepted, whose errors don't count."""
+    """Returns the result of testing the RMS error, bias and scale of groups of elements, such as rows.
+
+    The errors at the positions in `accepted_apart` are ignored, because another rule has accepted those elements.
+    """
     if golden.groups is None or golden.slack is None or not golden.groups.size:
         return GroupResult(0.0)
     groups = Groups(golden.values, golden.slack, actual.shape, as_dtype(actual.dtype), golden.unproven)
     errors = to_fp64(actual).reshape(-1) - to_fp64(golden.values)
-    errors[~np.isfinite(errors)] = 0  # Those are right by each element's rule, as an overflow can be.
+    errors[~np.isfinite(errors)] = 0  # These have passed the test of each element, as an overflow can.
     if accepted_apart is not None:
         errors[accepted_apart] = 0
     found = groups.statistics(errors)
@@ -34,18 +40,18 @@ def judge_groups(actual: Array, golden: Block, accepted_apart: Array | None = No
     if used <= 1:
         return GroupResult(used)
     family = max(groups.families, key=lambda each: shares[:, each.places].max())
-    own = shares[:, family.places]
-    statistic, at = map(int, np.unravel_index(own.argmax(), own.shape))
+    of_family = shares[:, family.places]
+    statistic, at = map(int, np.unravel_index(of_family.argmax(), of_family.shape))
     value, limit = (each[statistic, family.places.start + at] for each in (found, golden.groups))
     if statistic == RMS:
-        what = f"the RMS error is {value / limit:.3g} times the most that a right kernel has"
+        what = f"the RMS error is {value / limit:.3g} times the limit for a correct kernel"
     elif statistic == SLOPE:
         factor, most = (groups.as_factor(x, family.places.start + at) for x in (abs(value), limit))
         side = "large" if value > 0 else "small"
         what = f"the results are {100 * factor:.3g}% too {side}, and {100 * most:.2g}% is allowed"
     else:
-        what = f"the mean error is {abs(value) / limit:.3g} times the most that a right kernel has"
-    failing = np.asarray((own > 1).any(0))
+        what = f"the mean error is {abs(value) / limit:.3g} times the limit for a correct kernel"
+    failing = np.asarray((of_family > 1).any(0))
     count = "" if failing.size == 1 else f" ({np.count_nonzero(failing):,} of {failing.size:,} {family.name}s fail)"
     text = f"each element is within its budget, but in {_named(family, at, groups.matrix, actual.shape)} {what}{count}"
     return GroupResult(used, text, _covered(family, failing, groups.matrix))

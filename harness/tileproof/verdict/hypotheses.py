@@ -1,4 +1,4 @@
-"""The faults that can be planted in a call's reference: changes to its steps, and other calls."""
+"""Possible faults of a kernel, each modelled as a change to the reference or to how it is called."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import suppress
@@ -20,7 +20,7 @@ from tileproof.trace.runs import Run
 
 @dataclass(frozen=True, eq=False)
 class Hypothesis:
-    """`results(amount)` gives the outputs under it, or None. The other fields are as in a `Change`."""
+    """A possible fault of a kernel. `results(amount)` returns the outputs that it would give, or None."""
 
     cause: str
     describe: Callable[[Any], str]
@@ -31,7 +31,7 @@ class Hypothesis:
 
 
 def hypotheses(call: Call, inputs: Sequence[Array], originals: Sequence[Any] = ()) -> tuple[list[Hypothesis], int]:
-    """Returns them with the likeliest first, and the work of one run of the reference.
+    """Returns the possible faults, likeliest first, and the cost of one run of the reference.
 
     `originals` are the inputs as the kernel got them, with their strides.
     """
@@ -73,7 +73,7 @@ def _other_calls(
 
 
 def _misread(tensor: Any) -> Array | None:
-    """Returns what a kernel reads that takes a strided torch tensor for a contiguous one."""
+    """Returns what a kernel would read if it ignored the strides of a non-contiguous torch tensor, or else None."""
     if not is_tensor(tensor) or isinstance(tensor, np.ndarray) or tensor.is_contiguous():
         return None
     with suppress(RuntimeError):  # Its memory may be too short for that.

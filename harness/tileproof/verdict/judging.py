@@ -1,4 +1,4 @@
-"""Comparing a kernel's outputs with a golden, and looking more closely at those that it refuses."""
+"""Comparing a kernel's outputs with a golden, and again with a more precise one if they fail."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -24,11 +24,11 @@ _NONE = np.zeros(0)
 
 @dataclass
 class Judged:
-    """One output beside its golden."""
+    """The result of comparing one output with its golden."""
 
     comparison: Comparison
     leniency: Leniency
-    whole: Block | None = None  # Its golden, where that came in one piece with more than intervals.
+    whole: Block | None = None  # This is its golden, if that is one block with more data than intervals.
     groups: GroupResult = field(default=GroupResult(0.0))
     ordinary: int = 0
     informative: int = 0
@@ -56,7 +56,7 @@ def judge_closely(
     accepted: Acceptance,
     flushes: bool,
 ) -> tuple[list[Judged], Iterable[Block]]:
-    """Returns each output's judgement, and the golden that decided it."""
+    """Returns the result for each output, and the golden that was used, which is recomputed if a quick one fails."""
     with np.errstate(all="ignore"):
         judged = _judge(call, inputs, actual, golden, accepted, flushes)
         if not any(each.is_wrong or each.why_unproven for each in judged):
@@ -86,23 +86,23 @@ def _judge(
         comparison, looks = judged[whole.output].comparison, []
         for block in whole.cuts():
             seen = comparison.first_look(block.start, block.values, block.slack)
-            # A block that is accepted is let go, while its memory is still in the cache for the next.
+            # An accepted block is freed now, so that the next one reuses its memory while that is in the cache.
             kept = block if seen.wrong is not None else Block(block.output, block.start, _NONE, None)
             looks.append((kept, seen, count_informative(block, comparison.rule.dtype)))
         return whole if whole.is_whole else None, looks
 
     for whole, looks in Golden.of(golden).map(look_at):
         for block, measured, (ordinary, informative) in looks:
-            own = judged[block.output]
+            output = judged[block.output]
             if whole:
-                own.whole, own.leniency.unproven = whole, whole.unproven
-            own.comparison.add(block.start, block.values, block.slack, measured)
-            own.ordinary, own.informative = own.ordinary + ordinary, own.informative + informative
-    for own in judged:
+                output.whole, output.leniency.unproven = whole, whole.unproven
+            output.comparison.add(block.start, block.values, block.slack, measured)
+            output.ordinary, output.informative = output.ordinary + ordinary, output.informative + informative
+    for output in judged:
         # A tolerance that the user gives is for each element, and says nothing of groups.
-        if own.whole and own.comparison.wrong is None and not accepted.has_tolerance:
-            apart = np.concatenate(own.leniency.looked_at) if own.leniency.looked_at else None
-            own.groups = judge_groups(own.comparison.actual, own.whole, apart)
+        if output.whole and output.comparison.wrong is None and not accepted.has_tolerance:
+            apart = np.concatenate(output.leniency.looked_at) if output.leniency.looked_at else None
+            output.groups = judge_groups(output.comparison.actual, output.whole, apart)
     return judged
 
 

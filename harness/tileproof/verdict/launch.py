@@ -1,4 +1,4 @@
-"""What one launch of a kernel left behind."""
+"""The outputs of one launch of a kernel, and the faults seen during it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

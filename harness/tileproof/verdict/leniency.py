@@ -1,4 +1,4 @@
-"""The second look at failing elements: the budget's own, then what the SoC does, then whatever the user accepts."""
+"""The second look at failing elements, which applies the budget's precise rule, the SoC's and the user's."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -21,7 +21,10 @@ from tileproof.verdict.proof import LARGEST_ORDINARY
 
 @dataclass
 class Leniency:
-    """`flushes` tells that the SoC's functions take subnormals as zero."""
+    """A second check of failing elements. Calling it returns their revised expected values and allowed errors.
+
+    `flushes` means that the SoC's maths functions treat subnormals as zero.
+    """
 
     call: Call
     inputs: Sequence[Array]
@@ -29,7 +32,7 @@ class Leniency:
     accepted: Acceptance
     flushes: bool = False
     unproven: Array | None = None
-    overflowed: int = 0  # Elements with an ordinary golden, which the budget let through as overflows.
+    overflowed: int = 0  # This counts the elements that were accepted as overflows though their golden is not huge.
     missed_unproven: int = 0
     looked_at: list[Array] = field(default_factory=list)
 
@@ -98,8 +101,7 @@ class Leniency:
 
     @cached_property
     def _flushed_results(self) -> list[Array]:
-        """Returns the output as the 950 computes it, where the reference is changed by that. Its functions take fp16
-        and fp32."""
+        """Returns each different output that the reference gives if its functions flush subnormals, as on the 950."""
         task = task_of(self.call, self.inputs)
         trace = task.trace()
         with running_spec_code(f"{self.call.spec.name}'s reference"):

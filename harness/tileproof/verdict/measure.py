@@ -1,4 +1,4 @@
-"""Comparing a run of elements: their errors, and which are not accepted."""
+"""Comparing two flat arrays: their errors, and which elements are wrong."""
 
 import math
 from typing import NamedTuple
@@ -25,9 +25,10 @@ METRICS = (
 
 
 class Rule(NamedTuple):
-    """How the elements of one output are accepted. If `rounded`, each interval's ends are rounded to `dtype`.
+    """The rule for accepting an output's elements.
 
-    `rtol` and `atol` are for comparisons that have no budget.
+    If `rounded` is set, the ends of each allowed interval are rounded to `dtype`. `rtol` and `atol` are for comparisons
+    that have no budget.
     """
 
     dtype: DType
@@ -38,7 +39,7 @@ class Rule(NamedTuple):
 
 
 class Totals(NamedTuple):
-    """The errors of the finite pairs, their count, and the count of wrong elements."""
+    """The summed errors of the elements that are finite, their count, and the count of wrong elements."""
 
     errors: Errors = Errors()
     finite: int = 0
@@ -66,7 +67,7 @@ class Totals(NamedTuple):
 
 
 class Measured(NamedTuple):
-    """The totals of a run of elements, the mask of the wrong ones if there are any, and each chunk's worst error."""
+    """The result of comparing two arrays: the totals, a mask of any wrong elements, and each chunk's worst error."""
 
     totals: Totals
     wrong: Array | None

@@ -14,7 +14,7 @@ _BIN_EDGES = 4.0 ** np.arange(13)
 
 
 def picture(evidence: Evidence, unwritten: Array | None) -> dict[str, Any]:
-    """`cells` holds the percentage that is wrong in each tile; where tiles are unknown, in each part of the output."""
+    """Returns the data for the report's plots: the percentage of wrong elements by tile, and a histogram in ULP."""
     comparison, grid = evidence.comparison, evidence.grid
     mask = unwritten if comparison.wrong is None else comparison.wrong
     assert mask is not None
@@ -28,7 +28,7 @@ def picture(evidence: Evidence, unwritten: Array | None) -> dict[str, Any]:
     made = {"cells": np.ceil(100 * wrong / every).astype(int).tolist(), "tiled": bool(grid)}
     if comparison.wrong is not None:
         with np.errstate(all="ignore"):
-            ulps = np.abs(evidence.error) / (ulp(evidence.g, evidence.kind) if evidence.kind.is_float else 1)
+            ulps = np.abs(evidence.error) / (ulp(evidence.g, evidence.dtype) if evidence.dtype.is_float else 1)
         bins = np.where(np.isfinite(ulps), np.searchsorted(_BIN_EDGES, ulps), len(_BIN_EDGES) + 1)
         made["histogram"] = np.bincount(bins, minlength=len(_BIN_EDGES) + 2).tolist()
     return made

@@ -1,4 +1,4 @@
-"""Telling whether a case that shows no fault has proved anything. Each function returns the reason why not."""
+"""Finding cases that show no fault but prove nothing. Each check returns the reason, or an empty string."""
 
 from collections.abc import Sequence
 
@@ -18,7 +18,7 @@ _LEAST_INFORMATIVE = 1 / 3
 
 
 def count_informative(block: Block, dtype: DType) -> tuple[int, int]:
-    """Returns how many of a sample of goldens are ordinary, and for how many of those the budget rules out zero."""
+    """Returns how many sampled goldens are neither tiny nor huge, and for how many of those a zero would fail."""
     some = slice(None, None, block.values.size // _SAMPLE | 1)
     if block.slack is None:
         return (int(np.count_nonzero(block.values[some])),) * 2
@@ -30,7 +30,7 @@ def _count(expected: Array, slack: Array, smallest: float) -> tuple[int, int]:
     ordinary = informative = 0
     for i in range(expected.size):
         size, room = abs(expected[i]), slack[i] if slack[i] < np.inf else 0.0
-        # What is left of a zero after fp64 has cancelled is far below the budget, and zero is right for it.
+        # A value far below its budget is a zero with fp64's rounding error, so an output of zero is right for it.
         is_ordinary = size < LARGEST_ORDINARY and (size > room * 2.0**-24 or size > 2.0**-10)
         if smallest <= size < np.inf and (is_ordinary or size > room):
             ordinary += 1
@@ -56,18 +56,21 @@ def misses_unproven(count: int, size: int) -> str:
     if not count:
         return ""
     return (
-        f"{count:,} of {size:,} elements miss their golden where a right kernel may miss it too: the reference "
-        "overflows or loses its value at its own types, or chooses among scores that are too close to tell apart"
+        f"{count:,} of {size:,} elements differ from the golden, but a correct kernel may differ there too: the "
+        "reference overflows or loses all precision in its dtypes, or chooses among scores that are nearly equal"
     )
 
 
 def overflows_too_much(count: int, size: int, inputs: Sequence[Array]) -> str:
-    """A written budget has let `count` overflows through. A case that holds huge values is meant to have some."""
+    """Returns why a case proves nothing if `count` of its elements were accepted as overflows, or else "".
+
+    A case with huge inputs is meant to overflow, so it may do so in fewer than half of its elements.
+    """
     is_meant = count and 2 * count < size and any(map(_holds_huge_values, inputs))
     return "" if is_meant else misses_unproven(count, size)
 
 
 def _holds_huge_values(values: Array) -> bool:
-    """Minus infinity does not count, since an ordinary mask holds it."""
+    """Returns whether any value is large enough to cause an overflow. It ignores -inf, which masks often hold."""
     dtype, wide = as_dtype(values.dtype), to_fp64(values)
     return dtype.is_float and bool(((np.abs(wide) >= min(dtype.max, LARGEST_ORDINARY)) & (wide > -np.inf)).any())

@@ -10,7 +10,7 @@ _SEARCHED_AT_ONCE = 1 << 18
 
 
 class Region(NamedTuple):
-    """A mask that is not empty. `box` has its first and last position on each axis."""
+    """A non-empty set of elements: their mask, their count, and their first and last position on each axis."""
 
     mask: Array
     size: int
@@ -28,9 +28,8 @@ class Region(NamedTuple):
         return cls(mask, int(np.count_nonzero(mask)) if size is None else size, box)
 
     def __str__(self) -> str:
-        return (
-            f"within [{', '.join(f'{first}:{last + 1}' if last > first else str(first) for first, last in self.box)}]"
-        )
+        spans = [f"{first}:{last + 1}" if last > first else str(first) for first, last in self.box]
+        return f"within [{', '.join(spans)}]"
 
 
 def _ends(flat: Array) -> tuple[int, int]:

@@ -1,4 +1,4 @@
-"""Finding the cause of a failure by testing it: the change to the reference that reproduces the kernel's output."""
+"""Finding the cause of a failure by searching for a change to the reference that reproduces the kernel's output."""
 
 import math
 from collections.abc import Sequence
@@ -15,13 +15,13 @@ from tileproof.spec.call import Call
 from tileproof.trace.changes.precision import CAUSE as LOWER_PRECISION
 from tileproof.verdict.hypotheses import Hypothesis, hypotheses
 
-# In multiplications, of which two cores do some ten thousand million a second.
+# Work is counted in multiplications. Two cores do about 1e10 a second.
 _MOST_WORK, _FEWEST_RUNS = 6e10, 30
 # The RMS of a right kernel's errors, as a share of their budgets, is below this.
 _NOISE = 0.16
 _WORST_NOISE, _MOST_GROWTH = 3.0, 10.0
 _REFINEMENTS = 8
-# Of changes that are about as near, the simplest is named. Each further freedom has to bring it this much nearer.
+# Among changes that fit about equally well, the simplest is named. A fitted amount must improve the fit by this factor.
 _PRICE = 1.02
 _FEWEST_ELEMENTS = 16
 
@@ -31,19 +31,23 @@ class _Tried(NamedTuple):
     hypothesis: Hypothesis
     amount: Any
     outputs: tuple[float, ...]  # The distance of each wrong output.
-    sizes: tuple[float, ...]  # Those of the errors that the change itself makes.
+    sizes: tuple[float, ...]  # Statistics of the errors that the change itself makes.
     worst: float = 0.0  # The greatest error that is left in one element.
+
+    @property
+    def is_fitted(self) -> bool:
+        return isinstance(self.amount, float) and self.amount not in self.hypothesis.amounts
 
 
 class _Search:
-    """Measures how far the wrong outputs lie from those of each hypothesis, in units of the budget."""
+    """A search for the fault that best explains a kernel's wrong outputs. Errors are in units of the budget."""
 
     def __init__(self, actual: Sequence[Array], golden: Sequence[Block], wrong: Sequence[int]) -> None:
         self.golden, self.wrong, self.tried = [to_fp64(block.values) for block in golden], wrong, list[_Tried]()
-        self.kinds, self.actual = [as_dtype(each.dtype) for each in actual], [to_fp64(x).reshape(-1) for x in actual]
-        self.is_settled = False  # A change leaves nothing but a right kernel's errors.
+        self.dtypes, self.actual = [as_dtype(each.dtype) for each in actual], [to_fp64(x).reshape(-1) for x in actual]
+        self.is_settled = False  # It is set once a change explains all but a correct kernel's errors.
         self.rooms = []
-        for a, g, block, dtype in zip(self.actual, self.golden, golden, self.kinds, strict=True):
+        for a, g, block, dtype in zip(self.actual, self.golden, golden, self.dtypes, strict=True):
             steps = ulp(np.fmax(np.abs(g), np.abs(a)), dtype) if dtype.is_float else np.ones(a.size)
             # A fault that makes the results larger makes their rounding errors larger too.
             growth = max(
@@ -56,7 +60,7 @@ class _Search:
         self.before = [_rms(each) for each in self.unchanged]
 
     def _errors(self, at: int, result: Array) -> Array:
-        a, other, dtype = self.actual[at], to_fp64(np.asarray(result)).reshape(-1), self.kinds[at]
+        a, other, dtype = self.actual[at], to_fp64(np.asarray(result)).reshape(-1), self.dtypes[at]
         if dtype.is_float and not np.abs(other).max(initial=0) <= dtype.max:
             other = to_fp64(convert(other, dtype))
         shares = (a - other) / self.rooms[at]
@@ -65,7 +69,7 @@ class _Search:
         return np.asarray(shares.clip(-1e9, 1e9))
 
     def attempt(self, hypothesis: Hypothesis, amount: Any) -> Array | None:
-        """Returns the errors that are left, scaled so that their norm is 1 where none is explained."""
+        """Tries one fault, and returns the errors that it does not explain. Their norm is 1 if it explains none."""
         if (results := hypothesis.results(amount)) is None:
             return None
         left = [self._errors(at, results[at]) for at in self.wrong]
@@ -76,20 +80,21 @@ class _Search:
         sizes = _sizes(self.unchanged[0] - left[0], self.width) if hypothesis.cause == LOWER_PRECISION else ()
         worst = max(float(np.abs(each).max(initial=0)) for each in left)
         self.tried.append(tried := _Tried(_norm(errors), hypothesis, amount, tuple(map(_rms, left)), sizes, worst))
-        is_fitted = isinstance(amount, float) and amount not in hypothesis.amounts
-        self.is_settled |= not is_fitted and tried.distance < 0.2 and max(tried.outputs) < _NOISE / 2
+        self.is_settled |= not tried.is_fitted and tried.distance < 0.2 and max(tried.outputs) < _NOISE / 2
         return errors
 
     def reproduces(self, tried: _Tried) -> bool:
-        """No other fault follows the pattern of one rounding's errors, so half of their square is enough there."""
-        if tried.hypothesis.cause == LOWER_PRECISION:  # Truncation has a bias, which a wrong factor has too.
+        """Returns whether the fault that was tried explains enough of the errors to be named as the cause."""
+        # No other fault mimics a rounding's errors, so a partial match is enough. Truncation needs a closer one,
+        # because a wrong factor has the same bias.
+        if tried.hypothesis.cause == LOWER_PRECISION:
             return tried.distance < (0.35 if "truncation" in str(tried.amount) else 0.7)
         pairs = zip(tried.outputs, self.before, strict=True)
         is_noise = tried.worst < _WORST_NOISE
         return all(left < 0.01 * before or (is_noise and left < min(0.75 * before, _NOISE)) for left, before in pairs)
 
     def fit_constant(self, start: _Tried) -> None:
-        """Takes Gauss-Newton steps, with secants for derivatives, until one gains little."""
+        """Searches for the fault's constant that fits best, with Gauss-Newton steps until one gains little."""
         amounts = [start.amount * 1.001 or 0.001, start.amount]
         before, last = (self.attempt(start.hypothesis, amount) for amount in amounts)
         for _ in range(_REFINEMENTS):
@@ -102,7 +107,7 @@ class _Search:
                 return
 
     def fit_count(self, start: _Tried) -> None:
-        """Walks to the nearest count, and halves its stride where no neighbour is nearer."""
+        """Searches for the fault's integer amount that fits best, halving the step when no neighbour is better."""
         distances, count, stride = {start.amount: start.distance}, start.amount, max(start.amount // 2, 1)
         while stride and len(distances) < 2 * _REFINEMENTS:
             for other in {count + stride, max(count - stride, 1)} - distances.keys():
@@ -119,16 +124,16 @@ def reproducing_change(
     wrong: Sequence[int],
     originals: Sequence[Any],
 ) -> tuple[str, str] | None:
-    """Returns the cause and the description of the change that reproduces the `wrong` outputs, if one does."""
+    """Returns the cause and description of a change to the reference that reproduces the wrong outputs, or None."""
     search = _Search(actual, golden, wrong)
     try:
         with running_spec_code("the reference"):
             candidates, work = hypotheses(call, inputs, originals)
-    except BadInput:  # A reference that runs only on plain arrays leaves the patterns to tell the cause.
+    except BadInput:  # A reference that runs only on plain arrays can't be changed.
         return None
 
     def scaled(by: float) -> list[Array]:
-        return [g * by if dtype.is_float else g for g, dtype in zip(search.golden, search.kinds, strict=True)]
+        return [g * by if dtype.is_float else g for g, dtype in zip(search.golden, search.dtypes, strict=True)]
 
     factor = Hypothesis("constant factor", "every result is the right one times {:.6g}".format, scaled, (), True)
     is_small = sum(actual[at].size for at in wrong) < _FEWEST_ELEMENTS  # Then a fitted amount explains anything.
@@ -138,8 +143,7 @@ def reproducing_change(
     _try(search, candidates, runs, fits_constants=not is_small)
 
     def weighed(each: _Tried) -> float:
-        is_fitted = isinstance(each.amount, float) and each.amount not in each.hypothesis.amounts
-        return each.distance * _PRICE ** (is_fitted + (is_fitted and each.hypothesis is not factor))
+        return each.distance * _PRICE ** (1 if each.hypothesis is factor else 2) if each.is_fitted else each.distance
 
     # Many changes give zeros throughout, and so does a kernel that writes nothing. Only an overflow is worth naming.
     is_blank = not any(search.actual[at].any() for at in wrong)
@@ -150,9 +154,9 @@ def reproducing_change(
 
 
 def _try(search: _Search, candidates: list[Hypothesis], runs: int, fits_constants: bool) -> None:
-    """Tries the first amount of each before the second of any, and follows up at once on one that explains a part."""
+    """Tries each candidate's first amount, then each one's second, and so on. It refines a partial match at once."""
     plan = sorted((rank, at) for at, each in enumerate(candidates) for rank in range(len(each.amounts)))
-    followed = set()
+    followed, fits_constants = set(), fits_constants and runs > len(plan)
     for rank, at in plan:
         if len(search.tried) >= runs or search.is_settled:
             break
@@ -163,27 +167,23 @@ def _try(search: _Search, candidates: list[Hypothesis], runs: int, fits_constant
         if isinstance(start.amount, int) and start.distance < 0.98:
             followed.add(at)
             search.fit_count(start)
-        elif (
-            isinstance(start.amount, float)
-            and fits_constants
-            and rank in (0, len(each.amounts) - 1)
-            and runs > len(plan)
-        ):
+        elif isinstance(start.amount, float) and fits_constants and rank in (0, len(each.amounts) - 1):
             search.fit_constant(start)
 
 
 def _of_the_same_size(search: _Search) -> tuple[str, str] | None:
-    """A narrow step is reproduced only with the kernel's own tiles and order. Failing that, its errors still have the
-    size and spread of that step's, and no change of another kind explains any of them."""
+    """Returns "lower precision" and a description if the errors are as large as a low-precision step's, else None.
+
+    Such a step can be reproduced exactly only with the kernel's tiles and order of sums, so this compares statistics.
+    """
     others = (each.distance for each in search.tried if each.hypothesis.cause != LOWER_PRECISION)
     found = _sizes(search.unchanged[0], search.width)
     if min(others, default=1) < 0.8 or found[1] < _NOISE / 2:
         return None
 
     def mismatch(each: _Tried) -> float:
-        return max(
-            abs(math.log2(max(size, 1e-300) / max(own, 1e-300))) for size, own in zip(each.sizes, found, strict=True)
-        )
+        pairs = zip(each.sizes, found, strict=True)
+        return max(abs(math.log2(max(size, 1e-300) / max(seen, 1e-300))) for size, seen in pairs)
 
     alike = [each for each in search.tried if each.sizes and "fp8" not in str(each.amount) and mismatch(each) < 1]
     if best := min(alike, key=mismatch, default=None):
@@ -192,7 +192,7 @@ def _of_the_same_size(search: _Search) -> tuple[str, str] | None:
 
 
 def _sizes(errors: Array, width: int) -> tuple[float, ...]:
-    """Returns their RMS, their median, the root of the greatest, and the RMS of the part that a column shares."""
+    """Returns the errors' RMS, their median size, the square root of the largest, and the RMS of the column means."""
     median, shared = np.median(np.abs(errors[:: errors.size // 4096 | 1])), errors.reshape(-1, width).mean(0)
     return _rms(errors), float(median), math.sqrt(np.abs(errors).max()), _rms(shared)
 
@@ -206,5 +206,5 @@ def _norm(errors: Array | None) -> float:
 
 
 def _dot(one: Array, other: Array) -> float:
-    """BLAS would start threads that compete with torch's."""
+    """Returns the dot product. It avoids BLAS, whose threads would compete with torch's."""
     return float(np.einsum("i,i", one, other))

@@ -34,7 +34,7 @@ _sum_fp16, _sum_bf16, _sum_fp32, _sum_fp64 = SUM_ERRORS
 
 @jit
 def _is_accepted(actual: float, expected: float, slack: float, limits: Limits, rounds: bool) -> bool:
-    """Returns whether `actual` lies in its interval. NaN must meet NaN, and an infinity the same infinity."""
+    """Returns whether `actual` is within the allowed error of `expected`. NaN and infinities must match exactly."""
     room = slack + (limits.atol + limits.rtol * abs(expected))
     room = room if room < math.inf else 0.0
     low, high = expected - room, expected + room
@@ -53,10 +53,10 @@ def measure_floats(
     wrong: Array,
     worst: Array,
 ) -> tuple[tuple[float, ...], int, int, bool]:
-    """Returns the finite pairs' errors and their count, the wrong count, and whether a wrong pair is not finite.
+    """Returns the summed errors, the counts of finite and of wrong pairs, and whether a wrong pair is not finite.
 
-    `wrong` gets the mask of wrong elements, if there are any. `worst` gets 0 for a chunk that has none, and else 1 plus
-    the largest error among them in ULP.
+    If any element is wrong, `wrong` is filled with their mask. For each chunk, `worst` gets 0 if none is wrong, and
+    else 1 plus the largest error of a wrong element in ULP.
     """
     (actual, expected, slack), (a_code, g_code), limits = tensors, codes, Limits(*numbers)
     rounds, signed_zero = switches[0] and a_code != IS_FP64, switches[1]
@@ -137,7 +137,10 @@ def _most_ulps(actual: Array, expected: Array, limits: Limits, wrong: Array) -> 
 
 @jit
 def _keep_finite(actual: Array, expected: Array, slack: Array, wrong: Array, work: Array) -> tuple[int, bool]:
-    """Returns how many pairs are finite, and whether another one is wrong. `work` gets them, with zeros for those."""
+    """Returns how many pairs are finite, and whether a non-finite pair is wrong.
+
+    It copies the values to `work`, with zeros in place of the non-finite pairs.
+    """
     finite_count = unbounded = 0
     for i in range(actual.size):
         a, g, room = actual[i], expected[i], slack[i]
@@ -187,7 +190,10 @@ def _fits_fp32(found: Errors, limits: Limits) -> bool:
 
 @jit
 def _mark_far_from_the_ends(work: Array, limits: Limits, wrong: Array) -> tuple[bool, int, float]:
-    """Marks wrong elements in fp32. Returns whether all were clear, the count, and 1 plus the worst in ULP."""
+    """Marks the wrong elements, computing in fp32.
+
+    Returns whether fp32 was precise enough to decide them all, their count, and 1 plus their largest error in ULP.
+    """
     differences, sizes = work[0], work[1]
     smallest_normal, rtol, atol = np.float32(limits.smallest_normal), np.float32(limits.rtol), np.float32(limits.atol)
     count = may_be_wrong = most = np.int32(0)

@@ -1,4 +1,4 @@
-"""The standards that Ascend developers sign off against, as their sources give them, blind spots included.
+"""The accuracy standards that Ascend developers use, exactly as their sources define them, weaknesses included.
 
 docs/accuracy.md names each source. A standard returns None where it has no rule.
 """
@@ -21,7 +21,10 @@ _E4M3, _E5M2 = as_dtype("e4m3"), as_dtype("e5m2")
 
 @dataclass(frozen=True)
 class Outputs:
-    """Flat arrays. `benchmark()` is another implementation's output in the same precision, if there is one."""
+    """One output and its golden as flat arrays, with what else an accuracy standard needs to judge them.
+
+    `benchmark()` returns another implementation's output in the same precision, or None.
+    """
 
     actual: Array
     golden: Array
@@ -31,12 +34,12 @@ class Outputs:
     hf32: bool = False
 
     @cached_property
-    def kind(self) -> DType:
+    def dtype(self) -> DType:
         return as_dtype(self.actual.dtype)
 
     @cached_property
     def rounded(self) -> Array:
-        return convert(self.golden, self.kind)
+        return convert(self.golden, self.dtype)
 
     @cached_property
     def a(self) -> Array:
@@ -48,14 +51,14 @@ class Outputs:
 
     @cached_property
     def same_non_finite(self) -> Array:
-        """CANN's rule for infinity and NaN: they are right where they agree, and are then left out."""
+        """Returns a mask of the NaNs and infinities that match the golden. CANN leaves these out of its tests."""
         return np.asarray(~np.isfinite(self.a) & _agree(self.a, to_fp64(self.rounded)))
 
     def column(self, *figures: float) -> float | None:
-        """CANN's tables list fp16, bf16, fp32, hf32, e4m3, e5m2."""
-        if self.kind is FP32 and self.hf32:
+        """Returns the figure for this output's dtype, or None. The order is fp16, bf16, fp32, hf32, e4m3, e5m2."""
+        if self.dtype is FP32 and self.hf32:
             return figures[3]
-        return dict(zip((FP16, BF16, FP32, None, _E4M3, _E5M2), figures, strict=True)).get(self.kind)
+        return dict(zip((FP16, BF16, FP32, None, _E4M3, _E5M2), figures, strict=True)).get(self.dtype)
 
 
 Standard: TypeAlias = Callable[[Outputs], bool | None]
@@ -87,7 +90,7 @@ def _cann_mixed(rtols: list[float], atols: list[float], caps: list[float], o: Ou
         return None
     error = np.where(o.same_non_finite, 0, np.abs(o.a - o.g))
     matched = o.same_non_finite | (error <= atol + rtol * np.abs(o.g))
-    return bool(matched.mean() >= 0.99 and (error <= np.fmax(cap, 32 * ulp(o.g, o.kind))).all())
+    return bool(matched.mean() >= 0.99 and (error <= np.fmax(cap, 32 * ulp(o.g, o.dtype))).all())
 
 
 def _cann_dual(limits: tuple[float, float, float], o: Outputs) -> bool | None:
@@ -116,40 +119,40 @@ def _cann_dual(limits: tuple[float, float, float], o: Outputs) -> bool | None:
 def _pypto(o: Outputs) -> bool:
     a, g, eps = convert(o.actual, FP32), convert(o.rounded, FP32), np.float32(0.005)
     difference = np.abs(g - a)
-    bad = np.count_nonzero((difference > eps) & (np.abs(difference / g) > eps))  # NaN is never bad
+    bad = np.count_nonzero((difference > eps) & (np.abs(difference / g) > eps))  # A NaN never counts as bad.
     zeros = np.count_nonzero((np.abs(a) <= 1e-6) & (np.abs(g) > 1e-6))
     return bool(bad <= int(np.float32(a.size) * eps) and zeros <= 1000)
 
 
 def _msprobe(o: Outputs) -> bool:
-    """Its warnings count as passes."""
+    """Returns whether the output passes msprobe's comparison. A result that it only warns about counts as a pass."""
     most_a, most_g = np.abs(o.a).max(), np.abs(o.g).max()
     zero_a, zero_g = most_a <= FP64.epsilon, most_g <= FP64.epsilon
     if o.a.size > 1 and not (zero_a and zero_g):
         a, g = o.a / most_a, o.g / most_g
-        if zero_a or zero_g or np.sum(a * g) / math.sqrt(np.sum(a * a) * np.sum(g * g)) <= 0.99:  # NaN passes
+        if zero_a or zero_g or np.sum(a * g) / math.sqrt(np.sum(a * a) * np.sum(g * g)) <= 0.99:  # A NaN passes.
             return False
     error = np.abs(o.a - o.g)
     # Its reference is one precision up, and it adds that type's epsilon to the divisor; bf16 gets 2^-8.
-    guard = 2.0**-8 if o.kind is BF16 else FP32.epsilon if o.kind.bits <= 16 else FP64.epsilon
-    threshold = 0.01 if o.kind.bits <= 16 else 0.001
+    guard = 2.0**-8 if o.dtype is BF16 else FP32.epsilon if o.dtype.bits <= 16 else FP64.epsilon
+    threshold = 0.01 if o.dtype.bits <= 16 else 0.001
     return bool(error.max() < 0.001 or np.mean(error / (np.abs(o.g) + guard) < threshold) > 1 - threshold)
 
 
 def _torch(o: Outputs) -> bool:
-    """`torch.testing.assert_close` with its defaults, under which NaN equals nothing."""
+    """Returns whether the output passes `torch.testing.assert_close` with its defaults, under which a NaN fails."""
     table = {FP16: (1e-3, 1e-5), BF16: (1.6e-2, 1e-5), FP32: (1.3e-6, 1e-5), FP64: (1e-7, 1e-7)}
-    (rtol, atol), g = table.get(o.kind, (0, 0)), to_fp64(o.rounded)
+    (rtol, atol), g = table.get(o.dtype, (0, 0)), to_fp64(o.rounded)
     error = np.abs(o.a - g)
     return bool(((o.a == g) | (np.isfinite(error) & (error <= atol + rtol * np.abs(g)))).all())
 
 
 def _webnn(o: Outputs) -> bool | None:
-    tolerance = webnn_tolerance(o.operator, o.kind, o.terms)
+    tolerance = webnn_tolerance(o.operator, o.dtype, o.terms)
     if tolerance is None:
         return None
     unit, amount = tolerance
-    if not o.kind.is_float:
+    if not o.dtype.is_float:
         return bool(((o.actual == o.rounded) | (amount and np.abs(o.a - o.g) <= amount)).all())
     g = to_fp64(o.rounded)
     distance = np.abs(o.a - g) if unit == "absolute" else np.abs(_ordinal(o.actual) - _ordinal(o.rounded))
@@ -157,13 +160,13 @@ def _webnn(o: Outputs) -> bool | None:
 
 
 def _ordinal(values: Array) -> Array:
-    """Each float's place in the order of its type's values."""
+    """Returns each float's position among the sorted values of its dtype, so that differences count ULPs."""
     bits, sign = bits_of(values).astype(np.int64), 1 << 8 * values.itemsize - 1
     return np.where(bits & sign, sign - bits, bits)
 
 
 def _exact_for_integers(standard: Standard) -> Standard:
-    return lambda o: standard(o) if o.kind.is_float else bool((o.actual == o.rounded).all())
+    return lambda o: standard(o) if o.dtype.is_float else bool((o.actual == o.rounded).all())
 
 
 _MIXED = _powers(10, 7, 13, 10, 3, 2)
@@ -191,7 +194,7 @@ def apply_standard(name: str, outputs: Outputs) -> bool | None:
 
 
 def standard_names(names: str | Sequence[str]) -> tuple[str, ...]:
-    """Checks names, which commas may separate; `all` stands for every standard."""
+    """Returns the standards in a list or comma-separated text, where `all` means every one. Unknown names raise."""
     given = [name.strip() for name in ",".join([names] if isinstance(names, str) else names).lower().split(",")]
     for name in filter(None, given):
         if name not in (*STANDARDS, "all"):

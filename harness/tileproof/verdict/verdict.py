@@ -9,7 +9,7 @@ import numpy as np
 
 from tileproof.budget.acceptance import Acceptance
 from tileproof.budget.base import Look
-from tileproof.errors import Unsupported
+from tileproof.errors import Unsupported, counted
 from tileproof.golden.compute import BLOCK_ELEMENTS, Block, compute_golden, joined, problem_of
 from tileproof.kernel.grid import grid_of
 from tileproof.kernel.program import Program
@@ -18,7 +18,7 @@ from tileproof.kernel.tracing import TensorType
 from tileproof.parallel import LONG_RUN, in_parallel
 from tileproof.scalars.dtypes import Array, as_dtype
 from tileproof.spec.call import Call
-from tileproof.verdict.causes import CAUSES, Evidence, is_open_to_testing, what_cause, where_cause
+from tileproof.verdict.causes import CAUSES, Evidence, are_vague, what_cause, where_cause
 from tileproof.verdict.comparison import Comparison
 from tileproof.verdict.diagnosis import describe_causes, describe_misses, describe_unwritten
 from tileproof.verdict.errors import CODES
@@ -36,7 +36,7 @@ OUR_STANDARD = "tileproof"
 
 @dataclass(frozen=True)
 class Criteria:
-    """`standard` decides, and those in `also` are only reported."""
+    """The options for judging outputs. `standard` decides the verdict; the standards in `also` are only reported."""
 
     standard: str = OUR_STANDARD
     also: tuple[str, ...] = ()
@@ -77,7 +77,7 @@ class Verdict:
             f"the budget allows at most {m['max_allowed_error']:.2g}"
         )
         answers = {True: "passes", False: "fails", None: "has no rule"}
-        notes = [f"accepting {self.accepted}"] * bool(self.accepted)
+        notes = [f"accepting {self.accepted}"] if self.accepted else []
         notes += [f"{name} {answers[answer]}" for name, answer in self.standards.items()]
         head = "passed: " if self.passed else f"{self.status}: {self.diagnosis}\n"
         return f"{head}{figures or ''}\n{'; '.join(notes)}".rstrip()
@@ -92,9 +92,10 @@ def judge_launch(
     program: Callable[[], Program | None] = lambda: None,
     originals: Sequence[Any] = (),
 ) -> Verdict:
-    """`inputs` are those from before the launch, and `originals` the user's tensors that they were read from.
+    """Returns the verdict on one launch's outputs. It computes the expected outputs if `golden` is not given.
 
-    Without a `golden`, it computes one. `program` gives the tiles, and is called only on a failure.
+    `inputs` are the values from before the launch, and `originals` are the user's tensors that they were read from.
+    `program` returns the tile program, and is called only on a failure.
     """
     criteria = criteria or Criteria()
     if launch.out_of_bounds:
@@ -116,35 +117,36 @@ def judge_launch(
         if standards[criteria.standard] is None:
             raise Unsupported(f"the standard {criteria.standard} has no rule for {call.spec.name} in {call.dtype}")
         values_pass, unproven = bool(standards[criteria.standard]), []
-        faults += [f"it does not meet the standard {criteria.standard}"] * (not values_pass)
+        if not values_pass:
+            faults.append(f"it does not meet the standard {criteria.standard}")
 
-    causes = ["input overwritten"] * bool(launch.changed_inputs) + ["varies"] * bool(launch.varied)
+    causes = ["input overwritten"] if launch.changed_inputs else []
     faults += [f"the kernel changed its input {call.input_names[at]}" for at in launch.changed_inputs]
-    faults += [f"{launch.varied:,} elements differ between launches"] * bool(launch.varied)
-    drawn: dict[str, Any] = {}
-    for at, (own, unwritten) in enumerate(zip(judged, launch.unwritten, strict=True)):
-        if unwritten is not None or (own.is_wrong and not values_pass):
+    if launch.varied:
+        causes.append("varies")
+        faults.append(f"{launch.varied:,} elements differ between launches")
+    plots: dict[str, Any] = {}
+    for at, (output, unwritten) in enumerate(zip(judged, launch.unwritten, strict=True)):
+        if unwritten is not None or (output.is_wrong and not values_pass):
             tiled = program()
-            evidence = Evidence(
-                own.comparison, grid_of(tiled, at) if tiled else None, own.leniency, criteria.may_compute
-            )
-            is_of_groups = unwritten is None and own.comparison.wrong is None
-            text, found = (own.groups.text, list[str]()) if is_of_groups else _diagnose(evidence, unwritten)
+            grid = grid_of(tiled, at) if tiled else None
+            evidence = Evidence(output.comparison, grid, output.leniency, criteria.may_compute)
+            is_of_groups = unwritten is None and output.comparison.wrong is None
+            text, found = (output.groups.text, list[str]()) if is_of_groups else _diagnose(evidence, unwritten)
             faults.append(_of_output(call, at, text))
             causes += found
-            if criteria.wants_picture and not drawn:
-                drawn = picture(evidence, own.groups.mask if is_of_groups else unwritten)
+            if criteria.wants_picture and not plots:
+                plots = picture(evidence, output.groups.mask if is_of_groups else unwritten)
     described: dict[str, str] = {}
-    if faults and not values_pass and is_open_to_testing(causes):
+    if faults and not values_pass and are_vague(causes):
         wrong = [at for at, each in enumerate(judged) if each.is_wrong]
         if wrong and criteria.may_compute and criteria.tests_causes:
             with np.errstate(all="ignore"):
-                change = reproducing_change(
-                    call, inputs, launch.outputs, joined(golden, call.outputs), wrong, originals
-                )
+                whole = joined(golden, call.outputs)
+                change = reproducing_change(call, inputs, launch.outputs, whole, wrong, originals)
             described = dict([change]) if change else {}
         if described or call.spec.budget.is_traced:
-            # In a fused operator, many faults make each of these patterns. So one is only described.
+            # In a fused operator, many faults make each of these patterns. So a pattern is not named as the cause.
             is_a_tail = "tail tiles" in causes and not described
             faults += [
                 f"pattern: {CAUSES[each]}"
@@ -156,7 +158,7 @@ def judge_launch(
     metrics["budget_used"] = max([metrics["budget_used"], *(each.groups.used for each in judged if each.is_wrong)])
     if not faults and (reason := masks_everything(call, inputs) or "\n".join(unproven)):
         return Verdict(False, metrics, reason, (), standards, str(accepted), inconclusive=True)
-    return Verdict(not faults, metrics, *_account(faults, causes, described), standards, str(accepted), drawn)
+    return Verdict(not faults, metrics, *_account(faults, causes, described), standards, str(accepted), plots)
 
 
 def _percent(share: float) -> str:
@@ -170,16 +172,13 @@ def _of_output(call: Call, at: int, text: str) -> str:
 
 
 def judge_plainly(actual: Array, expected: Array, rtol: float, atol: float) -> Verdict:
-    """Accepts |actual - expected| <= atol + rtol * |expected|."""
+    """Returns the verdict under a plain tolerance: |actual - expected| <= atol + rtol * |expected|."""
     dtype = as_dtype(expected.dtype)
     if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
         return Verdict(False, {}, _type_mismatch([actual], [TensorType(expected.shape, dtype)]) or "")
-    rule, a, g = (
-        Rule(dtype, rounded=False, rtol=float(rtol), atol=float(atol)),
-        actual.reshape(-1),
-        expected.reshape(-1),
-    )
-    # The fused loops need no memory of their own, so they take longer runs than numpy does.
+    rule = Rule(dtype, rounded=False, rtol=float(rtol), atol=float(atol))
+    a, g = actual.reshape(-1), expected.reshape(-1)
+    # The fused loops need no memory of their output, so they take longer runs than numpy does.
     step, marks = LONG_RUN if dtype.numpy in CODES else BLOCK_ELEMENTS, np.empty(g.size, bool)
     runs = [slice(at, at + step) for at in range(0, g.size, step)]
     looks = in_parallel(lambda run: measure(a[run], g[run], None, rule, marks[run]), runs)
@@ -206,7 +205,7 @@ def _diagnose(evidence: Evidence, unwritten: Array | None) -> tuple[str, list[st
         missed = Region.of(comparison.wrong.reshape(actual.shape), comparison.totals.wrong)
         count, *details = describe_misses(evidence, missed)
         if unwritten is None:
-            region, what = missed, list(what_cause(evidence))
+            region, what = missed, what_cause(evidence)
         is_said = unwritten is not None and (missed.size, missed.box) == (region.size, region.box)
         lines += details if is_said else [count, *details]
     return "\n".join(lines), [*what, *where_cause(region, actual.itemsize, evidence.grid)]
@@ -220,9 +219,11 @@ def under_standards(
     golden: Iterable[Block],
     criteria: Criteria,
 ) -> dict[str, bool | None]:
-    """Each standard's answer on the values alone. `golden` has one block for each output."""
-    hf32 = "hf32" in Acceptance.parse([*call.spec.accept, *criteria.accept]).switches
+    """Returns whether the outputs pass each named standard, or None where it has no rule.
 
+    `golden` must have one block for each output.
+    """
+    hf32 = "hf32" in Acceptance.parse([*call.spec.accept, *criteria.accept]).switches
     benchmark = cache(partial(criteria.benchmark, call, inputs))
 
     def outputs(block: Block) -> Outputs:
@@ -230,19 +231,18 @@ def under_standards(
             made = benchmark()
             return None if made is None else made[block.output].reshape(-1)
 
-        terms = call.spec.budget.of_output(block.output).second_look_cost(
-            problem_of(call, call.arrays(inputs), block.output)
-        )
+        problem = problem_of(call, call.arrays(inputs), block.output)
+        terms = call.spec.budget.of_output(block.output).second_look_cost(problem)
         return Outputs(actual[block.output].reshape(-1), block.values, other, call.spec.name, terms, hf32)
 
     each_output = list(map(outputs, golden))
     answers = {name: [apply_standard(name, each) for each in each_output] for name in names}
-    return {name: False if False in own else None if None in own else True for name, own in answers.items()}
+    return {name: False if False in each else None if None in each else True for name, each in answers.items()}
 
 
 def _type_mismatch(outputs: Sequence[Array], wanted: Sequence[TensorType]) -> str | None:
     if len(outputs) != len(wanted):
-        return f"there are {len(outputs)} outputs where {len(wanted)} are expected"
+        return f"the kernel gave {counted(len(outputs), 'output')}, but the operator has {len(wanted)}"
     for output, expected in zip(outputs, wanted, strict=True):
         found = TensorType(output.shape, as_dtype(output.dtype))
         if found != expected:
@@ -259,6 +259,6 @@ def _metrics(parts: Sequence[Totals], elements: int) -> dict[str, float]:
 def _account(
     faults: Sequence[str], causes: Sequence[str], tested: Mapping[str, str] | None = None
 ) -> tuple[str, tuple[str, ...]]:
-    """Returns the diagnosis and its causes, each of them once."""
+    """Returns the text of the diagnosis, and its causes without repeats."""
     distinct = tuple(dict.fromkeys(causes))
     return "\n".join([*faults, describe_causes(distinct, tested or {})]) if faults else "", distinct

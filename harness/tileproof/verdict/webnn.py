@@ -6,7 +6,7 @@ from tileproof.scalars.dtypes import FP16, FP32, DType
 
 _EXACT = """abs ceil clamp floor gather logical_and logical_not logical_or logical_xor max min neg pad reduce_max
     reduce_min relu resize_nearest round scatter_nd transpose where"""
-# For fp32 and fp16.
+# Each pair is for fp32 and fp16.
 _ULPS = {
     **dict.fromkeys(_EXACT.split(), (0, 0)),
     **dict.fromkeys(("add", "sub", "mul", "cast", "sqrt", "dequantize"), (1, 1)),
@@ -20,7 +20,7 @@ _ULPS = {
     "tanh": (16, 16),
 }
 _ABSOLUTE = {"sin": (2**-10, 2**-9), "cos": (2**-10, 2**-9), "log": (2**-10, 2**-10)}
-# As (a, b) for a * terms + b.
+# A pair (a, b) allows a * terms + b ULPs.
 _ULPS_BY_TERMS = {"matmul": (2, 0), "reduce_sum": (1, 0), "reduce_mean": (1, 2), "softmax": (3, 3)}
 
 
@@ -35,8 +35,6 @@ def webnn_tolerance(operator: str, output: DType, terms: int) -> tuple[Literal["
         return None
     if operator in _ULPS_BY_TERMS:
         return "ulp", _ULPS_BY_TERMS[operator][0] * terms + _ULPS_BY_TERMS[operator][1]
-    return (
-        ("ulp", _ULPS[operator][output is FP16])
-        if operator in _ULPS
-        else ("absolute", _ABSOLUTE[operator][output is FP16])
-    )
+    if operator in _ULPS:
+        return "ulp", _ULPS[operator][output is FP16]
+    return "absolute", _ABSOLUTE[operator][output is FP16]

@@ -23,7 +23,7 @@ from tileproof.targets.base import Generated
 from tileproof.targets.pypto.limits import check_shapes, is_finite, why_not_finite
 from tileproof.targets.pypto.spellings import spelling
 
-# An attribute of the module `pypto`, set if it was imported with CANN hidden. It then has no runtime for a card.
+# This attribute is set on the module `pypto` if it was imported with CANN hidden, and so can't use a card.
 WITHOUT_CANN = "_tileproof_without_cann"
 
 
@@ -36,7 +36,7 @@ class PyptoBackend(Backend):
         self._modules: dict[str, dict[str, Any]] = {}
 
     def isolated(self, kernel: Kernel, key: Hashable) -> Kernel:
-        """Returns the kernel with what PyPTO needs around each launch. Kernels with one `key` are compiled once."""
+        """Returns the kernel, wrapped in what PyPTO needs for each launch. Equal keys mean the same compiled code."""
         raise NotImplementedError
 
     def wrap(self, call: Call, tiling: Tiling, kernel: Kernel) -> Kernel:
@@ -65,12 +65,11 @@ class PyptoBackend(Backend):
         def explain(error: Exception) -> Exception:
             return KernelError(f"{first_line(error)} {logged_errors(sorted(self.folder.glob('log/**/*.log')))}".strip())
 
-        return partial(
-            launch_on, self.torch_device, Launcher(generated.launcher, run, explain, takes_outputs=True), call
-        )
+        launcher = Launcher(generated.launcher, run, explain, takes_outputs=True)
+        return partial(launch_on, self.torch_device, launcher, call)
 
     def load(self, generated: Generated) -> dict[str, Any]:
-        """Returns the names that the source defines. It goes to a file first, because jit reads it from there."""
+        """Runs the generated source and returns its globals. The source is saved first, since jit reads the file."""
         if generated.source not in self._modules:
             path = self.folder / f"kernel{len(self._modules)}.py"
             path.write_text(generated.source, encoding="utf-8")
@@ -88,7 +87,7 @@ def import_pypto() -> None:
 
 
 def check_values(program: Program, inputs: Sequence[Array]) -> None:
-    """Raises Unsupported if the inputs would bring an operation values that its docs exclude."""
+    """Raises Unsupported if, on these inputs, a PyPTO operation would get values that PyPTO's docs exclude."""
     added_to: list[int] = []
 
     class Watching(Batch):

@@ -1,4 +1,4 @@
-"""Building the library through which PyPTO's interpreter computes, once, into the user's cache."""
+"""Building PyPTO's calculator, the C++ library that its interpreter computes with."""
 
 import shutil
 import subprocess
@@ -25,7 +25,7 @@ set_target_properties(tile_fwk_calculator PROPERTIES CXX_STANDARD ${STANDARD})
 
 
 def calculator() -> Path:
-    """The library for the installed pypto and torch. It finds them already loaded, wherever they lie."""
+    """Returns the path of the calculator for the installed pypto and torch. It is built once, in the user's cache."""
     versions = f"pypto {metadata.version('pypto')}, torch {metadata.version('torch')}"
     folder = platformdirs.user_cache_path("tileproof") / f"calculator-{xxhash.xxh3_64_hexdigest(versions.encode())}"
     library = folder / _LIBRARY
@@ -41,7 +41,7 @@ def _build(library: Path, versions: str) -> None:
     missing = [tool for tool in ("cmake", "make", "g++") if shutil.which(tool) is None]
     if missing:
         raise BackendUnavailable(f"pypto-cpu needs {' and '.join(missing)} to build PyPTO's calculator")
-    print(f"Building PyPTO's calculator for {versions}; once, about a minute, into {library.parent}", file=sys.stderr)
+    print(f"Building PyPTO's calculator for {versions} in {library.parent}. It takes a minute, once.", file=sys.stderr)
     torch = import_torch()
     source = Path(str(metadata.distribution("pypto").locate_file("pypto/lib/calculator")))
     settings = {

@@ -47,14 +47,14 @@ class PyptoCpu(PyptoBackend):
         try:
             installed = metadata.version("pypto")
         except metadata.PackageNotFoundError:
-            installed = "not"
+            installed = "none"
         if installed != PYPTO_VERSION:
             raise BackendUnavailable(
-                f"pypto-cpu is tied to pypto {PYPTO_VERSION}, whose private names it uses, and pypto is "
-                f"{installed} installed; run `pip install pypto=={PYPTO_VERSION}`"
+                f"pypto-cpu needs exactly pypto {PYPTO_VERSION}, because it uses private names, but the installed "
+                f"version is {installed}; run `pip install pypto=={PYPTO_VERSION}`"
             )
         if soc not in (None, DEFAULT_SOC):
-            raise BackendUnavailable(f"without a card, PyPTO {PYPTO_VERSION} compiles for {DEFAULT_SOC.name} alone")
+            raise BackendUnavailable(f"without a card, PyPTO {PYPTO_VERSION} compiles only for {DEFAULT_SOC.name}")
         super().__init__("cpu", soc)
         self._calculator = calculator()
 
@@ -69,7 +69,7 @@ class PyptoCpu(PyptoBackend):
         if (size := dump_bytes(generated.program)) > MOST_DUMP_BYTES:
             raise Unsupported(
                 f"PyPTO's interpreter would dump {size >> 20:,} MiB, and the limit is {MOST_DUMP_BYTES >> 20:,}; "
-                "larger views dump less"
+                "use a larger view to dump less"
             )
         return super().kernel_of(call, generated)
 
@@ -98,7 +98,7 @@ class PyptoCpu(PyptoBackend):
         return {}
 
     def fork(self, work: Callable[[Path], Answer]) -> Answer:
-        """Returns what `work` returns in a fork. It gets the temporary folder to which PyPTO writes."""
+        """Calls `work` in a forked process with a temporary folder for PyPTO's files, and returns its result."""
 
         def in_the_child(folder: Path) -> Answer:
             print_to(folder / "printed.txt")
@@ -127,7 +127,7 @@ def _use_folder_and_no_cann(folder: Path) -> None:
 def _interpret(
     kernel: Kernel, inputs: Sequence[Array], poison: int, folder: Path
 ) -> tuple[Sequence[Array], list[Array]]:
-    """Returns the inputs as the kernel left them, and its outputs."""
+    """Runs the kernel on PyPTO's interpreter. Returns the inputs, which it may have changed, and the outputs."""
     launches = 0
 
     def copy_results(tensors: Sequence[Any]) -> None:
@@ -145,7 +145,7 @@ def _interpret(
     after_each_launch(sys.modules["pypto"], copy_results)
     outputs = kernel(inputs, poison)
     if not launches:
-        raise KernelError("it launched no jit kernel; for torch use --backend torch")
+        raise KernelError("the function called no PyPTO jit kernel; for a torch function use --backend torch")
     return inputs, outputs
 
 

@@ -19,7 +19,7 @@ _UNTILED = "tensor_graph"
 
 
 def dump_bytes(program: Program) -> int:
-    """Each iteration dumps all of what it writes, twice."""
+    """Returns how many bytes PyPTO's interpreter would dump. Each iteration dumps every stored tensor twice."""
     return sum(
         2 * math.prod(stage.trips) * math.prod(store.window.shape) * store.window.buffer.dtype.size
         for stage in program.stages
@@ -44,18 +44,18 @@ class Dumps:
         return not np.array_equal(self._untiled(argument, before), bits_of(before).reshape(-1))
 
     def read_output(self, argument: int, into: Array) -> None:
-        """Replaces the poison in `into` by what the tiled kernel wrote."""
+        """Overwrites `into` with the values that the tiled kernel wrote to this argument."""
         untiled = self._untiled(argument, into)
         result = bits_of(into).reshape(-1)
         replayed = np.array_equal(untiled, result)
         result[...] = untiled
-        kind = self._untiled_row(argument)["outputDtype"]
-        for row in (row for row in self.rows if row["outputDtype"] == kind):
+        dtype = self._untiled_row(argument)["outputDtype"]
+        for row in (row for row in self.rows if row["outputDtype"] == dtype):
             path = self.folder / row["passName"] / row["outputTensor"]
             if row["passName"] == _UNTILED or not path.exists() or path.stat().st_size != into.nbytes:
                 continue
             tiled, before_tiling = (self._read(row, key, into) for key in ("outputTensor", "goldenTensor"))
-            # Dumps don't name their tensor. A value belongs to this output if it survives into it.
+            # Dumps don't name their tensor. A value belongs to this output if the final untiled result has it too.
             survives = before_tiling == untiled
             np.copyto(result, tiled, where=survives & (tiled != before_tiling))
             replayed = replayed or bool(survives.all())

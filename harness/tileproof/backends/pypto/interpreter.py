@@ -16,7 +16,7 @@ def use_interpreter(pypto: "Any", kernel: "Any") -> None:
 
 
 def interpret_once(pypto: "Any", torch: "Any", kernel: "Any", launcher: "Any", inputs: "Any", outputs: "Any") -> "Any":
-    """Builds PyPTO's calculator, which takes a minute, and returns the last dumps from after tiling."""
+    """Runs `launcher` on PyPTO's interpreter and returns the tiled outputs. Building its library takes a minute."""
     import pathlib
 
     pypto._utils.BuildOnlineManager().build_and_load_calculator()
@@ -29,13 +29,13 @@ def interpret_once(pypto: "Any", torch: "Any", kernel: "Any", launcher: "Any", i
 
 
 def use_the_card(pypto: Any, kernel: Any) -> None:
-    """A jit kernel that declares PyPTO's cost model would write no outputs."""
+    """Makes a jit kernel run on the NPU, even if it asks for PyPTO's cost model, which writes no outputs."""
     if hasattr(kernel, "_runtime_options"):
         kernel._runtime_options["run_mode"] = pypto.RunMode.NPU.value
 
 
 def after_each_launch(pypto: Any, then: Callable[[list[Any]], None]) -> None:
-    """Makes every jit kernel of this process run on the interpreter, and then calls `then` with its tensors."""
+    """Makes every jit kernel in this process run on the interpreter, and call `then` with its tensors afterwards."""
     wrapper = pypto.frontend.parser.entry.JitCallableWrapper
     launch = wrapper.__call__
 

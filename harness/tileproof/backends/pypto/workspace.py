@@ -8,7 +8,7 @@ from pathlib import Path
 
 
 def new_workspace() -> Path:
-    """A temporary folder that lasts as long as this process."""
+    """Returns a new temporary folder, which is removed when this process exits."""
     folder = Path(tempfile.mkdtemp(prefix="tileproof-"))
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     return folder
@@ -23,7 +23,7 @@ def output_variables(folder: Path) -> dict[str, str]:
 
 
 def logged_errors(logs: Iterable[Path]) -> str:
-    """The first errors in PyPTO's log, which is the only place that gives the cause of a failed pass."""
+    """Returns the first errors in PyPTO's logs as one line. Only the logs give the cause of a failed pass."""
     lines = [line for log in logs for line in log.read_text(errors="replace").splitlines()]
     errors = [line.partition("]:")[2].strip() or line for line in lines if line.startswith("[ERROR]")]
     return " | ".join(list(dict.fromkeys(errors))[:3])[:900]

@@ -14,7 +14,7 @@ from tileproof.kernel.grid import tiles_along
 from tileproof.kernel.program import Stage
 from tileproof.scalars.dtypes import Array
 
-# Of four bytes each. Small enough for a few live values to stay in cache; a product wants larger panels.
+# These count lanes of four bytes. A few live values of this size stay in the cache; a matmul is faster with more.
 _BATCH_LANES = 1 << 18
 _PRODUCT_BATCH_LANES = 1 << 20
 

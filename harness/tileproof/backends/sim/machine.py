@@ -65,7 +65,7 @@ class Batch:
         for step, node in enumerate(self.stage.nodes):
             values[node] = self.compute(node, [values[arg] for arg in node.args])
             for arg in node.args:
-                if self.stage.last_use[arg] == step:  # so that the next result reuses memory that is in the cache
+                if self.stage.last_use[arg] == step:  # The next result then reuses memory that is in the cache.
                     values.pop(arg, None)
         for store in self.stage.stores:
             self.copy_out(store, *(self.valid_lanes(values[node], node.shape) for node in store.nodes))
@@ -155,9 +155,8 @@ class Batch:
             return block.swapaxes(-1, -2) if transposed else block
 
         depth = range(node.depth)
-        return read(node.left, [rows, depth], node.transposed[0]), read(
-            node.right, [depth, columns], node.transposed[1]
-        )
+        left = read(node.left, [rows, depth], node.transposed[0])
+        return left, read(node.right, [depth, columns], node.transposed[1])
 
     def multiply(self, node: Matmul) -> Array:
         left, right = self.operands(node)
@@ -227,7 +226,7 @@ def _resized(shape: Shape, axis: int, size: int) -> Shape:
 
 
 def _taken(block: Array, positions: Array, axis: int) -> Array:
-    """A long run of rising positions, as in the middle of a padded row, is copied as one."""
+    """Returns `block.take(positions, axis)`. It is faster if most positions are consecutive, as in a padded row."""
     start, stop = _longest_run(positions.astype(np.int64))
     if 2 * (stop - start) <= len(positions):
         return block.take(positions, axis)
