@@ -1,4 +1,4 @@
-"""numba's decorator, with types and the settings that every fused loop here shares."""
+"""Typed decorators that compile a loop with numba, using the settings that all of tileproof's loops share."""
 
 import threading
 import zlib
@@ -11,7 +11,7 @@ _importing = threading.Lock()
 
 
 class _Loop:
-    """Imports numba at its first call, so that a process which only lists cases never does."""
+    """A function that numba compiles at its first call, so that a process that only lists cases never imports numba."""
 
     def __init__(self, function: Callable[..., Any], fastmath: object) -> None:
         self.py_func, self._fastmath = function, fastmath
@@ -22,7 +22,7 @@ class _Loop:
 
     @property
     def _numba_type_(self) -> Any:
-        """How numba sees it where another loop calls it."""
+        """Returns the compiled function's numba type, which lets another compiled loop call this one."""
         return self._compile()._numba_type_
 
     @property
@@ -30,7 +30,7 @@ class _Loop:
         return Path(self.py_func.__code__.co_filename)
 
     def _imported_files(self) -> set[Path]:
-        """Those of the loops that its module imports, and so on."""
+        """Returns the other source files whose compiled loops this module imports, directly or indirectly."""
         found, waiting = {self._file}, [self]
         while waiting:
             for each in list(waiting.pop().py_func.__globals__.values()):
@@ -53,15 +53,15 @@ class _Loop:
 
 
 def jit(function: Function) -> Function:
-    """Strict IEEE arithmetic, never fused or reordered: the same bits on every machine."""
+    """Returns the function compiled with strict IEEE arithmetic, so it gives the same bits on every machine."""
     return cast(Function, _Loop(function, False))
 
 
 def jit_products(function: Function) -> Function:
-    """As `jit`, but a product and a sum may round as one, so last bits depend on the machine."""
+    """Returns the function compiled with fused multiply-add allowed, so its last bits depend on the machine."""
     return cast(Function, _Loop(function, {"contract"}))
 
 
 def jit_sums(function: Function) -> Function:
-    """As `jit`, but sums may be reordered and fused, which lets them use vector instructions."""
+    """Returns the function compiled so that sums may be reordered and fused, which allows vector instructions."""
     return cast(Function, _Loop(function, {"reassoc", "contract"}))

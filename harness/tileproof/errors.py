@@ -14,11 +14,11 @@ class TileproofError(Exception):
 
 
 class BadInput(TileproofError, ValueError):
-    """A call, option or file that can't be used as given."""
+    """A call, an option or a file can't be used as it was given."""
 
 
 class TilingError(BadInput):
-    """A tiling that is malformed, or that does not fit the chip."""
+    """A tiling is malformed, or does not fit in the chip's memory."""
 
 
 class BackendUnavailable(TileproofError):
@@ -26,7 +26,7 @@ class BackendUnavailable(TileproofError):
 
 
 class Unsupported(TileproofError):
-    """The back end's documented types, shapes or values exclude this case."""
+    """The back end does not support this case's types, shapes or values, according to its documentation."""
 
 
 class KernelError(TileproofError):
@@ -42,35 +42,37 @@ class GoldenError(TileproofError):
 
 
 def counted(count: int, noun: str) -> str:
-    """Returns "1 case" or "2 cases"."""
+    """Returns the count with the noun in singular or plural, such as "1 case" or "2 cases"."""
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
 def first_line(error: BaseException) -> str:
-    """A foreign exception as one line, for a message of our own."""
+    """Returns the exception's type and the first line of its message."""
     lines = str(error).strip().splitlines()
     return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__
 
 
 def describe_error(error: BaseException) -> str:
-    """Returns the whole message of an error of ours or of the system, and one line of any other."""
+    """Returns the whole message of a TileproofError or OSError, and the type and first line of any other error."""
     return str(error) if isinstance(error, TileproofError | OSError) and str(error) else first_line(error)
 
 
 @contextmanager
 def running_spec_code(what: str) -> Iterator[None]:
-    """Turns a mistake in a spec's own function into a message that gives its file and line."""
+    """Turns an exception from the user's code into BadInput that gives its file and line. `what` names the code."""
     try:
         yield
     except (TileproofError, MemoryError):
         raise
     except Exception as error:
-        wants_torch = "numpy.ndarray" in str(error)
-        hint = "; a spec's reference gets numpy arrays, unless it is wrapped in tp.on_torch" * wants_torch
+        hint = ""
+        if "numpy.ndarray" in str(error):
+            hint = "; a spec's reference gets numpy arrays, unless it is wrapped in tp.on_torch"
         raise BadInput(f"{what} raised {first_line(error)}{place_in_user_code(error)}{hint}") from error
 
 
 def place_in_user_code(error: BaseException) -> str:
+    """Returns " at FILE, line N" for the error's innermost frame in the user's code, or "" if there is none."""
     frames = traceback.extract_tb(error.__traceback__)
-    theirs = [frame for frame in frames if not frame.filename.startswith(_NOT_A_SPEC)]
-    return f" at {theirs[-1].filename}, line {theirs[-1].lineno}" if theirs else ""
+    user_frames = [frame for frame in frames if not frame.filename.startswith(_NOT_A_SPEC)]
+    return f" at {user_frames[-1].filename}, line {user_frames[-1].lineno}" if user_frames else ""

@@ -12,7 +12,7 @@ import xxhash
 
 @contextmanager
 def replacing(path: Path, durable: bool = False) -> Iterator[BinaryIO]:
-    """A `durable` file is on the disk before it takes its name."""
+    """Yields a temporary file that replaces `path` if the block succeeds. If `durable`, it is synced to disk first."""
     partial = path.with_name(f"{os.urandom(16).hex()}.partial")
     try:
         with partial.open("wb") as file:

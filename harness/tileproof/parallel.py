@@ -1,4 +1,4 @@
-"""Threads for the blocks of one large tensor. numpy and the fused loops release the GIL."""
+"""Threads that process the blocks of one large tensor. numpy and the compiled loops release the GIL."""
 
 import os
 import threading
@@ -9,7 +9,7 @@ from typing import TypeVar
 
 Item = TypeVar("Item")
 Answer = TypeVar("Answer")
-# Elements for one thread at a time: enough that two threads seldom fault in the same huge page.
+# A thread takes this many elements at a time, so that two threads seldom touch the same huge page.
 LONG_RUN = 1 << 20
 _MOST_THREADS = 8
 _THREAD_NAME = "tileproof-block"
@@ -20,7 +20,7 @@ def core_count() -> int:
 
 
 def in_parallel(function: Callable[[Item], Answer], items: Sequence[Item]) -> list[Answer]:
-    """Returns the answers in the order of `items`. OMP_NUM_THREADS limits the number of threads."""
+    """Returns `function(item)` for each item, in order, computed on at most OMP_NUM_THREADS threads."""
     allowed = os.environ.get("OMP_NUM_THREADS", "") if len(items) > 1 else "1"
     count = min(int(allowed) if allowed.isdecimal() else core_count(), _MOST_THREADS, len(items))
     if len(items) > 1:
@@ -34,6 +34,8 @@ def in_parallel(function: Callable[[Item], Answer], items: Sequence[Item]) -> li
 
 @cache
 def _keep_freed_memory() -> None:
-    """glibc hands each block's temporaries back to the system, which triples their cost, until it has seen a large
-    block freed. Its pages are never touched."""
+    """Allocates and frees one large block, so that glibc keeps freed memory for reuse from then on.
+
+    Otherwise glibc returns each temporary array to the system, which triples its cost.
+    """
     bytes(30 << 20)

@@ -1,4 +1,4 @@
-"""What a kernel may change in its process, and must not leave changed for the verdict or for the next case."""
+"""Restoring the process-wide settings that a kernel may change, so that they affect no verdict and no later case."""
 
 import ctypes
 import os
@@ -25,7 +25,7 @@ _FENV_BYTES = 64  # fenv_t takes 32 on x86-64, and 8 on aarch64.
 
 
 class _Setting(NamedTuple):
-    """`usual` is its value in a process that has only just imported torch."""
+    """A process-wide setting's getter and setter. `usual` is its value just after torch is imported."""
 
     get: Callable[[], Any]
     put: Callable[[Any], object]
@@ -39,9 +39,9 @@ def apply(state: Mapping[str, Any]) -> None:
 
 @contextmanager
 def undone(start: Mapping[str, Any] | None = None, kept: tuple[str, ...] = ()) -> Iterator[dict[str, Any]]:
-    """Applies the settings in `start`, and at the end undoes those and all others that changed, but for `kept`.
+    """Applies the settings in `start`, and on exit restores every setting that changed, except those in `kept`.
 
-    The dict that it yields then holds what it has undone.
+    Yields a dict. After the block, it holds the value that each restored setting had been changed to.
     """
     before, changes = {name: setting.get() for name, setting in _settings().items()}, dict[str, Any]()
     try:
@@ -59,14 +59,14 @@ def undone(start: Mapping[str, Any] | None = None, kept: tuple[str, ...] = ()) -
 
 @contextmanager
 def usual_arithmetic(names: tuple[str, ...] = _OF_ARITHMETIC) -> Iterator[dict[str, Any]]:
-    """Sets aside those of the caller's settings that change what arithmetic gives, and yields them."""
+    """Resets the named arithmetic settings to their defaults for the block. Yields the caller's non-default values."""
     settings = {name: each for name, each in _settings().items() if name in names}
-    theirs = {name: now for name, each in settings.items() if (now := each.get()) != each.usual}
-    apply({name: settings[name].usual for name in theirs})
+    callers = {name: now for name, each in settings.items() if (now := each.get()) != each.usual}
+    apply({name: settings[name].usual for name in callers})
     try:
-        yield theirs
+        yield callers
     finally:
-        apply(theirs)
+        apply(callers)
 
 
 def _settings() -> dict[str, _Setting]:
@@ -106,7 +106,10 @@ def _of_torch(torch: Any, has_npu: bool) -> dict[str, _Setting]:
 
 
 def _precision(torch: Any) -> _Setting:
-    """torch 2.9 added a setting for each back end. Once those disagree with the older one, reading that raises."""
+    """Returns the setting for torch's fp32 precision.
+
+    torch 2.9 added one value for each back end. Reading the older global value raises if those disagree with it.
+    """
     places = _PRECISION_PLACES if hasattr(torch._C, "_get_fp32_precision_getter") else ()
 
     def get() -> tuple[str | None, ...]:
@@ -124,7 +127,7 @@ def _precision(torch: Any) -> _Setting:
 
 
 class _FloatingPointMode:
-    """The thread's C floating-point environment. Two are equal if they round and flush alike, whatever their flags."""
+    """A copy of the thread's C floating-point environment. Two are equal if they round and flush subnormals alike."""
 
     def __init__(self) -> None:
         self.saved = ctypes.create_string_buffer(_FENV_BYTES)
@@ -149,7 +152,7 @@ def _default_mode() -> _FloatingPointMode:
 
 
 def _working_folder() -> str | None:
-    """Returns None where a kernel has moved into a temporary folder, which has then been removed."""
+    """Returns the working folder, or None if it has been removed, as a kernel's temporary folder may be."""
     try:
         return os.getcwd()  # noqa: PTH109
     except FileNotFoundError:

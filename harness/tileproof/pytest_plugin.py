@@ -1,6 +1,6 @@
-"""pytest's view of tileproof: each case of a spec file, or of a case table or model that is named, is one test.
+"""The pytest plugin. Each case of a spec file, or of a case table or model on the command line, is one test.
 
-Every pytest run loads this module, so it imports the rest only when it meets such a file.
+Every pytest run loads this module, so it imports the rest of tileproof only when it meets such a file.
 """
 
 from __future__ import annotations
@@ -36,20 +36,19 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> CaseFile | None:
+    run = parent.config.stash[_RUN]
     if is_data_file(file_path):
         if wanted := parent.session.isinitpath(file_path):
-            # pytest first lists a folder again for each file that is named. Collecting the file reports any fault.
+            # The workers load while pytest is still listing folders. Collecting the file reports any error.
             with suppress(pytest.UsageError, pytest.exit.Exception):
-                parent.config.stash[_RUN].start_loading()
+                run.start_loading()
         elif any(parent.session.isinitpath(folder) for folder in file_path.parents):
-            parent.config.stash[_RUN].not_collected.add(file_path)
+            run.not_collected.add(file_path)
     elif file_path.suffix == ".py" and b"tileproof" in file_path.read_bytes():
         from tileproof.spec.discovery import has_unused_spec, is_spec_file
 
         if has_unused_spec(file_path):
-            parent.config.stash[_RUN].left_out.append(
-                f"the spec in {file_path.name} does not run, since that is a test file"
-            )
+            run.left_out.append(f"the spec in {file_path.name} does not run, since that is a test file")
         wanted = is_spec_file(file_path, named=parent.session.isinitpath(file_path))
     else:
         wanted = False
@@ -146,7 +145,7 @@ class CaseItem(pytest.Item):
             pytest.xfail(result.reason)
 
     def _and_the_next_cases(self) -> Iterator[Entry]:
-        """Up to the next other test, which may want the card, or a case that is marked to be skipped."""
+        """Yields this case and the next ones, up to a skip mark or another kind of test, which may need the card."""
         item: pytest.Item | None = self
         while isinstance(item, CaseItem):
             if item is not self and any(mark.name in ("skip", "skipif") for mark in item.iter_markers()):
@@ -155,9 +154,8 @@ class CaseItem(pytest.Item):
             item = item.following
 
     def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException], style: Any = None) -> Any:
-        return (
-            str(excinfo.value) if excinfo.errisinstance(pytest.fail.Exception) else super().repr_failure(excinfo, style)
-        )
+        is_a_verdict = excinfo.errisinstance(pytest.fail.Exception)
+        return str(excinfo.value) if is_a_verdict else super().repr_failure(excinfo, style)
 
     def reportinfo(self) -> tuple[Path, int, str]:
         return self.path, 0, self.name

@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 
 
 class CaseRun:
+    """The pytest plugin object that holds tileproof's state for one pytest process."""
+
     def __init__(self, config: pytest.Config) -> None:
         self.config = config
         self.worker: dict[str, Any] = getattr(config, "workerinput", {})
@@ -33,7 +35,7 @@ class CaseRun:
         self.given = {name: getattr(config.option, f"tp_{name}") for name in OPTIONS}
         self.marks: set[str] = set()
         self.not_collected: set[Path] = set()
-        self.left_out, self.run_notes, self.last_words = list[str](), list[str](), list[str]()
+        self.left_out, self.run_notes, self.closing_lines = list[str](), list[str](), list[str]()
         self.has_sent_its_run = self.cases_ran = self.others_ran = False
 
     @cached_property
@@ -75,7 +77,7 @@ class CaseRun:
         return getattr(pytest.mark, name)  # type: ignore[no-any-return]
 
     def to_carry(self, result: Result) -> str:
-        """Returns what a test's report takes to the controller. The first one also holds the record of the run."""
+        """Returns the result as JSON for pytest-xdist's controller. The first call adds the record of the run."""
         run, self.has_sent_its_run = None if self.has_sent_its_run else self.run.to_json(), True
         return json.dumps({"result": vars(result), "notes": self.session.runner.pool.notes, "run": run})
 
@@ -88,11 +90,11 @@ class CaseRun:
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
         reason = getattr(node, "workeroutput", {}).get("tileproof")
-        if reason and reason not in self.last_words:
-            self.last_words.append(reason)
+        if reason and reason not in self.closing_lines:
+            self.closing_lines.append(reason)
 
     def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
-        """pytest-xdist drops the reason for which a worker ends the session."""
+        """Saves the reason why this worker ended the session, because pytest-xdist would drop it."""
         if self.worker and str(excinfo.value).startswith("tileproof: "):
             self.config.workeroutput["tileproof"] = str(excinfo.value).removeprefix("tileproof: ")  # type: ignore[attr-defined]
 
@@ -103,10 +105,8 @@ class CaseRun:
             _load_the_report_writers()
         from tileproof.readers.locating import left_out_note
 
-        notes, folders = (
-            self.session.notes,
-            {entry.origin.file.parent for entry in self.session.selected if entry.origin.file},
-        )
+        notes = self.session.notes
+        folders = {entry.origin.file.parent for entry in self.session.selected if entry.origin.file}
         if beside := [Path(os.path.relpath(path)) for path in self.not_collected if folders.intersection(path.parents)]:
             notes.append(left_out_note(sorted(beside), "pytest runs a table or a model only if it is named"))
         return printable("\nnote: ".join([f"tileproof: {self.run.platform}", *notes]))
@@ -141,16 +141,13 @@ class CaseRun:
         try:
             summary, page = ours.finish("" if is_whole else "pytest stopped early", self.run_notes)
         except (TileproofError, OSError) as error:
-            self.last_words, session.exitstatus = [str(error)], pytest.ExitCode.INTERRUPTED
+            self.closing_lines, session.exitstatus = [str(error)], pytest.ExitCode.INTERRUPTED
             return
-        has_news = summary.baseline or not is_whole or summary.unproven
+        self.closing_lines = list(summary.notes)
+        if summary.baseline or not is_whole or summary.unproven:
+            self.closing_lines.append(f"{summary.headline}, {summary.against}")
         tally = f"{summary.tally} on {summary.run.platform.backend}; report: {os.path.relpath(page)}"
-        self.last_words = [
-            *summary.notes,
-            f"{summary.headline}, {summary.against}" if has_news else "",
-            tally,
-            remaining,
-        ]
+        self.closing_lines += [tally, remaining]
         if session.exitstatus == pytest.ExitCode.OK and ours.exit_code == 2 and not self.others_ran:
             session.exitstatus = pytest.ExitCode.NO_TESTS_COLLECTED
         if session.exitstatus == pytest.ExitCode.OK and (summary.unproven or remaining):
@@ -158,24 +155,25 @@ class CaseRun:
 
     def pytest_unconfigure(self) -> None:
         if self.cases_ran and not self.others_ran:
-            atexit.register(gc.freeze)  # else Python takes half a second to free what only described the cases
+            atexit.register(gc.freeze)  # Otherwise Python takes half a second at exit to free the cases.
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if self.given["kernel"] and not self.cases_ran and not self.config.option.collectonly:
             self.left_out.append("--tp-kernel was given, and no case ran on it")
         for note in dict.fromkeys(self.left_out):
             terminalreporter.write_line(printable(f"tileproof: note: {note}"))
-        for line in filter(None, self.last_words):
+        for line in filter(None, self.closing_lines):
             terminalreporter.write_line(printable(f"tileproof: {line}"))
 
 
 def _load_the_report_writers() -> None:
-    """While the workers start or run, since at the end every core would wait for pandas."""
+    """Imports the report's modules while the workers are busy, so that the end of the run does not wait for pandas."""
     importlib.import_module("tileproof.report.publish")
 
 
 @contextmanager
 def ending_pytest() -> Iterator[None]:
+    """Ends the pytest session with exit code 2 if the block raises TileproofError or OSError."""
     try:
         yield
     except (TileproofError, OSError) as error:

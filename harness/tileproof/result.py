@@ -1,4 +1,4 @@
-"""What a run records."""
+"""The results that a run records, and the exit code that follows from them."""
 
 import os
 from collections import Counter
@@ -10,12 +10,16 @@ from typing import NamedTuple
 STATUSES = ("passed", "failed", "error", "crashed", "timeout", "inconclusive", "unsupported", "skipped", "xfailed")
 FAILING = ("failed", "error", "crashed", "timeout")
 UNDECIDED = ("inconclusive", "unsupported", "skipped")
-RANDOM = "random"  # the source of a case that only one run draws
+RANDOM = "random"  # This is the `source` of a random case, which only one run generates.
 
 
 @dataclass(frozen=True)
 class Result:
-    """`reason` is one line, and `detail` the whole account. `golden` says whether it was stored or computed."""
+    """The result of one case.
+
+    `reason` is a one-line summary, and `detail` is the full text. `golden` says whether the expected output was
+    "stored", "computed" or "unusable".
+    """
 
     case_id: str
     op: str
@@ -35,7 +39,7 @@ class Result:
     device: str = ""
     evidence: str = ""  # JSON: a failure's picture and its kernel's source
     kernel: str = ""  # The name of the user's kernel, if one ran.
-    required: bool = False  # Its operator is the user's or was named, so the run fails if no case tries it.
+    required: bool = False  # The user wrote or named its operator, so the run fails if no case tests that.
     files: dict[str, str] = field(default_factory=dict)  # Checksums of what its worker has newly loaded, for --resume.
 
     def __post_init__(self) -> None:
@@ -51,7 +55,7 @@ class Result:
 
 @dataclass(frozen=True)
 class Platform:
-    """Where kernels ran."""
+    """The back end, device and library versions on which kernels ran."""
 
     backend: str
     device: str
@@ -69,7 +73,7 @@ def with_replay(detail: str, replay: str) -> str:
 
 
 def printable(text: str) -> str:
-    """Returns the text with escapes for the bytes of a file's name that are not UTF-8."""
+    """Returns the text with backslash escapes for what UTF-8 can't encode, such as raw bytes in a file's name."""
     return text.encode(errors="backslashreplace").decode()
 
 
@@ -82,7 +86,7 @@ def tally(counts: Counter[str]) -> str:
 
 
 class Outcome(NamedTuple):
-    """What a result says about whether its operator was tried."""
+    """The fields of a result that show whether its operator was really tested."""
 
     op: str
     kernel: str
@@ -96,7 +100,10 @@ class Outcome(NamedTuple):
 
 
 def unproven_operators(outcomes: Iterable[Outcome]) -> list[str]:
-    """Returns those that are required or have an inconclusive case, and have no decided case that is not empty."""
+    """Returns the operators that needed a pass or a failure, but got none. A pass on an empty output doesn't count.
+
+    An operator needs one if it is marked as required, or if it has an inconclusive case.
+    """
     counted = [each for each in dict.fromkeys(outcomes) if not (each.is_empty and each.status == "passed")]
     decided = {each.subject for each in counted if each.status not in UNDECIDED}
     wanted = (each.subject for each in counted if each.required or each.status == "inconclusive")
@@ -104,7 +111,10 @@ def unproven_operators(outcomes: Iterable[Outcome]) -> list[str]:
 
 
 def exit_code(results: Iterable[Result], is_a_shard: bool = False) -> int:
-    """A shard may hold only the undecided cases of an operator, so that is left to the merged run."""
+    """Returns 1 if a case failed, 2 if no case ran, 1 if an operator that needed a verdict got none, and else 0.
+
+    A shard skips the check of operators, because another shard may hold their other cases.
+    """
     outcomes = {Outcome(r.op, r.kernel, r.status, r.required, r.metrics.get("elements") == 0) for r in results}
     statuses = {each.status for each in outcomes}
     if statuses.intersection(FAILING):

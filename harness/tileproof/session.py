@@ -27,13 +27,14 @@ if TYPE_CHECKING:
     from tileproof.readers.entry import Entry
     from tileproof.report.summary import Summary
 
-_CASES_AHEAD = 64  # For each worker. That keeps the others busy during one long case.
+_CASES_AHEAD = 64  # This many are queued for each worker, so that the others stay busy during one long case.
 
 
 class Session(ExitStack):
-    """Under pytest-xdist, the sessions of its workers run the cases, and that of its controller records the results.
+    """One test run: it selects cases, runs them, records their results and writes the report.
 
-    Without a `run_id` nothing is recorded. `place` is as for a `Runner`.
+    Under pytest-xdist, the workers' sessions run the cases, and the controller's session records the results. Without a
+    `run_id`, nothing is recorded. `place` is this session's index among those on the host, and their count.
     """
 
     def __init__(self, recalled: Recalled, run_id: str | None, place: tuple[int, int] = (0, 1)) -> None:
@@ -42,7 +43,7 @@ class Session(ExitStack):
         self.run_id, self._started = recalled.resumed.id if recalled.resumed else run_id, datetime.now(UTC)
         self.notes = list(recalled.notes)
         self.selected: Sequence[Entry] = ()  # The entries of all shards.
-        self.entries: Sequence[Entry] = ()  # Those that this session is to run.
+        self.entries: Sequence[Entry] = ()  # The entries that this session is to run.
         self.run: Run | None = None
         self.results = dict(recalled.done)
         self._ahead: dict[str, Future[Result]] = {}
@@ -52,7 +53,7 @@ class Session(ExitStack):
         return self.enter_context(Runner(self.settings, self.run_id, self._place))
 
     def select(self, entries: Sequence[Entry] | None = None) -> None:
-        """Chooses this shard's entries, or the last run's failures, from `entries` or else from the targets."""
+        """Sets the cases to run, from `entries` or else from the targets. It applies --shard and --last-failed."""
         from tileproof.run.selection import check_distinct, narrowed, select
 
         s = self.settings
@@ -75,24 +76,15 @@ class Session(ExitStack):
         platform, resumed = self.runner.open(self.selected).platform, self.recalled.resumed
         options = recorded(self.settings) | {name: value for name, value in more_options.items() if value}
         options |= {"cases_in_all_shards": len(self.selected)} if self.settings.shard else {}
-        run = Run(
-            self.run_id or "",
-            self._started,
-            platform,
-            options,
-            len(self.entries),
-            digest(self.selected),
-            self.recalled.only,
-        )
-        if resumed and run.digest != resumed.digest:
-            raise BadInput(f"the run {resumed.id} can't be resumed: its cases or their files have changed")
-        if (
-            resumed
-            and replace(platform, device=resumed.platform.device, description=resumed.platform.description)
-            != resumed.platform
-        ):
-            raise BadInput(f"the run {resumed.id} can't be resumed: it had another back end, toolchain or criteria")
-        self.run = resumed or run
+        cases = digest(self.selected)
+        if resumed:
+            if cases != resumed.digest:
+                raise BadInput(f"the run {resumed.id} can't be resumed: its cases or their files have changed")
+            before = resumed.platform
+            if replace(platform, device=before.device, description=before.description) != before:
+                raise BadInput(f"the run {resumed.id} can't be resumed: it had another back end, toolchain or criteria")
+        planned, only = len(self.entries), self.recalled.only
+        self.run = resumed or Run(self.run_id or "", self._started, platform, options, planned, cases, only)
         return self.run
 
     def run_all(self) -> Iterator[Result]:
@@ -102,7 +94,7 @@ class Session(ExitStack):
             yield result
 
     def run_first(self, upcoming: Iterator[Entry]) -> Result:
-        """Returns the result of the first entry. It starts the next ones too, so that no worker waits for pytest."""
+        """Returns the result of the first entry. It also starts the next ones, so that no worker waits for pytest."""
         entry, done, most = next(upcoming), self.recalled.done, _CASES_AHEAD * self.runner.pool.lanes
         for each in (entry, *itertools.islice(upcoming, 2 * most if len(self._ahead) <= most else 0)):
             if each.id not in self._ahead and each.id not in done:
@@ -127,7 +119,7 @@ class Session(ExitStack):
         return self.runner.pool.notes
 
     def finish(self, unfinished: str = "", notes: Sequence[str] = ()) -> tuple[Summary, Path]:
-        """Writes the report. Returns its summary and its page. `unfinished` is why some cases have no result."""
+        """Writes the report, and returns its summary and HTML file. `unfinished` is why some cases have no result."""
         from tileproof.report.publish import PAGE, conclude
 
         assert self.run is not None
@@ -136,7 +128,7 @@ class Session(ExitStack):
         return conclude(run, self.in_order(), self.settings.report, self.settings.baseline), page
 
     def in_order(self) -> list[Result]:
-        """Returns the results in the order of the entries, if this session has chosen those."""
+        """Returns the results in the order in which their cases were selected. Any other results come last."""
         ids = dict.fromkeys([*(entry.id for entry in self.entries), *self.results])
         return [self.results[each] for each in ids if each in self.results]
 

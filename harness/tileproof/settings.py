@@ -21,10 +21,10 @@ def _option(default: Any, metavar: str, help: str, parse: Callable[[str], Any] =
     return field(default=default, metadata={"metavar": metavar, "help": help, "parse": parse})
 
 
-def _positive(kind: type[float]) -> Callable[[str], float]:
+def _positive(number: type[float]) -> Callable[[str], float]:
     def parse(text: str) -> float:
         base, _, power = text.partition("^")
-        value = kind(base) ** min(int(power), 64) if power else kind(base)
+        value = number(base) ** min(int(power), 64) if power else number(base)
         if not 0 < value < 2**65:
             raise ValueError("it must be finite and above zero")
         return value
@@ -47,7 +47,7 @@ def _count(text: str) -> int:
 def shard_of(text: str) -> tuple[int, int]:
     number, _, count = text.partition("/")
     if not (number.strip().isdecimal() and count.strip().isdecimal() and 1 <= int(number) <= int(count)):
-        raise ValueError("it must be such as 2/8, counting from 1")
+        raise ValueError("it must be I/N with I from 1 to N, such as 2/8")
     return int(number), int(count)
 
 
@@ -58,7 +58,7 @@ def kernel_file(kernel: str | None) -> Path | None:
 
 
 def kernel_from(kernel: str | None, moved: Callable[[str], object]) -> str | None:
-    """`FILE.py:NAME` with its file named from another folder."""
+    """Returns `FILE.py:NAME` with `moved(FILE.py)` as its path. `MODULE:NAME` and None are returned unchanged."""
     file = kernel_file(kernel)
     return f"{moved(str(file))}:{str(kernel).rpartition(':')[2]}" if file else kernel
 
@@ -79,26 +79,27 @@ def _suite(text: str) -> str:
 
 @dataclass(frozen=True)
 class CaseOptions:
-    """What decides the cases that a spec or a table gives."""
+    """The options that decide which cases a spec, a case table or a model gives."""
 
-    suite: str = _option("smoke", "NAME", "smoke (the default), full or nightly", _suite)
-    dtype: tuple[str, ...] = _option((), "TYPE", "only these data types, such as fp16,bf16")
+    suite: str = _option("smoke", "NAME", "the set of cases: smoke (the default), full or nightly", _suite)
+    dtype: tuple[str, ...] = _option((), "TYPE", "select only these data types, such as fp16,bf16")
     shape: tuple[str, ...] = _option(
-        (), "SHAPE", "this shape in place of the suite's: 37x100, 37x1,1x100 or 37x100,fp32:0.5"
+        (), "SHAPE", "use these operand shapes and scalars, such as 37x100, 37x1,1x100 or 37x100,fp32:0.5"
     )
     attr: tuple[str, ...] = _option((), "NAME=VALUE", "set an attribute, such as axis=-1")
-    tile: str | None = _option(None, "SHAPE", "the tile, such as 8x256; MxKxN for a matrix product")
-    view: str | None = _option(None, "SHAPE", "the view: one step of the kernel's outer loops")
-    dim: tuple[str, ...] = _option((), "NAME=SIZE", "a symbolic size of an ONNX model, such as batch_size=2")
-    encoding: str = _option("utf-8", "NAME", "of .csv and .tsv tables, such as gbk (default utf-8)", _encoding)
-    seed: int = _option(0, "N", "the seed of the inputs (default 0)", _seed)
+    tile: str | None = _option(None, "SHAPE", "the tile shape, such as 8x256; MxKxN for a matrix product")
+    view: str | None = _option(None, "SHAPE", "the view shape: what one step of the kernel's outer loops covers")
+    dim: tuple[str, ...] = _option((), "NAME=SIZE", "set a symbolic size of an ONNX model, such as batch_size=2")
+    encoding: str = _option("utf-8", "NAME", "the encoding of .csv and .tsv tables (default: utf-8)", _encoding)
+    seed: int = _option(0, "N", "the seed of the inputs (default: 0)", _seed)
     kernel: str | None = _option(None, "FILE.py:NAME", "run your own kernel: a jit kernel, or a function on tensors")
-    cases: int | None = _option(None, "N", "random cases for each operator (default: 20 in nightly, else 0)", _count)
+    cases: int | None = _option(None, "N", "add N random cases per operator (default: 20 in nightly, else 0)", _count)
     random_seed: int | None = _option(None, "N", "the seed of the random cases (default: a fresh one)", _seed)
 
     @property
     def random_count(self) -> int:
-        return _NIGHTLY_RANDOM_CASES * (self.suite == "nightly") if self.cases is None else self.cases
+        default = _NIGHTLY_RANDOM_CASES if self.suite == "nightly" else 0
+        return default if self.cases is None else self.cases
 
 
 @dataclass(frozen=True)
@@ -108,40 +109,44 @@ class Settings:
     project_targets: tuple[str, ...] = ()
     keyword: str | None = None
     backend: str | None = _option(
-        None, "NAME", "sim, pypto-cpu, pypto or torch (default: pypto with a card, else sim, or what --kernel needs)"
+        None, "NAME", "sim, pypto-cpu, pypto or torch (default: what --kernel needs, else pypto with a card, else sim)"
     )
     device: str | None = _option(
-        None, "DEVICE", "cards, such as 0, 0-7 or 0,2 (default: all); for torch also cpu or cuda"
+        None, "DEVICE", "the cards to use, such as 0, 0-7 or 0,2 (default: all); for torch, also cpu or cuda"
     )
-    soc: str | None = _option(None, "NAME", "910B or 950 (default: the card's, else 910B)")
-    standard: str | None = _option(None, "NAME", "let another standard decide, such as cann-mixed")
-    also: tuple[str, ...] = _option((), "NAME", "report these standards as well, or `all`")
+    soc: str | None = _option(None, "NAME", "the chip: 910B or 950 (default: the card's, else 910B)")
+    standard: str | None = _option(None, "NAME", "pass or fail cases by another accuracy standard, such as cann-mixed")
+    also: tuple[str, ...] = _option((), "NAME", "also report the verdicts of these accuracy standards, or of `all`")
     accept: tuple[str, ...] = _option(
         (),
         "NAME",
         "accept less accuracy: 16-bit-steps, hf32, flush-subnormals, saturation, approximation=BITS, rtol=X, atol=X",
     )
-    repeat: int = _option(1, "N", "launch each case N times, and fail a kernel whose bits vary", _positive(int))
-    golden: Path = _option(Path("golden"), "DIR", "the golden store (default: golden)", Path)
-    frozen: bool = _option(False, "", "compute no reference: a golden that is not stored is an error")
+    repeat: int = _option(1, "N", "launch each case N times, and fail it if its outputs differ", _positive(int))
+    golden: Path = _option(Path("golden"), "DIR", "the folder of stored expected outputs (default: golden)", Path)
+    frozen: bool = _option(False, "", "use only stored goldens; a case that has none is an error")
     report: Path = _option(Path("reports"), "DIR", "where each run gets a folder (default: reports)", Path)
-    timeout: float = _option(600.0, "SECONDS", "the time limit of one case (default 600)", _positive(float))
+    timeout: float = _option(600.0, "SECONDS", "the time limit of one case (default: 600)", _positive(float))
     jobs: int | None = _option(
-        None, "N", "worker processes (default: one a card, or one a core up to 8)", _positive(int)
+        None, "N", "the number of worker processes (default: one per card, or one per core up to 8)", _positive(int)
     )
-    max_elements: int = _option(2**28, "N", "skip a case with a larger tensor (default 2^28)", _positive(int))
+    max_elements: int = _option(
+        2**28, "N", "skip a case if a tensor has more than N elements (default: 2^28)", _positive(int)
+    )
     time_limit: float | None = _option(
-        None, "SECONDS", "skip the cases that have not started by then", _positive(float)
+        None, "SECONDS", "skip the cases that have not started after this many seconds", _positive(float)
     )
-    shard: str | None = _option(None, "I/N", "run the I-th of N parts", lambda text: "{}/{}".format(*shard_of(text)))
+    shard: str | None = _option(
+        None, "I/N", "run part I of N of the cases", lambda text: "{}/{}".format(*shard_of(text))
+    )
     resume: bool = _option(False, "", "finish the last run, if it was cut short")
-    last_failed: bool = _option(False, "", "run only the cases that went wrong in the last run")
+    last_failed: bool = _option(False, "", "run only the cases that failed in the last run")
     known_failures: Path | None = _option(None, "FILE", "a TOML file of cases that are expected to fail", Path)
-    baseline: str | None = _option(None, "RUN", "compare with this run (default: the last one like it)")
-    measure: bool = _option(False, "", "time each kernel that passes; on pypto-cpu, model its cycles")
+    baseline: str | None = _option(None, "RUN", "compare with this run (default: the last similar run)")
+    measure: bool = _option(False, "", "time each kernel that passes; on pypto-cpu, estimate its cycles")
 
 
-OPTIONS = {each.name: each for kind in (CaseOptions, Settings) for each in fields(kind) if each.metadata}
+OPTIONS = {each.name: each for group in (CaseOptions, Settings) for each in fields(group) if each.metadata}
 CASE_OPTIONS = tuple(each.name for each in fields(CaseOptions))
 REPLAYED_OPTIONS = ("backend", "device", "soc", "standard", "also", "accept", "repeat", "timeout", "max_elements")
 
@@ -159,10 +164,10 @@ def add_options(add: Callable[..., object], names: tuple[str, ...], prefix: str 
 
 
 def load_settings(given: Mapping[str, Any], prefix: str = "") -> Settings:
-    """The defaults, then the nearest `[tool.tileproof]`, then the options in `given` that are not None.
+    """Returns the settings. Values in `given` that are not None override `[tool.tileproof]` and the defaults.
 
-    `prefix` is what stands before an option's name where the user typed it. Processes that must draw the same
-    random cases share a `fresh_seed`.
+    `prefix` stands before option names in error messages, such as "tp-" under pytest. Processes that must generate the
+    same random cases pass the same `given["fresh_seed"]`.
     """
     values = _project_defaults()
     for name in OPTIONS:
@@ -174,8 +179,9 @@ def load_settings(given: Mapping[str, Any], prefix: str = "") -> Settings:
             raise BadInput(f"--{prefix}{name} must be a folder, and {values[name]} is a file")
     options = CaseOptions(**{name: values.pop(name) for name in CASE_OPTIONS if name in values})
     if options.random_count and options.random_seed is None:
-        for name in (name for name in ("shard", "frozen") if values.get(name)):
-            raise BadInput(f"with --{prefix}{name}, random cases need a --{prefix}random-seed that each step shares")
+        if values.get("shard") or values.get("frozen"):
+            flag = f"--{prefix}shard" if values.get("shard") else f"--{prefix}frozen"
+            raise BadInput(f"with {flag}, random cases need a --{prefix}random-seed, the same in every command")
         options = replace(options, random_seed=int.from_bytes(given.get("fresh_seed") or os.urandom(4)))
     values["project_targets"] = values.get("targets", ())
     values["targets"] = tuple(given.get("targets") or values["project_targets"])
@@ -183,7 +189,7 @@ def load_settings(given: Mapping[str, Any], prefix: str = "") -> Settings:
 
 
 def recorded(settings: Settings) -> dict[str, Any]:
-    """What differs from the defaults, as JSON that `load_settings` reads."""
+    """Returns the settings that differ from the defaults, as JSON values that `load_settings` accepts."""
     values = {name: getattr(settings.case_options if name in CASE_OPTIONS else settings, name) for name in OPTIONS}
     changed = {name: value for name, value in values.items() if value != OPTIONS[name].default}
     changed |= {name: value for name in ("targets", "keyword") if (value := getattr(settings, name))}
@@ -194,7 +200,7 @@ def recorded(settings: Settings) -> dict[str, Any]:
 
 
 def command_line(options: CaseOptions | Settings, names: tuple[str, ...] = CASE_OPTIONS) -> Iterator[str]:
-    """The shell words that give these options, defaults left out."""
+    """Yields the shell-quoted command-line option for each named setting that differs from its default."""
     for name in names:
         value, flag = getattr(options, name), f"--{name.replace('_', '-')}"
         if value != OPTIONS[name].default:

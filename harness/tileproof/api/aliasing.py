@@ -1,4 +1,4 @@
-"""Refusing an output that shares memory with an input: the kernel may have changed what the golden is made from."""
+"""Rejecting an output that shares memory with an input, because the kernel may have overwritten that input."""
 
 from collections.abc import Sequence
 from types import SimpleNamespace
@@ -16,7 +16,10 @@ from tileproof.trace.runs import Run
 
 
 def refuse_shared_memory(call: Call, inputs: Sequence[Array], originals: Sequence[Any], actual: Sequence[Any]) -> None:
-    """`originals` and `actual` are the user's own tensors, of which `inputs` may be copies."""
+    """Raises BadInput if an output in `actual` shares memory with an input or weight that it may have overwritten.
+
+    `originals` are the user's input tensors, and `inputs` are the same as numpy arrays, which may be copies.
+    """
     held = call.spec.budget.exact_run.trace.held_tensors.values() if isinstance(call.spec.budget, Begun) else ()
     if any(_overlap(tensor, found) for tensor in held for found in actual):
         raise BadInput(
@@ -35,9 +38,10 @@ def refuse_shared_memory(call: Call, inputs: Sequence[Array], originals: Sequenc
 
 
 def _is_harmless(call: Call, inputs: Sequence[Array], at: int, output: int) -> bool:
-    """It is where the reference returns a view of that input too, or gives the same results whatever that holds.
+    """Returns whether output number `output` may safely share memory with input number `at`.
 
-    Both are tried on other values, since a write may leave those that the kernel has written as they are.
+    That is safe if the reference also returns a view of that input, or if its results do not depend on the input's
+    values. Both are tested with new values, because the kernel may have overwritten the given ones.
     """
     x, position = inputs[at], call.arguments(range(1, len(inputs) + 1), lambda _: None).index(at + 1)
     ramp = np.linspace(-3, 3, x.size).reshape(x.shape)
@@ -64,7 +68,7 @@ def _overlap(one: Any, other: Any) -> bool:
 
 
 def _addresses(tensor: Any) -> Array:
-    """Returns an array at the tensor's addresses. It is never read, so they may be a device's."""
+    """Returns a numpy array over the tensor's memory, only for overlap tests. The memory may be a device's."""
     if isinstance(tensor, np.ndarray | np.generic):
         return np.asarray(tensor)
     if not tensor.numel():

@@ -32,7 +32,7 @@ from tileproof.verdict.verdict import Criteria, Verdict, judge_launch, judge_pla
 
 
 def reference(operator: str | Spec | Callable[..., Any], /, *operands: Any, **attributes: Any) -> Any:
-    """The golden, rounded once to the output's type; a tuple where there are several outputs."""
+    """Returns the expected output, rounded once to the output's type. Several outputs come as a tuple."""
     call, inputs, _ = _bind(operator, operands, attributes)
     return _one_or_all(rounded(compute_golden(call, inputs, budgeted=False), call.outputs))
 
@@ -48,7 +48,7 @@ def execute(
     tile: Shape | None = None,
     **attributes: Any,
 ) -> Any:
-    """The kernel's output. A kernel that changes an input, or leaves an element unwritten, is a KernelError."""
+    """Runs the kernel and returns its output. Raises KernelError if it changes an input or skips an element."""
     call, inputs = bind_values(operator, operands, attributes)
     opened = open_backend(backend or backend_for([call.spec]), device, soc)
     kernel, at_risk = prepare(call, Tiling(view, tile), opened), opened.may_change_inputs
@@ -56,8 +56,8 @@ def execute(
     launched = launch(lambda *given: call.only_valid(call.arrays(inputs), kernel(*given)), lent, at_risk)
     if launched.out_of_bounds:
         raise KernelError(f"{call.spec.name}: {launched.out_of_bounds}")
-    for at in launched.changed_inputs:
-        raise KernelError(f"{call.spec.name}: the kernel changed its input {call.input_names[at]}")
+    if changed := launched.changed_inputs:
+        raise KernelError(f"{call.spec.name}: the kernel changed its input {call.input_names[changed[0]]}")
     for mask in launched.unwritten:
         if mask is not None:
             raise KernelError(f"{call.spec.name}: {describe_unwritten(Region.of(mask))}")
@@ -75,9 +75,9 @@ def judge(
     soc: str | None = None,
     **attributes: Any,
 ) -> Verdict:
-    """Returns the verdict on `actual` as the output for these operands.
+    """Returns the verdict on whether `actual` is a correct output for these operands.
 
-    The operator is a name, a spec, or a reference: a function or a module, which gets the operands and attributes.
+    The operator is a name, a spec, or a reference function or module, which gets the operands and attributes.
     """
     also, accept = ((names,) if isinstance(names, str) else tuple(names) for names in (also, accept))
     criteria = criteria_of(Settings(standard=standard, also=also, accept=accept, soc=soc))
@@ -106,7 +106,7 @@ def assert_matches(operator: str | Spec | Callable[..., Any], /, *operands: Any,
 
 
 def compare(actual: Any, expected: Any, rtol: float | None = None, atol: float = 0) -> Verdict:
-    """The verdict on |actual - expected| <= atol + rtol * |expected|. By default rtol is the type's epsilon."""
+    """Returns the verdict on |actual - expected| <= atol + rtol * |expected|. rtol defaults to the type's epsilon."""
     actual, expected = to_numpy(actual), to_numpy(expected)
     rtol = as_dtype(expected.dtype).epsilon if rtol is None else rtol
     if not (0 <= rtol < math.inf and 0 <= atol < math.inf):
@@ -117,7 +117,7 @@ def compare(actual: Any, expected: Any, rtol: float | None = None, atol: float =
 def _bind(
     operator: str | Spec | Callable[..., Any], operands: Sequence[Any], attributes: Mapping[str, Any]
 ) -> tuple[Call, list[Array], list[Any]]:
-    """Returns the call, its inputs as arrays, and the user's tensors that those came from."""
+    """Returns the operator's call, its inputs as numpy arrays, and the user's original input tensors."""
     if callable(operator):
         return bind_function(operator, operands, attributes)
     call, inputs = bind_values(operator, operands, attributes)

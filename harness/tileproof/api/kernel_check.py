@@ -1,8 +1,7 @@
-"""Running a user's kernel over an operator's cases, from a test of their own."""
+"""`assert_kernel`, which runs a user's kernel on an operator's cases from inside the user's test."""
 
 import inspect
 import sys
-from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
@@ -32,34 +31,36 @@ _OF_WORKERS = {"timeout", "time_limit", "jobs"}
 
 
 def assert_kernel(operator: str | Spec, kernel: Any, **options: Any) -> list[Result]:
-    """Raises AssertionError unless a case passes and none goes wrong. `options` are those of `tileproof run`."""
+    """Runs the kernel on the operator's cases, and returns the results. `options` are those of `tileproof run`.
+
+    Raises AssertionError if a case fails, or if none passes.
+    """
     __tracebackhide__ = True
-    for name in options.keys() - OPTIONS.keys():
+    if name := min(options.keys() - OPTIONS.keys(), default=None):
         raise BadInput(f"there is no option {name!r}; give an attribute as attr={{{name!r}: ...}}")
     if isinstance(shape := options.get("shape"), tuple) and all(isinstance(size, int) for size in shape):
         options["shape"] = format_shape(shape)
     if isinstance(options.get("attr"), dict):
         options["attr"] = [f"{name}={value}" for name, value in options["attr"].items()]
-    for name in options.keys() & _OF_WHOLE_RUNS:
+    if name := min(options.keys() & _OF_WHOLE_RUNS, default=None):
         raise BadInput(f"assert_kernel records no run, so it does not take {name}")
     place = kernel if isinstance(kernel, str) else _where_to_load(kernel)
-    with usual_arithmetic() as theirs, ExitStack() as sessions:
+    with usual_arithmetic() as arithmetic, ExitStack() as sessions:
         # A worker would lack the caller's settings of arithmetic, and any patch to the kernel's module.
-        is_isolated = bool(place and isinstance(operator, str) and not theirs)
+        is_isolated = bool(place and isinstance(operator, str) and not arithmetic)
         if is_isolated:
             settings = load_settings({"jobs": 1, **options, "kernel": place, "targets": [operator]})
             session = sessions.enter_context(Session(Recalled(settings), None))
             worker = session.runner.pool.first_worker
-            is_isolated = place is kernel or worker.call(partial(_digest_of, place)) == (
-                _digest_of(kernel) or "unknown"
-            )
-            worker.retire()  # It has loaded the kernel before opening a device.
+            if place is not kernel:
+                is_isolated = worker.call(partial(_digest_of, place)) == (_digest_of(kernel) or "unknown")
+            worker.retire()  # A worker must open its device before it loads a kernel.
         if is_isolated:
             session.select()
         else:
-            for name in options.keys() & _OF_WORKERS:
+            if name := min(options.keys() & _OF_WORKERS, default=None):
                 raise BadInput(f"{name} needs a worker, which can't load this kernel; name it as FILE.py:NAME")
-            spec, session = _spec(operator, kernel, theirs), Session(Recalled(load_settings(options)), None)
+            spec, session = _spec(operator, kernel, arithmetic), Session(Recalled(load_settings(options)), None)
             session.runner = InThisProcess(session.settings)
             session.select(list(entries_of(Origin(spec.name, None, session.settings.case_options, spec)).values()))
         backend, results = session.open().platform.backend, list(session.run_all())
@@ -77,7 +78,7 @@ def _spec(operator: str | Spec, kernel: Any, state: dict[str, Any]) -> Spec:
 
 
 def _where_to_load(kernel: Any) -> str | None:
-    """`FILE.py:NAME`, if a worker can find it there without running a script."""
+    """Returns the `FILE.py:NAME` from which a worker can import the kernel, or None if there is no such place."""
     function = python_function(user_kernel(kernel).function)
     module = sys.modules.get(function.__module__) if inspect.isfunction(function) else None
     file = getattr(module, "__file__", None)
@@ -87,16 +88,15 @@ def _where_to_load(kernel: Any) -> str | None:
 
 
 def _digest_of(kernel: Any) -> str | None:
-    """Returns a digest of a user's kernel and of all that it refers to, if one can be taken."""
+    """Returns a hash of the kernel's code and of all that it refers to, or None if it can't be hashed."""
     with suppress(Exception):
         found = load_kernel(kernel) if isinstance(kernel, str) else user_kernel(kernel)
         return fingerprint(python_function(found.function))
     return None
 
 
-def _account(results: Iterable[Result]) -> str:
-    every = list(results)
-    wrong = [result for result in every if result.status in FAILING]
-    shown = [f"{r.status.upper()} {r.case_id}\n{r.detail}" for r in (wrong or every)[:_FAILURES_SHOWN]]
-    head = "no case was conclusive" if any(result.status == "inconclusive" for result in every) else "no case ran"
-    return "\n\n".join([f"{len(wrong)} of {len(every)} cases went wrong" if wrong else head, *shown])
+def _account(results: list[Result]) -> str:
+    failed = [result for result in results if result.status in FAILING]
+    shown = [f"{r.status.upper()} {r.case_id}\n{r.detail}" for r in (failed or results)[:_FAILURES_SHOWN]]
+    head = "no case was conclusive" if any(result.status == "inconclusive" for result in results) else "no case ran"
+    return "\n\n".join([f"{len(failed)} of {len(results)} cases failed" if failed else head, *shown])

@@ -1,4 +1,4 @@
-"""A function or module, where `judge` takes an operator's name: it becomes the reference of a call of its own."""
+"""Using a plain function or torch module as the reference, in place of an operator's name or spec."""
 
 import inspect
 import keyword
@@ -26,7 +26,7 @@ from tileproof.trace.runs import Run, Trace, trace_of
 
 
 class _Bound:
-    """The function with its arguments. The tensors among those are its operands, wherever they are nested."""
+    """A reference function with its arguments. Every tensor among them, even a nested one, is an operand."""
 
     def __init__(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         self.function, self.arguments = function, (list(args), dict(kwargs))
@@ -43,7 +43,7 @@ class _Bound:
     def run_in(self, run: Run, operands: Sequence[Array], attributes: Mapping[str, Any]) -> list[Array]:
         if not self.on_torch:
             return run_numpy(self._call_on, run, operands, {})
-        # The user's own tensors keep their strides, and whether they need gradients.
+        # The user's original tensors keep their strides, and whether they need gradients.
         rows = zip(operands, self.inputs, self.originals, strict=True)
         given = [as_tensor(original if x is known else x) for x, known, original in rows]
         return run_torch(run, self.function, *_with_tensors(self.arguments, iter(given)))
@@ -55,7 +55,7 @@ class _Bound:
 
 @dataclass(frozen=True)
 class Begun(Traced):
-    """The exact run has told the outputs' types already, and serves as the golden too."""
+    """A traced error budget that reuses `exact_run`, the reference's first run, when the inputs are the same."""
 
     exact_run: Recording
     inputs: Sequence[Array]
@@ -68,7 +68,7 @@ class Begun(Traced):
 def bind_function(
     function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> tuple[Call, list[Array], list[Any]]:
-    """Returns the call, its inputs as arrays, and the tensors that those came from."""
+    """Returns a call with `function` as its reference, its inputs as numpy arrays, and the original input tensors."""
     bound, name = _Bound(function, args, kwargs), name_of(function)
     types = [TensorType(x.shape, as_dtype(x.dtype)) for x in bound.inputs]
     trace: Trace = trace_of(bound, bound.inputs, {}, [each.dtype for each in types])
@@ -99,13 +99,9 @@ def name_of(function: Any) -> str:
 
 def _identifier(text: str) -> str:
     name = re.sub(r"\W", "_", text, flags=re.ASCII)
-    return (
-        name
-        if name.isidentifier() and not keyword.iskeyword(name)
-        else f"{name}_"
-        if name[:1].isalpha()
-        else f"_{name}"
-    )
+    if name.isidentifier() and not keyword.iskeyword(name):
+        return name
+    return f"{name}_" if name[:1].isalpha() else f"_{name}"
 
 
 def _of_result(dtype: DType, floats: Sequence[DType]) -> DType:
@@ -122,7 +118,7 @@ def _by_name(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> l
 
 
 def _is_operand(value: Any) -> bool:
-    """A complex tensor has no type of ours, so it counts among the reference's own constants."""
+    """Returns whether the value is a tensor that is not complex. A complex tensor is treated as a constant."""
     return is_tensor(value) and "complex" not in str(value.dtype)
 
 

@@ -15,27 +15,19 @@ from tileproof.run.selection import select
 from tileproof.scalars.tensors import import_torch
 from tileproof.settings import CaseOptions, Settings
 
-_PLATFORMS = (
-    ("sim", None),
-    ("pypto-cpu", None),
-    ("pypto", None),
-    ("torch", "cpu"),
-    ("torch", "cuda"),
-    ("torch", "npu"),
-)
+_PLATFORMS = [(name, None) for name in ("sim", "pypto-cpu", "pypto")] + [("torch", on) for on in ("cpu", "cuda", "npu")]
 
 
 def doctor(_: Namespace) -> int:
-    """Exits with 1 if a back end that opens gives a wrong result, or if the default one can't run."""
+    """Prints what is installed, and tries each back end. Returns 1 if one is broken or the default one can't run."""
     packages = ("tileproof", "numpy", "numba", "torch", "torch-npu", "pypto")
     versions = {name: _version(name) for name in packages} | {"CANN": cann_version()}
     home = os.environ.get("ASCEND_HOME_PATH")
     installed = [("python", platform.python_version())]
     installed += [(name, versions[name] or "not installed") for name in packages]
     installed += [(tool, shutil.which(tool) or "not found") for tool in ("cmake", "g++")]
-    installed += [
-        ("CANN", f"{versions['CANN'] or 'a version unknown'} in {home}" if home else "not set up (no ASCEND_HOME_PATH)")
-    ]
+    cann = f"{versions['CANN'] or 'an unknown version'} in {home}" if home else "not set up (no ASCEND_HOME_PATH)"
+    installed += [("CANN", cann)]
     installed += [("Ascend card", "present" if card_present() else "none")]
     print_table(("component", "found"), installed, left=2)
     print()
@@ -45,9 +37,8 @@ def doctor(_: Namespace) -> int:
     rows = ((backend + (f" --device {device}" if device else ""), state, why) for backend, device, state, why in trials)
     print_table(("back end", "state", ""), rows, left=3)
     print(f"\nThe default back end here is {default_backend()}.")
-    return int(
-        any(state == "broken" or (state != "works" and name == default_backend()) for name, _, state, _ in trials)
-    )
+    is_broken = any(state == "broken" for _, _, state, _ in trials)
+    return int(is_broken or any(name == default_backend() and state != "works" for name, _, state, _ in trials))
 
 
 def _version(package: str) -> str | None:

@@ -34,17 +34,16 @@ def regen(arguments: Namespace) -> int:
         size, free = sum(map(upkeep.most_bytes, needed)), shutil.disk_usage(store.root).free
         current = f"{len(entries) - len(needed)} up to date"
         if needed:
-            print(
-                f"{len(needed)} goldens to write, {current}; they need up to {decimal(size)} in {store.root}",
-                flush=True,
-            )
+            space = f"they need up to {decimal(size)} in {store.root}"
+            print(f"{len(needed)} goldens to write, {current}; {space}", flush=True)
         if size > free:
-            raise BadInput(f"{store.root} has only {decimal(free)} free")
+            raise BadInput(f"{store.root} has only {decimal(free)} free, but the goldens need up to {decimal(size)}")
         sizes = [answer for _, answer in _in_workers(upkeep.write, needed, settings, failures)]
         for path in store.leftovers():
             path.unlink(missing_ok=True)
         upkeep.note_origins(selected, store)
-    print(f"{len(sizes)} written ({decimal(sum(sizes))}), {current}" + f", {len(failures)} failed" * bool(failures))
+    failed = f", {len(failures)} failed" if failures else ""
+    print(f"{len(sizes)} written ({decimal(sum(sizes))}), {current}{failed}")
     return int(bool(failures))
 
 
@@ -58,7 +57,7 @@ def check(arguments: Namespace) -> int:
         print(f"{entry.id}: {fault}")
     drifted = {entry.origin for entry, fault in faults if "drifted" in fault}
     for origin in dict.fromkeys(entry.origin for entry, _ in faults):
-        print(f"mend with: {regen_command(origin, settings)}{' --force' * (origin in drifted)}")
+        print(f"fix with: {regen_command(origin, settings)}{' --force' if origin in drifted else ''}")
     print(f"{len(answers) - len(faults)} of {len(entries)} goldens are sound")
     return int(bool(faults or failures))
 
@@ -72,16 +71,16 @@ def prune(arguments: Namespace) -> int:
     targets = origins_in(arguments.targets, options, project) if arguments.targets else []
     in_use = [o for each in project if Path(each).exists() for o in origins_of(each, options)]
     with store.writing(_say_waiting):
-        unused, awaited = orphans(store, in_use, targets, deleted)
+        unused, missing = orphans(store, in_use, targets, deleted)
         files = [path for path in unused + store.leftovers() if path.exists()]
         size = sum(path.stat().st_size for path in files)
         for path in files:
             print(path)
             if not arguments.dry_run:
                 path.unlink()
-    print(f"{len(files)} files ({decimal(size)}) {'would be ' * arguments.dry_run}removed")
-    for source in sorted(awaited):
-        print(f"note: {source} is not here, so its goldens are kept; if it is gone for good, name it with --deleted")
+    print(f"{len(files)} files ({decimal(size)}) {'would be removed' if arguments.dry_run else 'removed'}")
+    for source in sorted(missing):
+        print(f"note: {source} is not here, so its goldens are kept; if you deleted it, name it with --deleted")
     return 0
 
 
@@ -94,7 +93,7 @@ def export(arguments: Namespace) -> int:
 
 
 def _selected(settings: Settings) -> tuple[list[Entry], list[Entry]]:
-    """Returns the entries that have a golden, and the rows that are in error."""
+    """Returns the selected cases that can have a golden, and the table rows that have an error."""
     entries, failures = [], []
     if settings.case_options.random_count:
         print(f"note: the random cases are those of --random-seed {settings.case_options.random_seed}")
@@ -117,7 +116,7 @@ def _selected(settings: Settings) -> tuple[list[Entry], list[Entry]]:
 def _in_workers(
     function: Callable[..., Any], entries: Sequence[Entry], settings: Settings, failures: list[Entry]
 ) -> Iterator[tuple[Entry, Any]]:
-    """Yields each entry with `function(entry, settings)`. If that raises, it prints why and adds to `failures`."""
+    """Yields each entry with `function(entry, settings)`. An entry that raises is printed and added to `failures`."""
     works = {at: partial(with_entry, function, entry.origin, entry.id, settings) for at, entry in enumerate(entries)}
     if not works:
         return

@@ -18,8 +18,8 @@ def kernel(arguments: Namespace) -> int:
     entry = select(arguments.targets, settings.case_options, settings.keyword, settings.project_targets)[0]
     if entry.case is None:
         raise BadInput(entry.reason)
-    if own := entry.case.call.spec.user_kernel:
-        raise BadInput(f"{entry.operator} runs on your own kernel, {own.name}, so no source is generated for it")
+    if user := entry.case.call.spec.user_kernel:
+        raise BadInput(f"{entry.operator} runs on your own kernel, {user.name}, so no source is generated for it")
     soc = find_soc(settings.soc)
     if arguments.plan:
         rows = (

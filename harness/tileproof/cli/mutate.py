@@ -20,7 +20,7 @@ _FEW = 3
 
 
 def mutate(arguments: Namespace) -> int:
-    """Exits with 1 if a mutant survives tileproof's verdict."""
+    """Plants faults in kernels, and prints which are detected. Returns 1 if tileproof's verdict misses one."""
     settings = load_settings(vars(arguments))
     settings = replace(settings, standard=None, also=settings.also or ("all",))
     standards = (OUR_STANDARD, *criteria_of(settings).also)
@@ -39,7 +39,7 @@ def mutate(arguments: Namespace) -> int:
     found.sort(key=lambda mutant: (mutant.operator, mutant.dtype))
     mutants = [mutant for mutant in found if not mutant.equivalent]
     if not mutants:
-        raise BadInput("none of the selected cases has a place for a fault")
+        raise BadInput("no fault can be planted in any of the selected cases")
     _print_left_out(found, arguments.verbose)
     _print_scores(mutants, standards, arguments.verbose)
     survivors = [mutant for mutant in mutants if not mutant.killer]
@@ -47,13 +47,12 @@ def mutate(arguments: Namespace) -> int:
         print(f"SURVIVED {mutant.operator} {mutant.dtype}: {mutant.fault}")
     for mutant in mutants if arguments.verbose else ():
         if mutant.named is False:
-            print(f"not named: {mutant.fault} in {mutant.killer}: {', '.join(mutant.diagnosed) or 'not clear'}")
+            print(f"misdiagnosed: {mutant.fault} in {mutant.killer}: {', '.join(mutant.diagnosed) or 'not clear'}")
     diagnosed = [mutant.named for mutant in mutants if mutant.named is not None]
     summary = f"{len(mutants) - len(survivors)} of {len(mutants)} mutants killed"
     if diagnosed:
-        summary += (
-            f"; the diagnosis names the planted cause for {sum(diagnosed)} ({sum(diagnosed) / len(diagnosed):.1%})"
-        )
+        named = sum(diagnosed)
+        summary += f"; the diagnosis names the planted cause for {named} ({named / len(diagnosed):.1%})"
     print(summary)
     return int(bool(survivors))
 
@@ -64,7 +63,7 @@ def _print_left_out(mutants: Sequence[Mutant], verbose: bool) -> None:
         if mutant.equivalent:
             kernels = reasons.setdefault(mutant.equivalent, {}).setdefault(mutant.fault, [])
             kernels.append(f"{mutant.operator} {mutant.dtype}")
-    print("\nLeft out as equivalent:" * bool(reasons))
+    print("\nLeft out as equivalent:" if reasons else "")
     for reason, faults in reasons.items():
         if len(faults) > _FEW and not verbose:
             print(f"  {len(faults)} faults, which --verbose lists: {reason}")
@@ -79,18 +78,16 @@ def _print_scores(mutants: Sequence[Mutant], standards: Sequence[str], verbose: 
     for name in standards:
         judged = [mutant for mutant in mutants if name in mutant.killed]
         missed[name] = [mutant for mutant in judged if not mutant.killed[name]]
-        rows.append(
-            (name, len(judged), len(missed[name]), f"{1 - len(missed[name]) / len(judged):.1%}" if judged else "")
-        )
+        killed = f"{1 - len(missed[name]) / len(judged):.1%}" if judged else ""
+        rows.append((name, len(judged), len(missed[name]), killed))
     print()
     print_table(("standard", "mutants", "survive", "killed"), rows)
     print()
     for name in standards[1:]:
         faults: dict[str, list[str]] = {}
         for mutant in missed[name]:
-            faults.setdefault(mutant.fault if verbose else mutant.fault.partition(":")[0], []).append(
-                f"{mutant.operator} {mutant.dtype}"
-            )
-        listed = (f"{fault} ({', '.join(own) if verbose else len(own)})" for fault, own in faults.items())
+            fault = mutant.fault if verbose else mutant.fault.partition(":")[0]
+            faults.setdefault(fault, []).append(f"{mutant.operator} {mutant.dtype}")
+        listed = (f"{fault} ({', '.join(kernels) if verbose else len(kernels)})" for fault, kernels in faults.items())
         print(f"survive {name}: {'; '.join(listed) or 'none'}")
     print()

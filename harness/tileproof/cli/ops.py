@@ -21,15 +21,15 @@ _LEGEND = "floats: fp32, fp16, bf16. integers: 8 to 64 bits, of both signs. sign
 def ops(arguments: Namespace) -> int:
     settings = load_settings(vars(arguments))
     origins = origins_in(settings.targets, CaseOptions(), settings.project_targets)
-    specs = {origin.spec() for origin in origins if origin.operator} | set(
-        () if arguments.targets else catalogue().values()
-    )
+    specs = {origin.spec() for origin in origins if origin.operator}
+    if not arguments.targets:
+        specs.update(catalogue().values())
     if not specs:
         raise BadInput("ops lists operators and spec files; for a case table or a model, use `tileproof run`")
     soc, rows = find_soc(settings.soc), []
     for spec in sorted(specs, key=lambda spec: spec.name):
-        own, *others = supported_types(spec, soc).values()
-        rows.append([_signature(spec), _spell(own), *(_relative(dtypes, own) for dtypes in others)])
+        on_sim, *others = supported_types(spec, soc).values()
+        rows.append([_signature(spec), _spell(on_sim), *(_relative(dtypes, on_sim) for dtypes in others)])
     if arguments.markdown:
         print(f"| {' | '.join(_HEADINGS)} |\n{'|---' * len(_HEADINGS)}|")
         print("\n".join(f"| `{signature}` | {' | '.join(cells)} |" for signature, *cells in rows))
@@ -40,7 +40,7 @@ def ops(arguments: Namespace) -> int:
 
 
 def _signature(spec: Spec) -> str:
-    operands = ["*" * each.variadic + each.name + "=None" * each.optional for each in spec.operands]
+    operands = [f"{'*' if x.variadic else ''}{x.name}{'=None' if x.optional else ''}" for x in spec.operands]
     attributes = [f"{name}={'...' if a.required else repr(a.default)}" for name, a in spec.attributes.items()]
     return f"{spec.name}({', '.join(operands + attributes)})"
 

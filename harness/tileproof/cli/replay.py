@@ -32,7 +32,9 @@ def replay(arguments: Namespace) -> int:
     for note in unreadable:
         print(f"note: {note}")
     if row and not row["recipe"]:
-        raise BadInput(f"{arguments.case_id} is a row that gives no case, so there is nothing to replay")
+        raise BadInput(
+            f"{arguments.case_id} is a table row that could not become a case, so there is nothing to replay"
+        )
     if row:
         recorded = json.loads(row["recipe"])
         options = {name: value for name, value in recorded["settings"].items() if name in REPLAYED_OPTIONS}
@@ -60,7 +62,7 @@ def replay(arguments: Namespace) -> int:
 
 def _from_the_suites(case_id: str, settings: Settings) -> Entry:
     operator = case_id.partition("-")[0]
-    targets = [*settings.targets, *[operator] * (operator in catalogue())]
+    targets = [*settings.targets, operator] if operator in catalogue() else settings.targets
     for target in targets:
         for entry in select([target], replace(settings.case_options, suite="full")):
             if entry.id == case_id:
@@ -78,26 +80,26 @@ def _shrink(runner: Runner, entry: Entry, first: Result, script: Path | None) ->
 
     def still_fails(candidate: Smaller) -> bool:
         failures[candidate] = runner.run(entry, candidate)
-        # Another kind of trouble, such as a tile that is too small to compile, is not this failure.
+        # Another error, such as a tile that is too small to compile, is not this failure.
         same_error = first.status != "error" or _gist(failures[candidate].reason) == _gist(first.reason)
         return failures[candidate].status == first.status and same_error
 
     print("\nshrinking...", flush=True)
-    own = entry.case.call.spec.user_kernel
-    smallest = shrink(entry.case, None if own or platform.backend == "torch" else find_soc(platform.soc), still_fails)
+    user = entry.case.call.spec.user_kernel
+    smallest = shrink(entry.case, None if user or platform.backend == "torch" else find_soc(platform.soc), still_fails)
     result = failures.get(smallest, first)
     _show(result)
-    if own:
+    if user:
         shapes = ",".join(format_shape(tensor.shape) for tensor in smallest.of(entry.case).call.inputs)
-        print(f"\nafter {len(failures)} attempts, the smallest inputs on which {own.name} fails are {shapes}")
+        print(f"\nafter {len(failures)} attempts, the smallest inputs on which {user.name} fails are {shapes}")
         return
-    script = script or Path(f"repro_{entry.operator}.py")
+    wanted = script or Path(f"repro_{entry.operator}.py")
     work = partial(with_entry, script_for, entry.origin, entry.id, runner.open(), smallest, result.detail)
     if isinstance(text := runner.pool.submit(Task(work)).result(), BaseException):
         raise text
     # A script may have been edited since it was written, so a new one never replaces it.
-    names = (script.with_stem(script.stem + f"_{number}" * (number > 1)) for number in range(1, 10_000))
-    script = next(name for name in names if not name.exists())
+    names = (wanted.with_stem(f"{wanted.stem}_{number}") for number in range(2, 10_000))
+    script = next(name for name in names if not name.exists()) if wanted.exists() else wanted
     script.write_text(text, encoding="utf-8")
     print(f"\nafter {len(failures)} attempts; a stand-alone script is in {script}")
 

@@ -30,35 +30,34 @@ def report(arguments: Namespace) -> int:
         stored = find_run(settings.report, named) if named else _newest(settings.report, arguments.gate)
         summary, folder = summarise(stored.run, stored.table(), settings.report, settings.baseline), stored.folder
     folder, run = arguments.out or folder, summary.run
-    earlier = (
-        uncleared(settings.report, stored, stored_runs(settings.report, RECENT_RUNS, []))
-        if arguments.gate and not named
-        else []
-    )
+    gates_last = arguments.gate and not named
+    earlier = uncleared(settings.report, stored, stored_runs(settings.report, RECENT_RUNS, [])) if gates_last else []
     summary.notes.extend(earlier)
     publish(summary, folder, arguments.xlsx)
     print(f"run {run.id}, started {run.started:%Y-%m-%d %H:%M} UTC, {run.hours_old:.0f} hours ago; {run.platform}")
     print(summary.tally)
     print_changes(summary, shown=10)
     print(f"\nreport: {folder / PAGE}")
-    limit = arguments.max_age or (FRESH_HOURS if arguments.gate and not named else None)
+    limit = arguments.max_age or (FRESH_HOURS if gates_last else None)
     if limit and run.hours_old > limit:
         print(f"the run is STALE: it started over {limit:g} hours ago (--max-age)")
         return 1
-    return int(
-        bool(arguments.gate and (summary.regressions or earlier))
-        or (not summary.is_whole and bool(arguments.gate or shards))
-    )
+    if arguments.gate and (summary.regressions or earlier):
+        return 1
+    return 1 if (arguments.gate or shards) and not summary.is_whole else 0
 
 
 def _newest(root: Path, whole: bool) -> Stored:
-    """A damaged newest run is an error, since the one before it would pass for it."""
+    """Returns the newest run. If `whole`, it skips --last-failed runs, and raises BadInput for a lone shard.
+
+    A damaged newest run is an error, so that an older run is never mistaken for it.
+    """
     runs = [each for each in stored_runs(root, RECENT_RUNS, []) if not (whole and each.run.option("last_failed"))]
-    for folder in sorted(filter(is_run, root.glob("*")))[-1:]:
-        open_run(folder)
+    if folders := list(filter(is_run, root.glob("*"))):
+        open_run(max(folders))
     if not runs:
         raise BadInput(f"there is no run in {root}")
-    # A merged run is dated by its first shard, and stands for them all.
+    # A merged run has the start time of its first shard, so runs are ordered by the time in their ids.
     newest = max(runs, key=lambda each: (each.run.id[:15], not each.run.option("shard"), each.run.started))
     if whole and (shard := newest.run.option("shard")):
         raise BadInput(f"the last run, {newest.run.id}, is only shard {shard}; merge the shards first, or name the run")

@@ -1,4 +1,4 @@
-"""The report as CSV, Markdown, JUnit XML and a workbook. In each, users' text stays text."""
+"""The report as CSV, Markdown, JUnit XML and a workbook. Users' text is escaped, so it never acts as markup."""
 
 import math
 import re
@@ -39,7 +39,8 @@ def write_markdown(file: BinaryIO, summary: Summary) -> None:
         if kind not in (ADDED, NOT_SELECTED):
             lines += ["| case | what happened |", "|---|---|"]
             lines += [f"| {code(each.case_id)} | {code(each.note)} |" for each in found[:_MARKDOWN_ROWS]]
-            lines += ["", f"And {len(found) - _MARKDOWN_ROWS:,} more."] * (len(found) > _MARKDOWN_ROWS)
+            if len(found) > _MARKDOWN_ROWS:
+                lines += ["", f"And {len(found) - _MARKDOWN_ROWS:,} more."]
     file.write("\n".join([*lines, ""]).encode())
 
 
@@ -74,7 +75,7 @@ def write_workbook(file: BinaryIO, summary: Summary) -> None:
             if not isinstance(value, str):
                 return None if pd.isna(value) else str(value) if abs(value) == math.inf else value
             made = WriteOnlyCell(sheet, _NOT_XML.sub("\ufffd", value)[:_LONGEST_CELL])
-            made.data_type = "s"  # else `=1+1` would be a formula
+            made.data_type = "s"  # Otherwise `=1+1` would be a formula.
             return made if value else None
 
         sheet = book.create_sheet(title)
@@ -92,5 +93,6 @@ def write_workbook(file: BinaryIO, summary: Summary) -> None:
     table["started"] = f"{run.started:%Y-%m-%d %H:%M:%S}"
     for start in range(0, len(table), _MOST_SHEET_ROWS):
         part = table.iloc[start : start + _MOST_SHEET_ROWS].astype(object).to_numpy().tolist()
-        add_sheet("results" + f" from {start + 1}" * bool(start), "70 16 8 10 12 50", [list(table.columns), *part])
+        title = f"results from {start + 1}" if start else "results"
+        add_sheet(title, "70 16 8 10 12 50", [list(table.columns), *part])
     book.save(file)

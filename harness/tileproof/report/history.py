@@ -29,7 +29,7 @@ class DamagedRun(BadInput):
 
 @dataclass(frozen=True)
 class Stored:
-    """A run on disk. Only a finished one has a summary."""
+    """A run that is stored in a report folder. `summary` is empty if the run is unfinished."""
 
     folder: Path
     run: Run
@@ -62,7 +62,7 @@ def is_run(folder: Path) -> bool:
 
 
 def stored_runs(root: Path, most: int | None, unreadable: list[str]) -> list[Stored]:
-    """Oldest first. A damaged run is noted in `unreadable`, and left out."""
+    """Returns the newest `most` runs, oldest first. A damaged run is left out, and noted in `unreadable`."""
     runs = []
     for folder in sorted(filter(is_run, root.glob("*")), reverse=True)[:most]:
         try:
@@ -84,7 +84,7 @@ def readable(
 
 
 def find_run(root: Path, name: str) -> Stored:
-    """By its id, or its folder."""
+    """Returns the run whose id or folder is `name`. Raises BadInput if there is none."""
     for folder in (root / name, Path(name)):
         if is_run(folder.absolute()):
             return open_run(folder)
@@ -92,7 +92,7 @@ def find_run(root: Path, name: str) -> Stored:
 
 
 def load_results(report: str | os.PathLike[str] | None = None) -> pd.DataFrame:
-    """One row for each case of each run, oldest first. `finished` is false in the rows of a run that was cut short."""
+    """Returns one row for each case of each run, oldest first. `finished` is false for a run that was cut short."""
     root = load_settings({}).report if report is None else Path(report)
     unreadable: list[str] = []
     runs = [open_run(root)] if is_run(root.absolute()) else stored_runs(root, None, unreadable)
@@ -105,7 +105,7 @@ def load_results(report: str | os.PathLike[str] | None = None) -> pd.DataFrame:
 
 
 def find_result(root: Path, case_id: str, run: str | None, unreadable: list[str]) -> dict[str, Any] | None:
-    """The case's row in the run named; else in the newest run in which it went wrong, or failing that, ran."""
+    """Returns the case's row in `run`. With no `run`, it returns its newest failure, else its newest row, or None."""
     newest = None
     runs = [find_run(root, run)] if run else stored_runs(root, None, unreadable)[::-1]
     for _, table in readable(runs, ("case_id", "status", "backend", "run_id", "recipe"), unreadable):
@@ -129,6 +129,6 @@ def _reading(path: Path) -> Iterator[None]:
 
 @contextmanager
 def _parquet(folder: Path) -> Iterator[Any]:
-    """Python opens the file, since pyarrow takes only paths that are UTF-8."""
+    """Yields the run's Parquet file. Python opens it, because pyarrow accepts only UTF-8 paths."""
     with _reading(folder / PARQUET), (folder / PARQUET).open("rb") as file:
         yield pq.ParquetFile(file, page_checksum_verification=True)

@@ -22,7 +22,7 @@ _PLACEHOLDER = """<!doctype html><meta charset="utf-8"><title>UNFINISHED run</ti
 
 
 class Journal(AbstractContextManager["Journal"]):
-    """It is locked while open, so that two processes never run the same run."""
+    """The file to which a run appends its results. It is locked, so that two processes never work on one run."""
 
     def __init__(self, root: Path, run: Run) -> None:
         self.folder = root / run.id
@@ -39,7 +39,7 @@ class Journal(AbstractContextManager["Journal"]):
             fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise BadInput(f"the run {run.id} is still going in another process") from None
-        self._file.seek(self._file.truncate(self._file.readall().rfind(b"\n") + 1))  # a kill may have torn a line
+        self._file.seek(self._file.truncate(self._file.readall().rfind(b"\n") + 1))  # A kill may leave half a line.
         with replacing(self.folder / "report.html") as file:
             file.write(_PLACEHOLDER.encode())
 
@@ -63,14 +63,14 @@ def read_header(path: Path) -> Run:
 
 
 def read_results(path: Path, unreadable: list[str]) -> list[Result]:
-    """A damaged line is noted in `unreadable`, and its case counts as not yet run."""
+    """Returns the results in a journal. A damaged line is left out, and noted in `unreadable`."""
     results = {}
     for number, line in enumerate(path.read_bytes().split(b"\n")[1:-1], 2):
         try:
             result = Result(**json.loads(line))
             results[result.case_id] = result
         except (ValueError, TypeError, AttributeError):
-            unreadable.append(f"{path}, line {number}: is damaged, so its case has no result")
+            unreadable.append(f"{path}, line {number} is damaged, so its case has no result")
     return list(results.values())
 
 

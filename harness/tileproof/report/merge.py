@@ -12,12 +12,15 @@ from tileproof.result import Result, new_run_id
 from tileproof.settings import shard_of
 
 _SHARED = ("seed", "standard", "accept", "max_elements")
-# Shards of one night start within this; an older one is left over from another.
+# The shards of one run start within this time. An older shard is left over from another run.
 _MOST_HOURS_APART = 12
 
 
 def merged(folders: Sequence[Path]) -> tuple[Run, list[Result]]:
-    """A folder is a shard, or holds some. Of each shard the newest counts. With one missing, the run is unfinished."""
+    """Returns one run and its results, joined from the shards in or under `folders`.
+
+    If a shard ran more than once, its newest run is used. If cases are missing, the joined run is unfinished.
+    """
     found = sorted((each for folder in folders for each in _shards_in(folder)), key=lambda each: each.run.started)
     newest = found[-1].run
     count = shard_of(newest.option("shard"))[1]
@@ -29,18 +32,17 @@ def merged(folders: Sequence[Path]) -> tuple[Run, list[Result]]:
     faults = [f"shard {n}/{count} is missing" for n in range(1, count + 1) if (n, count) not in shards]
     faults += [f"shard {each.run.option('shard')} is unfinished" for each in shards.values() if each.run.unfinished]
     results = [result for _, each in sorted(shards.items()) for result in results_of(each.table())]
+    planned = newest.option("cases_in_all_shards")
     run = replace(
         newest,
         id=new_run_id(),
         started=min(each.run.started for each in shards.values()),
         options={name: value for name, value in (newest.options or {}).items() if name != "shard"},
-        planned=newest.option("cases_in_all_shards"),
-        digest="",  # which keeps --resume off it
+        planned=planned,
+        digest="",  # A run with no digest can't be resumed.
         notes=tuple(dict.fromkeys(note for each in shards.values() for note in each.run.notes)),
         # A shard that has no case may leave no run.
-        unfinished=""
-        if len(results) == newest.option("cases_in_all_shards")
-        else "; ".join(faults) or "cases are missing",
+        unfinished="" if len(results) == planned else "; ".join(faults) or "cases are missing",
     )
     return run, results
 

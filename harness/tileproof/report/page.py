@@ -23,7 +23,7 @@ from tileproof.scalars.dtypes import FLOATS, TABLE
 _ASSETS = Path(__file__).with_name("assets")
 # These keep the page small however many cases fail; the Parquet file has everything.
 _MOST_DETAILED, _LONGEST_DETAIL, _LONGEST_REASON = 2000, 8000, 240
-_TYPE_ORDER = list(dict.fromkeys(kind.name for kind in (*FLOATS, *TABLE)))
+_TYPE_ORDER = list(dict.fromkeys(dtype.name for dtype in (*FLOATS, *TABLE)))
 
 
 def write_page(file: BinaryIO, summary: Summary) -> None:
@@ -46,7 +46,7 @@ def write_page(file: BinaryIO, summary: Summary) -> None:
 
 def _rows(summary: Summary) -> dict[str, list[Any]]:
     def figures(name: str) -> list[Any]:
-        """JSON has no infinity or NaN."""
+        """Returns the column as JSON values, with "inf" for infinity and None for NaN."""
         values = table[name].to_numpy(float).tolist()
         return [float(f"{value:.4g}") if math.isfinite(value) else "inf" if value > 0 else None for value in values]
 
@@ -72,24 +72,24 @@ def _details(summary: Summary) -> dict[str, dict[str, Any]]:
 
 
 def _budget_map(table: pd.DataFrame) -> dict[str, Any]:
-    """For each operator and type: how many went wrong, how many ran, and the most budget that a passing case used."""
+    """Returns, by operator and dtype, how many cases failed, how many ran, and the most budget that a pass used."""
     cells: dict[str, dict[str, list[Any]]] = {}
     columns = (table[name].tolist() for name in ("op", "dtype", "status", "budget_used"))
-    for operator, kind, status, used in zip(*columns, strict=True):
-        cell = cells.setdefault(operator, {}).setdefault(kind or "none", [0, 0, None])
+    for operator, dtype, status, used in zip(*columns, strict=True):
+        cell = cells.setdefault(operator, {}).setdefault(dtype or "none", [0, 0, None])
         cell[0] += status in FAILING
         cell[1] += status not in UNDECIDED
         if status == "passed" and not math.isnan(used):
             cell[2] = max(cell[2] or 0.0, min(used, 9.99))
-    present = {kind for row in cells.values() for kind in row}
-    types = [*(kind for kind in _TYPE_ORDER if kind in present), *sorted(present - set(_TYPE_ORDER))]
+    present = {dtype for row in cells.values() for dtype in row}
+    types = [*(dtype for dtype in _TYPE_ORDER if dtype in present), *sorted(present - set(_TYPE_ORDER))]
     rows = sorted(cells.items(), key=lambda item: (not any(cell[0] for cell in item[1].values()), item[0]))
     return {"types": types, "rows": rows}
 
 
 @dataclass(frozen=True)
 class _Chart:
-    """`lines` has each line's name, colour class and points; `marks` the places where the toolchain changed."""
+    """A line chart of runs. `lines` has each line's name, CSS class and points. `marks` are toolchain changes."""
 
     title: str
     top: str
@@ -111,28 +111,24 @@ def _trends(summary: Summary) -> list[_Chart]:
 
     used = {name: [each[f"{name}_used"] for each in figures] for name in ("most", "mean")}
     return [
-        _chart("Cases that went wrong", "{:,.0f}", runs, [("went wrong", "bad", count(*FAILING))]),
+        _chart("Cases that failed", "{:,.0f}", runs, [("failed", "bad", count(*FAILING))]),
         _chart("Cases", "{:,.0f}", runs, [("passed", "good", count("passed")), ("not run", "warn", count(*UNDECIDED))]),
         _chart("Budget used", "{:.0%}", runs, [("most", "warn", used["most"]), ("mean", "plain", used["mean"])]),
     ]
 
 
 def _chart(title: str, form: str, runs: Sequence[Run], series: Sequence[tuple[str, str, list[float]]]) -> _Chart:
-    """Places are percentages of the width and the height."""
+    """Returns a chart of the series over the runs. Its coordinates are percentages of the width and the height."""
     top = max((value for _, _, values in series for value in values if math.isfinite(value)), default=0) or 1
     places = [round(100 * at / (len(runs) - 1), 2) for at in range(len(runs))]
-    lines = [
-        (
-            name,
-            colour,
-            [
-                (x, round(100 - 100 * value / top, 2), f"{run.id}: {name} {form.format(value)}")
-                for x, value, run in zip(places, values, runs, strict=True)
-                if math.isfinite(value)
-            ],
-        )
-        for name, colour, values in series
-    ]
+    lines = []
+    for name, colour, values in series:
+        points = [
+            (x, round(100 - 100 * value / top, 2), f"{run.id}: {name} {form.format(value)}")
+            for x, value, run in zip(places, values, runs, strict=True)
+            if math.isfinite(value)
+        ]
+        lines.append((name, colour, points))
     changes = [version_changes(before, after) for before, after in pairwise(runs)]
     marks = [
         (x, f"{run.started:%Y-%m-%d}: {', '.join(each)}")

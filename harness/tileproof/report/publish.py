@@ -17,7 +17,10 @@ PAGE = "report.html"
 
 
 def conclude(run: Run, results: Sequence[Result], root: Path, baseline: str | None = None) -> Summary:
-    """The Parquet file comes last, and only for a finished run: until it is whole, the journal holds the results."""
+    """Writes the run's report files, and returns its summary.
+
+    Only a finished run gets a Parquet file. The journal is deleted after that file is written, so no result is lost.
+    """
     if run.option("shard"):
         loaded = (pair for result in results for pair in result.files.items())
         run = replace(run, files={file: checksum for file, checksum in loaded if not Path(file).is_absolute()})

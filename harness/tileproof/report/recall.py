@@ -1,4 +1,4 @@
-"""`--resume` and `--last-failed`: taking up an earlier run with the options that it had."""
+"""`--resume` and `--last-failed`, which continue from an earlier run with the options that it had."""
 
 from __future__ import annotations
 
@@ -16,16 +16,17 @@ from tileproof.settings import Settings, load_settings, recorded
 if TYPE_CHECKING:
     from tileproof.report.history import Stored
 
-# A result that was reached under one value of these can't stand for one under another.
+# These options affect results, so a run is resumed only with the same values of them.
 _DECIDING = (*SELECTING, "seed", "random_seed", "backend", "soc", "standard", "also", "accept", "repeat", "frozen")
 RECENT_RUNS = 100
 
 
 @dataclass(frozen=True)
 class Recalled:
-    """`resumed` is the run that goes on, with the results that are `done`. `only` limits the cases to run.
+    """The settings of a run, and what it takes over from an earlier run.
 
-    `other_failures` says which earlier failures this run leaves, since they need other options.
+    `resumed` is the run to continue, and `done` has its results so far. `only` lists the ids to run again.
+    `other_failures` is a message about earlier failures that this run leaves out, because they need other options.
     """
 
     settings: Settings
@@ -36,24 +37,26 @@ class Recalled:
     notes: Sequence[str] = ()
 
     def to_json(self) -> dict[str, Any]:
-        """Returns what a pytest-xdist worker needs, since its host may not have the report folder."""
-        sent = {
+        """Returns the JSON that is sent to a pytest-xdist worker, whose host may not have the report folder."""
+        return {
             "options": recorded(self.settings),
             "resumed": self.resumed and self.resumed.to_json(),
             "only": self.only,
+            "done": [vars(result) for result in self.done.values()],
         }
-        return sent | {"done": [vars(result) for result in self.done.values()]}
 
     @classmethod
     def from_json(cls, sent: Mapping[str, Any]) -> Recalled:
         done = {result["case_id"]: Result(**result) for result in sent["done"]}
-        return cls(
-            load_settings(sent["options"]), sent["resumed"] and Run.from_json(sent["resumed"]), done, sent["only"]
-        )
+        resumed = sent["resumed"] and Run.from_json(sent["resumed"])
+        return cls(load_settings(sent["options"]), resumed, done, sent["only"])
 
 
 def recall(given: Mapping[str, Any], prefix: str = "") -> Recalled:
-    """With nothing to resume, a run that names its targets starts afresh, so that one command serves for retries."""
+    """Returns the settings for `given`, with what --resume or --last-failed takes over from an earlier run.
+
+    If there is nothing to resume, a command that selects cases starts a new run, so CI can retry the same command.
+    """
     settings = load_settings(given, prefix)
     if not settings.resume and not settings.last_failed:
         return Recalled(settings)
@@ -77,7 +80,7 @@ def recall(given: Mapping[str, Any], prefix: str = "") -> Recalled:
             done = _still_valid(last.run, read_results(last.folder / JOURNAL, notes))
             return Recalled(settings_of(last.run), replace(last.run, unfinished=""), done, last.run.only, notes=notes)
         if not asked.keys() & {*_DECIDING}:
-            raise BadInput(f"there is nothing to resume: the last run in {settings.report} is not an unfinished one")
+            raise BadInput(f"there is nothing to resume: {settings.report} has no last run that was cut short")
         if not settings.last_failed:
             return Recalled(settings)
     candidates = alike(("targets", "backend")) or alike(("backend",))
@@ -85,13 +88,13 @@ def recall(given: Mapping[str, Any], prefix: str = "") -> Recalled:
         raise BadInput(f"--{prefix}last-failed needs an earlier run, and {settings.report} has none")
     chosen, failed, others = _failures(runs, candidates, notes)
     if chosen.run.unfinished and not failed:
-        raise BadInput(f"the run {chosen.run.id} is unfinished, and no case has gone wrong in it; use --{prefix}resume")
+        raise BadInput(f"the run {chosen.run.id} is unfinished, and no case has failed in it; use --{prefix}resume")
     left = f"{others} failures of runs with other options remain; once these pass, --{prefix}last-failed runs them"
     return Recalled(settings_of(chosen.run), only=failed, other_failures=left if others else "", notes=notes)
 
 
 def _failures(runs: Sequence[Stored], candidates: Sequence[Stored], notes: list[str]) -> tuple[Stored, list[str], int]:
-    """Returns the run whose failures come next, their ids, and the number of failures that only other runs have."""
+    """Returns the run whose failures are to run next, their ids, and the count of failures only in other runs."""
     from tileproof.report.unresolved import Ledger
 
     ledger = Ledger(runs, notes)
@@ -102,7 +105,10 @@ def _failures(runs: Sequence[Stored], candidates: Sequence[Stored], notes: list[
 
 
 def _still_valid(run: Run, results: Sequence[Result]) -> dict[str, Result]:
-    """Returns the results that a resumed run keeps. It keeps none where it can't tell what code gave them."""
+    """Returns the results that a resumed run keeps. Raises BadInput if a file that they depend on has changed.
+
+    It keeps none if they record no files, because it can't tell which code gave them.
+    """
     files = {pair for result in results for pair in result.files.items()}
     for file, checksum in sorted(files):
         if checksum_of(file) != checksum:

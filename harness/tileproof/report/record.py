@@ -1,8 +1,8 @@
-"""What is known of a run besides its rows."""
+"""The record of a run: everything about it except its results."""
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, field, fields
 from datetime import UTC, datetime
 from typing import Any
 
@@ -17,10 +17,11 @@ SELECTING = ("targets", "keyword", "pytest", "shard", "last_failed", *(n for n i
 
 @dataclass(frozen=True)
 class Run:
-    """`options` are those that differ from the defaults; None where the run did not record them.
+    """The record of one run, without its results.
 
-    `digest` stands for the cases of all shards and their files. `only` lists the cases of a `--last-failed` run.
-    `unfinished` says why some cases have no result.
+    `options` has the options that differ from the defaults, or is None if they were not recorded. `digest` is a hash of
+    the cases of all shards and of their files. `only` lists the cases of a `--last-failed` run. `unfinished` says why
+    some cases have no result.
     """
 
     id: str
@@ -36,7 +37,7 @@ class Run:
 
     @property
     def where(self) -> tuple[str, str, str]:
-        """Equal for runs that can be compared: torch on a CPU says nothing about torch on a card."""
+        """Returns the back end, SoC and kind of device. Two runs are comparable only if these are equal."""
         return self.platform.backend, self.platform.soc, self.platform.device.partition(":")[0]
 
     @property
@@ -57,11 +58,10 @@ class Run:
     def from_json(cls, record: dict[str, Any]) -> Run:
         check_version(record["schema_version"])
         known = {each.name: record[each.name] for each in fields(cls) if each.name in record}
-        parsed: dict[str, Any] = {
-            "started": datetime.fromisoformat(record["started"]),
-            "platform": Platform(**record["platform"]),
-        }
-        return replace(cls(**known | parsed), notes=tuple(record["notes"]))
+        known["started"] = datetime.fromisoformat(record["started"])
+        known["platform"] = Platform(**record["platform"])
+        known["notes"] = tuple(record["notes"])
+        return cls(**known)
 
 
 def check_version(version: int) -> None:

@@ -1,4 +1,4 @@
-"""A run beside its history: what every format of the report shows."""
+"""The comparison of a run with earlier runs, which every format of the report shows."""
 
 import itertools
 from collections import Counter
@@ -27,7 +27,7 @@ _MOST_RUNS = 500
 
 @dataclass(frozen=True)
 class Summary:
-    """`earlier` are the finished runs of the same back end, SoC and kind of device."""
+    """A run's results and their changes from the baseline. `earlier` has the older runs to show in trends."""
 
     run: Run
     table: pd.DataFrame
@@ -64,11 +64,11 @@ class Summary:
 
     @property
     def headline(self) -> str:
-        weighty = [kind for kind in self.changes if kind not in (STILL_FAILING, NOT_SELECTED, ADDED)]
-        parts = [self.heading(kind).partition(":")[0] for kind in weighty]
+        notable = [kind for kind in self.changes if kind not in (STILL_FAILING, NOT_SELECTED, ADDED)]
+        parts = [self.heading(kind).partition(":")[0] for kind in notable]
         if not parts and self.is_whole:
             changed = ADDED in self.changes or NOT_SELECTED in self.changes
-            parts = ["No regression" if changed else "No change" if self.baseline else "Nothing went wrong"]
+            parts = ["No regression" if changed else "No change" if self.baseline else "Nothing failed"]
         parts += [self.heading(STILL_FAILING)] if STILL_FAILING in self.changes else []
         if self.run.unfinished:
             parts.insert(0, f"UNFINISHED: {len(self.table):,} of {self.run.planned:,} cases have a result")
@@ -113,7 +113,7 @@ def _compared(
         chosen = chosen if shares_a_case else None
     changes = find_changes(run, table, chosen, earlier)
     if chosen and chosen.run.where != run.where:
-        notes.append(f"The baseline ran elsewhere: {chosen.run.platform}.")
+        notes.append(f"The baseline ran on another platform: {chosen.run.platform}.")
     if chosen and chosen.run.unfinished:
         notes.append("The baseline is UNFINISHED.")
     alike = [each for each in earlier if each.run.selects_as(run) or each.run.options is None]

@@ -24,8 +24,8 @@ def results_table(run: Run, results: Sequence[Result]) -> pd.DataFrame:
     def text(name: str) -> Any:
         return pd.array([getattr(result, name) for result in results], dtype=str)
 
-    def figures(name: str, kind: Any) -> Any:
-        return pd.array([result.metrics.get(name) for result in results], dtype=kind)
+    def figures(name: str, dtype: Any) -> Any:
+        return pd.array([result.metrics.get(name) for result in results], dtype=dtype)
 
     platform = run.platform
     standards = dict.fromkeys(name for result in results for name in result.standards)
@@ -60,7 +60,7 @@ def results_table(run: Run, results: Sequence[Result]) -> pd.DataFrame:
 
 
 def results_of(table: pd.DataFrame) -> list[Result]:
-    """The inverse of `results_table`."""
+    """Returns a Result for each row of a table that `results_table` made."""
     results = []
     for row in table.to_dict("records"):
         known = {str(name): value for name, value in row.items() if not pd.isna(value)}
@@ -72,19 +72,14 @@ def results_of(table: pd.DataFrame) -> list[Result]:
 
 
 def completed(table: pd.DataFrame) -> pd.DataFrame:
-    """With the columns that were added after the table was written."""
-    empty: dict[str, Any] = {
-        "evidence": "",
-        "kernel": "",
-        "replay": "",
-        "required": False,
-        **dict.fromkeys(TIMINGS, float("nan")),
-    }
+    """Returns the table with default values for any columns that an older tileproof did not write."""
+    empty: dict[str, Any] = {"evidence": "", "kernel": "", "replay": "", "required": False}
+    empty |= dict.fromkeys(TIMINGS, float("nan"))
     return table.assign(**{name: value for name, value in empty.items() if name not in table})
 
 
 def run_of(table: pd.DataFrame) -> Run:
-    """For a file without metadata, whose rows are all that there is."""
+    """Returns the record of a run, rebuilt from its rows, for a Parquet file that has no metadata."""
     row = table.iloc[0]
     versions = {name: row[f"{name}_version"] for name in VERSIONED if row[f"{name}_version"]}
     platform = Platform(row["backend"], row["device"], row["soc"], f"on {row['device']}", versions)
@@ -92,7 +87,7 @@ def run_of(table: pd.DataFrame) -> Run:
 
 
 def summary_of(table: pd.DataFrame) -> dict[str, Any]:
-    """All that a trend needs, so that it reads only each file's footer."""
+    """Returns the count of each status, and the maximum and mean share of the error budget that passes used."""
     used = table["budget_used"][table["status"] == "passed"].dropna()
     counts = {str(status): int(count) for status, count in table["status"].value_counts().items()}
     return {"counts": counts, "most_used": float(used.max()), "mean_used": float(used.mean())}

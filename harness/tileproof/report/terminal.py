@@ -35,7 +35,7 @@ def with_progress(items: Iterable[Item], total: int, what: str) -> Iterator[Item
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], left: int = 1) -> None:
-    """The first `left` columns are text, and the rest numbers."""
+    """Prints a table. The first `left` columns are aligned left, and the others right."""
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for at, heading in enumerate(headings):
         table.add_column(heading, justify="left" if at < left else "right", overflow="fold")
@@ -48,18 +48,18 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], left:
 
 
 def print_summary(results: Sequence[Result]) -> None:
-    wrong = [result for result in results if result.status in FAILING]
-    for result in wrong[:_FAILURES_SHOWN]:
-        print(f"\n{result.status.upper()} {result.case_id}" + f" ({result.source})" * bool(result.source))
-        print(result.account)
-    if len(wrong) > _FAILURES_SHOWN:
-        print(f"\n... and {len(wrong) - _FAILURES_SHOWN} more, which are in the report")
+    failed = [result for result in results if result.status in FAILING]
+    for result in failed[:_FAILURES_SHOWN]:
+        source = f" ({result.source})" if result.source else ""
+        print(f"\n{result.status.upper()} {result.case_id}{source}\n{result.account}")
+    if len(failed) > _FAILURES_SHOWN:
+        print(f"\n... and {len(failed) - _FAILURES_SHOWN} more, which are in the report")
     by_operator: dict[str, list[Result]] = {}
     for result in results:
         by_operator.setdefault(result.op, []).append(result)
     seen = [status for status in STATUSES if status == "passed" or any(r.status == status for r in results)]
     print()
-    print_table(["operator", *seen, "most budget used"], (_row(op, own, seen) for op, own in by_operator.items()))
+    print_table(["operator", *seen, "most budget used"], (_row(op, group, seen) for op, group in by_operator.items()))
     for name in dict.fromkeys(name for result in results for name in result.standards):
         answers = [result.standards[name] for result in results if result.standards.get(name) is not None]
         print(f"{name}: {sum(map(bool, answers))} of {len(answers)} pass")
@@ -70,7 +70,8 @@ def print_summary(results: Sequence[Result]) -> None:
         for r in results
         if r.status in UNDECIDED
     )
-    print(end="\n" * bool(left_out))
+    if left_out:
+        print()
     for reason, count in left_out.most_common(_REASONS_SHOWN):
         print(f"{count:5} {reason}")
     if len(left_out) > _REASONS_SHOWN:
@@ -78,7 +79,7 @@ def print_summary(results: Sequence[Result]) -> None:
 
 
 def print_changes(summary: "Summary", shown: int) -> None:
-    """The headline, and the first `shown` cases of each change."""
+    """Prints the headline, the notes, and the first `shown` cases of each kind of change."""
     print(f"\n{summary.headline}, {summary.against}")
     for note in summary.notes:
         print(f"note: {note}")
@@ -86,7 +87,8 @@ def print_changes(summary: "Summary", shown: int) -> None:
         print(f"\n{summary.heading(kind)}")
         for change in found[:shown]:
             print(f"  {change.case_id}: {change.note}")
-        print(end=f"  ... and {len(found) - shown:,} more\n" * (len(found) > shown))
+        if len(found) > shown:
+            print(f"  ... and {len(found) - shown:,} more")
 
 
 def _row(operator: str, results: Sequence[Result], statuses: Sequence[str]) -> list[object]:

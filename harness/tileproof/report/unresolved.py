@@ -8,12 +8,12 @@ from typing import NamedTuple
 from tileproof.report.history import Stored, readable
 from tileproof.result import FAILING, UNDECIDED
 
-# A night's run is younger than this when its report is made, and the night before's is older.
+# When a nightly report is made, that night's run is younger than this, and the previous night's run is older.
 FRESH_HOURS = 20
 
 
 class Key(NamedTuple):
-    """What must be the same for one result to speak for another."""
+    """The identity of a case across runs. A later result replaces an earlier one only if their keys are equal."""
 
     case_id: str
     where: tuple[str, str, str]
@@ -22,14 +22,18 @@ class Key(NamedTuple):
 
 
 class Ledger:
-    """The statuses in these runs, which come oldest first. Each is read once, and only if it is needed."""
+    """The case statuses of several runs, which are given oldest first. Each run is read once, when it is needed."""
 
     def __init__(self, runs: Sequence[Stored], unreadable: list[str]) -> None:
         self.runs, self._unreadable = runs, unreadable
         self._statuses: dict[str, dict[Key, str]] = {}
 
     def in_force(self) -> list[Stored]:
-        """Returns, newest first, the runs of the last day of work, and those that are wider than every later one."""
+        """Returns the runs whose failures still count, newest first.
+
+        A run counts if it started within FRESH_HOURS of the newest. It also counts if it shares a case with the newest,
+        and has more cases than every later run.
+        """
         newest, found, widest = self.runs[-1], [], -1
         for each in reversed(self.runs):
             is_recent = each.run.hours_old - newest.run.hours_old < FRESH_HOURS
@@ -52,7 +56,10 @@ class Ledger:
         return self.runs[self.runs.index(stored) + 1 :]
 
     def failures(self, stored: Stored) -> set[Key]:
-        """Returns its failures, less those that have since passed, been declined, or left the same selection."""
+        """Returns the run's failures that no later run has cleared.
+
+        A failure is cleared if its case has since passed, xfailed, been unsupported, or left the same selection.
+        """
         if not stored.run.unfinished and not any(stored.summary["counts"].get(status) for status in FAILING):
             return set()
         found = {key for key, status in self.statuses(stored).items() if status in FAILING}
@@ -69,13 +76,14 @@ class Ledger:
 
 
 def width(stored: Stored) -> int:
-    """Returns how many cases it decided, or if it is unfinished, was to run."""
+    """Returns how many of the run's cases passed or failed. For an unfinished run, it returns how many were planned."""
     if stored.run.unfinished:
         return stored.run.planned
     return sum(count for status, count in stored.summary["counts"].items() if status not in UNDECIDED)
 
 
 def is_a_repeat(later: Stored, earlier: Stored) -> bool:
+    """Returns whether `later` is a finished run with the same selection, platform and seed as `earlier`."""
     a, b = later.run, earlier.run
     is_alike = a.selects_as(b) and (a.where, a.option("seed")) == (b.where, b.option("seed"))
     return is_alike and not a.unfinished and not a.option("last_failed")
@@ -83,6 +91,6 @@ def is_a_repeat(later: Stored, earlier: Stored) -> bool:
 
 @cache
 def _source(recipe: str) -> tuple[str | None, str | None]:
-    """Returns the files of the case and of its kernel, since an id holds only their names."""
+    """Returns the case's source file and its --kernel option. An id holds only their names, which may clash."""
     origin = json.loads(recipe)["origin"] if recipe else {"file": None, "drawing": {}}
     return origin["file"], origin["drawing"].get("kernel")

@@ -1,1 +1,1 @@
-"""From a selection of cases to their results."""
+"""Selecting cases, running them and making their results."""

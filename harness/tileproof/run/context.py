@@ -57,9 +57,12 @@ class Context:
         expected: tuple[str, bool] | None = None,
         **measured: Any,
     ) -> Result:
-        """Returns the entry's result. `expected` is what `Case.expected_failure` gave."""
+        """Returns the entry's result, with expected and known failures applied to its status.
+
+        `expected` is the reason for an expected failure, and whether the case is sure to fail.
+        """
         reason, files = reason or detail.partition("\n")[0], self.loaded_files(entry) if self.loaded_files else {}
-        is_the_kernels = measured.get("golden") != "unusable"
+        has_golden = measured.get("golden") != "unusable"
         if status in FAILING and self.log and (printed := tail(self.log)):
             detail = f"{detail.rstrip()}\nthe end of its log:\n{printed}"
         known = next((each for each in self.known_failures if each.covers(entry.id, self.platform)), None)
@@ -67,7 +70,7 @@ class Context:
             if status == "passed" and is_sure:
                 status = "failed"
                 reason = detail = f"it passes now, so remove its expected failure: {cause}"
-            elif status in FAILING and is_the_kernels:
+            elif status in FAILING and has_golden:
                 status, reason = "xfailed", cause
         if status == "xfailed" and (file := self.settings.known_failures):
             files[os.path.relpath(file)] = checksum_of(file) or ""
@@ -83,7 +86,7 @@ class Context:
             detail,
             entry.source,
             recipe=_recipe(entry.origin, self) if is_recorded else "",
-            replay=self._replay(entry) if is_recorded and status in FAILING and is_the_kernels else "",
+            replay=self._replay(entry) if is_recorded and status in FAILING and has_golden else "",
             device=self.platform.device,
             kernel=spec.user_kernel.name if spec and spec.user_kernel else "",
             required=bool(is_the_users) or entry.origin.operator in self.settings.targets,
@@ -97,7 +100,7 @@ class Context:
 
 
 def open_context(settings: Settings, known_failures: Sequence[KnownFailure] = (), run_id: str | None = None) -> Context:
-    """Opens the back end. Raises BackendUnavailable or BadInput if it can't run."""
+    """Opens the back end, and returns its context. Raises BackendUnavailable or BadInput if it can't run."""
     backend, criteria = open_backend(settings.backend, settings.device, settings.soc), criteria_of(settings)
     lowered = "" if criteria.standard == OUR_STANDARD else f"; decided by {criteria.standard}"
     lowered += "".join(f"; accepting {accepted}" for accepted in criteria.accept)
@@ -110,19 +113,11 @@ def criteria_of(settings: Settings) -> Criteria:
     """Returns how outputs are judged under these settings. Raises BadInput for an unknown standard."""
     deciding = () if settings.standard in (None, OUR_STANDARD) else standard_names(settings.standard or "")
     if len(deciding) > 1:
-        raise BadInput(
-            f"--standard names {len(deciding)} standards, but only one standard decides; report the others with --also"
-        )
+        raise BadInput(f"only one standard decides, but --standard names {len(deciding)}; use --also for the others")
     accepted = str(Acceptance.parse(settings.accept))
     also, accept = standard_names(settings.also), (accepted,) if accepted else ()
-    return Criteria(
-        (*deciding, OUR_STANDARD)[0],
-        also,
-        accept,
-        not settings.frozen,
-        soc=find_soc(settings.soc),
-        benchmark=torch_on_the_cpu,
-    )
+    standard, soc = deciding[0] if deciding else OUR_STANDARD, find_soc(settings.soc)
+    return Criteria(standard, also, accept, not settings.frozen, soc=soc, benchmark=torch_on_the_cpu)
 
 
 @cache

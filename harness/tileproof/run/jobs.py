@@ -1,4 +1,4 @@
-"""What a worker does with cases. It gets an origin and an id, since a spec's functions can't be sent."""
+"""The functions that a worker runs. A case is sent as its origin and id, since a spec's functions can't be pickled."""
 
 import sys
 import threading
@@ -34,8 +34,8 @@ _contexts: list[Context] = []  # This worker has one, once it is open.
 
 
 def warm_up() -> None:
-    """What every worker would otherwise do for itself. It starts no thread and no device."""
-    with suppress(Exception):  # the run's own process reports a broken catalogue
+    """Loads the catalogue and the comparison loop once, before workers are forked. It starts no thread or device."""
+    with suppress(Exception):  # The main process reports a broken catalogue.
         catalogue()
     sample = Stream("warm").uniform(0, 1, 1, FP32)
     measure(sample, sample, None, Rule(FP32))
@@ -44,7 +44,7 @@ def warm_up() -> None:
 def open_worker(
     settings: Settings, known_failures: Sequence[KnownFailure], run_id: str | None, generates: bool, log: Path
 ) -> Context:
-    """Opens this worker's back end, and returns its context. In a recorded run, it prints to `log` from then on."""
+    """Opens this worker's back end, and returns its context. With a `run_id`, its output then goes to `log`."""
     context = replace(open_context(settings, known_failures, run_id), log=log if run_id else None)
     if generates:
         open_backend(settings.backend, settings.device, settings.soc).load_compiler()
@@ -56,7 +56,7 @@ def open_worker(
 
 
 def run(origin: Origin, case_id: str, deadline: float | None, smaller: Smaller | None, dump: Path | None) -> Result:
-    """Returns the result of one case, or of a part of it. `deadline` is a time of `time.monotonic`."""
+    """Returns the result of one case, cut down by `smaller` if given. After the monotonic `deadline`, it is skipped."""
     (context,) = _contexts
     if context.backend.torch_device:
         context.backend.torch_device.take_thread()
@@ -70,7 +70,7 @@ def run(origin: Origin, case_id: str, deadline: float | None, smaller: Smaller |
 
 
 def with_entry(function: Callable[..., Answer], origin: Origin, case_id: str, *arguments: Any) -> Answer:
-    """Returns `function(entry, *arguments)`."""
+    """Loads the entry with this origin and id, and returns `function(entry, *arguments)`."""
     return function(_entry(origin, case_id), *arguments)
 
 
@@ -83,7 +83,7 @@ def _entry(origin: Origin, case_id: str) -> Entry:
 
 @lru_cache(1)
 def _use_folders(file: Path | None, kernel: str | None) -> None:
-    """Lets a kernel or a reference import the modules beside it as it runs. The cache skips repeats."""
+    """Lets a kernel or a reference import modules from the folder of its file. The cache skips a repeated call."""
     for path in filter(None, [file, kernel_file(kernel)]):
         use_folder(path.resolve().parent)
 

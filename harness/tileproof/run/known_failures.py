@@ -1,4 +1,4 @@
-"""A file of failures that are known, for operators whose specs the user does not own."""
+"""The `--known-failures` file, which marks cases as expected to fail without a change to their specs."""
 
 import tomllib
 from dataclasses import dataclass, fields
@@ -40,13 +40,13 @@ def read_known_failures(path: Path | None) -> list[KnownFailure]:
 
 
 def _checked(entry: dict[str, object], where: str) -> KnownFailure:
-    from tileproof.backends.choose import BACKENDS  # it loads numpy, which must wait until the forker has started
+    from tileproof.backends.choose import BACKENDS  # It loads numpy, which would delay the forker's start.
 
     names = [each.name for each in fields(KnownFailure)]
     given = {key.lower(): value.strip() if isinstance(value, str) else value for key, value in entry.items()}
     for key, value in given.items():
         if key not in names:
-            raise BadInput(f"{where}: has no key {key!r}; the keys are {', '.join(names)}")
+            raise BadInput(f"{where}: {key!r} is not a valid key; the keys are {', '.join(names)}")
         if not isinstance(value, bool if key == "flaky" else str):
             raise BadInput(f"{where}: {key} must be {'true or false' if key == 'flaky' else 'text in quotes'}")
     for key in ("case", "reason"):
@@ -54,5 +54,5 @@ def _checked(entry: dict[str, object], where: str) -> KnownFailure:
             raise BadInput(f"{where}: needs a {key}")
     known = KnownFailure(**given)  # type: ignore[arg-type]
     if not any(fnmatchcase(name, known.backend.lower()) for name in BACKENDS):
-        raise BadInput(f"{where}: {known.backend!r} is none of the back ends {', '.join(BACKENDS)}")
+        raise BadInput(f"{where}: backend is {known.backend!r}, but must match one of {', '.join(BACKENDS)}")
     return known

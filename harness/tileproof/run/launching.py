@@ -16,6 +16,7 @@ from tileproof.verdict.launch import Launch
 
 
 def launch(kernel: Kernel, inputs: Sequence[Array], may_change_inputs: bool = True) -> Launch:
+    """Runs the kernel, and returns its outputs with any unwritten elements, changed inputs or out-of-bounds access."""
     watched = inputs if may_change_inputs else ()
     before = [in_parallel(checksum, long_runs(array)) for array in watched]
     try:
@@ -37,17 +38,15 @@ def launch(kernel: Kernel, inputs: Sequence[Array], may_change_inputs: bool = Tr
 
 
 def differing(one: Launch, other: Launch) -> int:
+    """Returns the number of output elements whose bits differ between two launches."""
     pairs = zip(one.outputs, other.outputs, strict=False)
     return sum(int(np.count_nonzero(bits_of(a) != bits_of(b))) if a.shape == b.shape else a.size for a, b in pairs)
 
 
 def _still_poisoned(output: Array, which: int) -> Array | None:
     bits, poison = bits_of(output), poison_bits(as_dtype(output.dtype), which)
-    return (
-        np.asarray(bits == poison)
-        if any(in_parallel(partial(_holds, bits.dtype.type(poison)), long_runs(bits)))
-        else None
-    )
+    is_found = any(in_parallel(partial(_holds, bits.dtype.type(poison)), long_runs(bits)))
+    return np.asarray(bits == poison) if is_found else None
 
 
 @jit

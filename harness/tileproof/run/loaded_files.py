@@ -10,13 +10,13 @@ from typing import Any
 
 from tileproof.files import checksum_of
 
-# A run records the versions of these, or no kernel's result depends on them, and their files are large.
+# These large packages get no checksums. A run either records their versions, or does not depend on them.
 _TOOLCHAIN = ("numpy", "torch", "torch_npu", "pypto", "numba", "llvmlite", "nvidia", "triton", "pydantic", "onnx")
 _SYSTEM = ("/proc/", "/sys/", "/dev/", "/run/", "/etc/", "/lib/", "/lib64/", "/usr/lib/", "/usr/lib64/", "/usr/share/")
 
 
 class LoadedFiles:
-    """Watches the modules, libraries and data that this process loads. It passes over files that it writes too."""
+    """A watcher of the modules, libraries and data files that this process loads. It ignores files that it writes."""
 
     def __init__(self, ignored: Path) -> None:
         self._here = Path.cwd()
@@ -29,7 +29,7 @@ class LoadedFiles:
         sys.addaudithook(self._hear)
 
     def new(self, source: object) -> dict[str, str]:
-        """Returns the checksum of each file that is not yet reported. A new `source` may have loaded libraries."""
+        """Returns the checksum of each file loaded since the last call. A new `source` causes a scan for libraries."""
         paths, self._opened = self._opened, []
         if (state := (len(sys.modules), source)) != self._state:
             self._state = state
@@ -60,5 +60,5 @@ class LoadedFiles:
         return not path.startswith(self._ignored) or "/vendors/" in path  # CANN keeps a user's operators there.
 
     def _name(self, path: Path) -> str:
-        """A project's files are named from its folder, so that it can be moved."""
+        """Returns the path relative to the project's folder if it lies there, so that the project can be moved."""
         return str(path.relative_to(self._here) if path.is_relative_to(self._here) else path)

@@ -29,12 +29,12 @@ from tileproof.verdict.verdict import Criteria, Verdict, judge_launch
 from tileproof.workers.fork import flush_output
 from tileproof.workers.serving import in_turn
 
-# These are torch's words for it, on the CPU and on a device.
+# torch reports a lack of memory with these words, on the CPU and on a device.
 _OUT_OF_MEMORY = re.compile("can't allocate memory|(NPU|CUDA) out of memory")
 
 
 def run_case(entry: Entry, context: Context, dump: Path | None = None) -> Result:
-    """Returns the entry's result. It raises MemoryError, since only the caller can tell which case is to blame."""
+    """Runs one case and returns its result. MemoryError is raised, since another case may have used the memory."""
     if why_not := entry.why_not_run(context.settings.max_elements):
         return context.result(entry, *why_not)
     case, backend, start = entry.valid_case, context.backend, time.perf_counter()
@@ -52,7 +52,7 @@ def run_case(entry: Entry, context: Context, dump: Path | None = None) -> Result
     except (Exception, SystemExit) as error:
         if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)):
             raise MemoryError(str(error).partition("\n")[0]) from None
-        # BadInput is a mistake in the spec or the case, and no outside cause excuses that.
+        # BadInput is a mistake in the spec or the case, so it can't be an expected failure.
         status, detail, may_be_expected = "error", str(error), not isinstance(error, BadInput)
         if not isinstance(error, TileproofError):
             reason, detail = first_line(error), traceback.format_exc()
@@ -80,7 +80,7 @@ def judge_kernel(
     dump: Path | None = None,
     may_change_inputs: bool = True,
 ) -> Verdict:
-    """Launches the kernel `repeat` times, and once more after a failure, to see whether it varies."""
+    """Returns the verdict on `repeat` launches of the kernel. A failure gets a second launch, to see if it varies."""
     call, first = case.call, launch(kernel, inputs, may_change_inputs)
     if first.changed_inputs:
         inputs = case.generate_inputs()
@@ -111,7 +111,7 @@ def judge_kernel(
 def _run(
     entry: Entry, implementation: Implementation, context: Context, dump: Path | None
 ) -> tuple[Verdict, dict[str, Any]]:
-    """Returns the verdict, and the fields of the result that come from it."""
+    """Runs the case. Returns the verdict, and the keyword arguments for its Result."""
     case, backend, settings = entry.valid_case, context.backend, context.settings
     if entry.check:
         entry.check()
@@ -142,7 +142,7 @@ def _stored_golden(entry: Entry, inputs: Sequence[Array], settings: Settings) ->
     case = entry.valid_case
     if not settings.frozen and not (settings.golden / case.call.spec.name).is_dir():
         return None
-    from tileproof.golden.store import Store, Unusable  # pydantic is slow to load, so only where there are goldens
+    from tileproof.golden.store import Store, Unusable  # It is imported late, since pydantic loads slowly.
 
     try:
         return Store(settings.golden).load(case, inputs)

@@ -33,9 +33,9 @@ def new_pool(jobs: int | None, timeout: float | None = None, pools: int = 1) -> 
 
 
 class Runner(AbstractContextManager["Runner"]):
-    """The workers' libraries start to load at once, while the caller is still selecting cases.
+    """A pool of workers that runs cases. Their libraries start to load at once, while the caller selects cases.
 
-    `place` is this runner's number among those that share the host, and their count.
+    `place` is this runner's index among the runners on this host, and their count.
     """
 
     def __init__(self, settings: Settings, run_id: str | None = None, place: tuple[int, int] = (0, 1)) -> None:
@@ -47,7 +47,7 @@ class Runner(AbstractContextManager["Runner"]):
         self._preload()
 
     def open(self, entries: Sequence[Entry] = ()) -> Context:
-        """Starts the workers, unless they run already. Raises BackendUnavailable or BadInput if none can start."""
+        """Starts the workers if needed, and returns their context. Raises TileproofError if none can start."""
         if self._context is None:
             from tileproof.implementations.registry import backend_for
             from tileproof.run.jobs import open_worker
@@ -56,18 +56,12 @@ class Runner(AbstractContextManager["Runner"]):
             self.settings = replace(self.settings, backend=self.settings.backend or backend_for(specs))
             self._preload()
             generates = not specs or not all(spec.user_kernel for spec in specs)
-            first = self.pool.start(
-                [
-                    (
-                        partial(
-                            open_worker, replace(self.settings, device=device), self._known, self._run_id, generates
-                        ),
-                        None if device == "cpu" else device,
-                    )
-                    for device in self._devices(len(entries) or 1)
-                ]
-            )
-            self._context = replace(first, log=None)
+            starts = []
+            for device in self._devices(len(entries) or 1):
+                settings = replace(self.settings, device=device)
+                start = partial(open_worker, settings, self._known, self._run_id, generates)
+                starts.append((start, None if device == "cpu" else device))
+            self._context = replace(self.pool.start(starts), log=None)
         return self._context
 
     def submit(self, entry: Entry, smaller: Smaller | None = None, dump: Path | None = None) -> Future[Result]:
@@ -110,7 +104,7 @@ class Runner(AbstractContextManager["Runner"]):
 
 
 class InThisProcess(Runner):
-    """Runs each case at once and with no isolation, for a kernel that no worker can load."""
+    """A runner that runs each case in the calling process, with no isolation, for a kernel that no worker can load."""
 
     def __init__(self, settings: Settings) -> None:
         self.settings, self._context = settings, None
@@ -119,10 +113,9 @@ class InThisProcess(Runner):
         from tileproof.implementations.registry import backend_for
         from tileproof.run.context import open_context
 
-        settings = replace(
-            self.settings, backend=self.settings.backend or backend_for([entries[0].valid_case.call.spec])
-        )
-        self._context = open_context(settings, read_known_failures(settings.known_failures))
+        backend = self.settings.backend or backend_for([entries[0].valid_case.call.spec])
+        known = read_known_failures(self.settings.known_failures)
+        self._context = open_context(replace(self.settings, backend=backend), known)
         return self._context
 
     def run_all(self, entries: Iterable[Entry]) -> Iterator[Result]:
@@ -138,7 +131,7 @@ def _recover(entry: Entry, error: BaseException, context: Context) -> Result:
 
 @cache
 def host_memory() -> int:
-    """In bytes; a container's limit where there is one."""
+    """Returns the host's memory in bytes, or the container's limit if that is lower."""
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     for name in _CGROUP_LIMITS:
         with suppress(OSError, ValueError):

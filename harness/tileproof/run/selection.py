@@ -1,4 +1,4 @@
-"""From targets and options to cases."""
+"""Selecting cases by targets and options."""
 
 import inspect
 import zlib
@@ -24,17 +24,20 @@ def select(
     project: Sequence[str] = (),
     notes: list[str] | None = None,
 ) -> list[Entry]:
-    """With no targets, the installed catalogue. Selecting nothing is an error. `notes` gets what is left out."""
+    """Returns the cases of the targets, or of all installed operators if none is given. Raises BadInput if empty.
+
+    Messages about anything that is left out are appended to `notes`.
+    """
     if options.kernel and not targets:
         raise BadInput("--kernel needs the operator that it computes, as in: tileproof run softmax --kernel my.py:name")
-    drawn: list[Entry] = []
+    found: list[Entry] = []
     refusals = {}
     for origin in origins_in(targets, options, project, notes):
         try:
-            drawn += entries_of(origin).values()
+            found += entries_of(origin).values()
         except DoesNotApply as refusal:
             refusals[str(origin.operator)] = refusal
-    entries = check_distinct(drawn)
+    entries = check_distinct(found)
     # Among all the catalogue's operators, or a file's, an option need not suit each one.
     for operator, cause in refusals.items():
         if not entries or operator in targets or cause.is_the_kernels:
@@ -55,7 +58,7 @@ def select(
 
 
 def check_distinct(entries: Iterable[Entry]) -> list[Entry]:
-    """Each id once. A spec may be reached by two ways, and two tables may hold one row; two specs may not clash."""
+    """Returns the entries without repeated ids. Raises BadInput if two different specs give the same id."""
     by_id: dict[str, Entry] = {}
     for entry in entries:
         ours, theirs = entry.origin, by_id.setdefault(entry.id, entry).origin
@@ -65,7 +68,10 @@ def check_distinct(entries: Iterable[Entry]) -> list[Entry]:
 
 
 def narrowed(entries: Sequence[Entry], shard: str | None, only: Collection[str] | None) -> list[Entry]:
-    """A shard goes by a hash of the id, so that a case stays in it when others come and go."""
+    """Returns the entries that are in this shard and, if it is given, in `only`.
+
+    A hash of the id decides the shard, so a case stays in its shard when other cases are added or removed.
+    """
     number, count = shard_of(shard or "1/1")
     kept = [entry for entry in entries if zlib.crc32(entry.id.encode()) % count == number - 1]
     if only is None:
@@ -73,18 +79,18 @@ def narrowed(entries: Sequence[Entry], shard: str | None, only: Collection[str] 
     wanted = set(only)
     kept = [entry for entry in kept if entry.id in wanted]
     if wanted and not kept:
-        raise BadInput(f"none of the {len(wanted)} cases that went wrong in the last run is selected")
+        raise BadInput(f"none of the {len(wanted)} cases that failed in the last run is selected")
     return kept
 
 
 def digest(entries: Iterable[Entry]) -> str:
-    """Of the cases' ids and the user's files that they come from: equal where two runs may be taken as one."""
+    """Returns a hash of the case ids and their source files. A resumed run or a merged shard must have the same one."""
     ids, paths, kernels = [], set(), set()
     for entry in entries:
         ids.append(entry.id)
         paths.add(entry.origin.file)
         kernels.add(entry.case.call.spec.user_kernel if entry.case else None)
-    functions = [python_function(own.function) for own in kernels if own]
+    functions = [python_function(kernel.function) for kernel in kernels if kernel]
     paths |= {Path(each.__code__.co_filename) for each in functions if inspect.isfunction(each)}
     contents = [xxhash.xxh3_64_hexdigest(path.read_bytes()) for path in paths if path and path.is_file()]
     return xxhash.xxh3_64_hexdigest("\n".join(sorted(ids) + sorted(set(contents))).encode(errors="backslashreplace"))

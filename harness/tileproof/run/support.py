@@ -17,7 +17,7 @@ from tileproof.targets.pypto.target import PYPTO
 
 
 def supported_types(spec: Spec, soc: Soc) -> dict[str, list[DType]]:
-    """Returns, for each back end, the dtypes in which it takes a smoke case. torch is tried on the CPU."""
+    """Returns, for each back end, the dtypes in which it accepts a case of the spec. torch is tried on the CPU."""
     if spec.user_kernel:  # It is not launched, because no worker isolates it here.
         taken: list[DType] = []
         with suppress(DoesNotApply):

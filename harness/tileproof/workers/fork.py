@@ -63,14 +63,14 @@ def answer_or_error(work: Callable[[], Answer]) -> Answer | BaseException:
 
 
 def flush_output() -> None:
-    """Writes out what Python and C hold in their buffers."""
+    """Flushes Python's stdout and all of C's output streams."""
     with suppress(OSError, ValueError, AttributeError):  # The user's code may have closed or removed the stream.
         sys.stdout.flush()
     ctypes.CDLL(None).fflush(None)
 
 
 def print_to(log: Path) -> None:
-    """Appends all that this process prints from now on to the file, from C too."""
+    """Redirects this process's stdout and stderr, including what C code prints, to the end of `log`."""
     with log.open("ab") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)

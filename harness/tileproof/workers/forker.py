@@ -29,18 +29,18 @@ from tileproof.workers.fork import fork
 
 _BOOT = "import sys; sys.path[:] = sys.argv[4:]; from tileproof.workers.forker import serve; serve(*sys.argv[1:4])"
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
-_HUGE_PAGES = {"THP_MEM_ALLOC_ENABLE": "1"}  # for torch's large tensors on the CPU, as numpy has them by default
+_HUGE_PAGES = {"THP_MEM_ALLOC_ENABLE": "1"}  # torch then uses huge pages for large tensors, as numpy does.
 
 
 class Forker:
-    """`warm_up` names a function, as `module:name`, that loads what every worker will need."""
+    """A handle to the process that forks workers. It first calls `warm_up`, a `module:name`, to load libraries."""
 
     def __init__(self, threads: int, warm_up: str) -> None:
         # A worker that is killed can't tidy up, so its temporary files lie in a folder that is removed for it.
         self.scratch = Path(tempfile.mkdtemp(prefix="tileproof-"))
         self._connection, theirs = Pipe()
         self._lock = threading.Lock()
-        self._busy = True
+        self._loading = True
         self._process = subprocess.Popen(
             [sys.executable, "-c", _BOOT, str(theirs.fileno()), self.scratch, warm_up, *sys.path],
             env={
@@ -51,7 +51,7 @@ class Forker:
             },
             stdin=subprocess.DEVNULL,
             pass_fds=[theirs.fileno()],
-            start_new_session=True,  # beyond the reach of Ctrl-C, and of a kill of the run's process group
+            start_new_session=True,  # Ctrl-C, or a kill of the run's process group, must not reach it.
         )
         theirs.close()
 
@@ -65,11 +65,11 @@ class Forker:
             return self._ask("fork", sys.path, theirs), ours
 
     def end(self, pid: int) -> int:
-        """Kills the worker and all that it started. Returns its exit code, which is its own if it was dead."""
+        """Kills the worker and its children, and returns its exit code. A dead worker keeps its original code."""
         return int(self._ask("end", pid))
 
     def stop(self) -> None:
-        if self._busy:  # still loading, so it has no workers
+        if self._loading:  # It is still loading, so it has no workers.
             self._process.kill()
         with self._lock:
             self._connection.close()
@@ -85,7 +85,7 @@ class Forker:
                 self._connection.send((request, argument))
                 if handle:
                     send_handle(self._connection, handle.fileno(), self._process.pid)
-                answer, self._busy = self._connection.recv(), False
+                answer, self._loading = self._connection.recv(), False
                 return answer
         except (EOFError, OSError):
             raise BackendUnavailable("the process that starts the workers has died") from None
@@ -100,7 +100,7 @@ def serve(descriptor: str, scratch: str, warm_up: str) -> NoReturn:
         while True:
             request, argument = connection.recv()
             if request == "import":
-                with suppress(Exception):  # the worker that needs it will say why
+                with suppress(Exception):  # The worker that needs the module will report the error.
                     importlib.import_module(argument)
             elif request == "end":
                 workers.discard(argument)

@@ -17,14 +17,17 @@ from typing import Any
 from tileproof.errors import BadInput, TileproofError
 from tileproof.workers.worker import Lost, Worker
 
-TASKS_AT_ONCE = 4  # On a card.
+TASKS_AT_ONCE = 4  # A worker on a card has this many tasks. Any other worker has one.
 _ATTEMPTS_TO_START = 3
 _SECONDS_TO_START = 900  # Opening a back end may build or load for minutes.
 
 
 @dataclass(eq=False)
 class Task:
-    """`recover(error, started)` gives the answer if `work` raises or its worker is lost; see `Lane.started`."""
+    """A function to run in a worker, and the future for its answer.
+
+    If `work` raises or its worker dies, `recover(error, lane.started)` gives the answer instead.
+    """
 
     work: Callable[[], Any]
     recover: Callable[[BaseException, Any], Any] = lambda error, started: error
@@ -34,6 +37,8 @@ class Task:
 
 
 class Backlog:
+    """The queue of tasks that wait for a worker. All lanes share it."""
+
     def __init__(self) -> None:
         self._tasks: deque[Task] = deque()
         self._changed = threading.Condition()
@@ -48,7 +53,10 @@ class Backlog:
                 self._changed.notify()
 
     def take(self, idle: bool) -> Task | None:
-        """A lane that is idle waits, and gets None only when the run is over."""
+        """Returns the next task, or None. If `idle`, it waits for one, and returns None only when the run is over.
+
+        If not `idle`, it does not wait, and does not take a task that must run alone.
+        """
         with self._changed:
             self._changed.wait_for(lambda: self._tasks or self._failure or not idle)
             return self._tasks.popleft() if self._tasks and (idle or not self._tasks[0].alone) else None
@@ -63,7 +71,10 @@ class Backlog:
 
 @dataclass
 class Lane:
-    """`start(log)` runs in each new process of the worker before any task, and `started` is what it returned."""
+    """The loop that feeds tasks to one worker, and replaces the worker's process when it dies.
+
+    `start(log)` runs in each new process before any task, and `started` is what it returned.
+    """
 
     worker: Worker
     backlog: Backlog
@@ -76,7 +87,7 @@ class Lane:
     _tokens: Iterator[int] = field(default_factory=itertools.count)
 
     def open(self) -> None:
-        """Runs `start` in the worker. A card gets several attempts."""
+        """Runs `start` in the worker. On a card, it tries several times before it raises."""
         for attempt in range(1, _ATTEMPTS_TO_START + 1):
             try:
                 self.started = self.start and self.worker.call(partial(self.start, self.worker.log), _SECONDS_TO_START)
@@ -87,7 +98,7 @@ class Lane:
                     raise
 
     def work(self) -> None:
-        """Runs tasks until the pool stops. If it raises, its tasks are back in the backlog."""
+        """Runs tasks until the pool stops. If it raises, it first returns its unfinished tasks to the backlog."""
         try:
             while task := self.backlog.take(idle=True):
                 self._running[token := next(self._tokens)] = task
@@ -128,7 +139,7 @@ class Lane:
             self._hand_back()
 
     def _blame(self, loss: Lost) -> None:
-        """Fails the task whose kernel was running. If that is unclear or memory ran out, each runs again alone."""
+        """Fails the task that caused the worker's loss. If that task is not known, each one runs again alone."""
         launching = None if loss.out_of_memory else self._launching
         if (token := next(iter(self._running)) if len(self._running) == 1 else launching) is not None:
             self._settle(token, loss)
@@ -150,7 +161,7 @@ class Lane:
 
 @contextmanager
 def _large_task_lock() -> Iterator[None]:
-    """It is a file, so that it holds across pytest-xdist's workers and other runs too."""
+    """Holds the lock that lets one large task run at a time. It is a file, so it also holds across processes."""
     with Path(tempfile.gettempdir(), f"tileproof-large-case-{os.getuid()}.lock").open("a") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         yield

@@ -11,7 +11,7 @@ _OUR_FRAMES = re.compile(r'  File ".*(/tileproof/(run|workers)/|threading\.py|mu
 
 
 def tail(log: Path) -> str:
-    """Returns the end of a log. It leaves out the harness's own frames, which are most of a dump of all stacks."""
+    """Returns the last lines of a worker's log, without the stack frames of tileproof's runner and its threads."""
     lines = []
     with suppress(FileNotFoundError), log.open("rb") as file:
         file.seek(max(file.seek(0, os.SEEK_END) - _LOG_BYTES, 0))

@@ -18,7 +18,7 @@ _MOST_DEFAULT_JOBS = 8
 
 
 class Pool(AbstractContextManager["Pool"]):
-    """The libraries start to load at once, while the caller goes on. `pools` is the number that share this host."""
+    """A pool of worker processes, whose libraries load in the background. `pools` pools share this host's cores."""
 
     def __init__(self, jobs: int | None, warm_up: str, timeout: float | None = None, pools: int = 1) -> None:
         self.jobs = jobs or (min(core_count(), _MOST_DEFAULT_JOBS) if pools == 1 else 1)
@@ -28,7 +28,7 @@ class Pool(AbstractContextManager["Pool"]):
         self._timeout, self._backlog, self._lock, self._stopped = timeout, Backlog(), threading.Lock(), False
 
     def start(self, starts: Sequence[tuple[Callable[[Path], Any] | None, str | None]]) -> Any:
-        """Starts a lane for each pair of a `start` and a card. Returns the answer of the first that succeeds."""
+        """Starts a worker for each pair of a set-up function and a card. Returns the earliest set-up's result."""
         first: Future[Any] = Future()
         self.lanes = len(starts)
         for at, (start, card) in enumerate(starts):
@@ -41,7 +41,7 @@ class Pool(AbstractContextManager["Pool"]):
         return task.answer
 
     def map(self, works: Mapping[Key, Callable[[], Any]]) -> Iterator[tuple[Key, Any]]:
-        """Yields each key with the answer of its work, or with the error that it raised, as they arrive."""
+        """Runs the functions in workers. Yields each key with its function's result or exception, as they arrive."""
         self.start([(None, None)] * max(min(self.jobs, len(works)), 1))
         keys = {self.submit(Task(work)): key for key, work in works.items()}
         return ((keys[answer], answer.result()) for answer in as_completed(keys))

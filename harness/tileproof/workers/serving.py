@@ -23,7 +23,7 @@ _this_task = threading.local()
 
 
 class Message(NamedTuple):
-    """The answer to a task; or with `is_turn`, the task that is now to blame if this process dies."""
+    """A worker's message to the pool: a task's answer or, if `is_turn`, the task whose kernel is now running."""
 
     token: int | None
     answer: Any = None
@@ -32,13 +32,13 @@ class Message(NamedTuple):
 
 
 def in_turn(launch: Callable[[], Any]) -> Any:
-    """Returns what `launch` returns. If this task shares its worker with others, it waits for its turn first."""
+    """Returns `launch()`. If other tasks share this worker, it waits, so that only one kernel runs at a time."""
     take_turn = getattr(_this_task, "take_turn", None)
     return take_turn(launch) if take_turn else launch()
 
 
 def ask_for_renewal() -> None:
-    """Makes a new worker take over once this task has its answer."""
+    """Asks the pool to replace this worker process after the current task has finished."""
     _this_task.is_last = True
 
 

@@ -26,7 +26,7 @@ class Lost(TileproofError):
 
 
 class Worker:
-    """One process, which starts at its first use. The work that it is sent is pickled, and takes no arguments."""
+    """A handle to one worker process, which starts at its first use. It runs pickled functions with no arguments."""
 
     def __init__(self, forker: Forker) -> None:
         self._forker, self._pid = forker, 0
@@ -67,7 +67,7 @@ class Worker:
         return answer
 
     def retire(self) -> int:
-        """Ends the process, and returns its exit code. The next job gets a new one."""
+        """Ends the process, and returns its exit code. The next task gets a new process."""
         connection, self._connection = self._connection, None
         if connection is None:
             return 0

@@ -106,7 +106,7 @@ function histogram(counts) {
 function open(at) {
   const id = rows.case_id[at], found = Object.hasOwn(details, id) ? details[id] : {};
   const block = (title, text, className = "") => (text ? [make("h3", {}, title), make("pre", { className }, text)] : []);
-  const facts = columns.filter(({ name }) => !["case_id", "reason"].includes(name) && shown(columns.find((c) => c.name === name), at) !== "");
+  const facts = columns.filter((column) => !["case_id", "reason"].includes(column.name) && shown(column, at) !== "");
   const replay = found.replay || `tileproof replay '${id.replaceAll("'", "'\\''")}' --run ${document.body.dataset.run}`;
   $("case").replaceChildren(
     make("button", { className: "close", onclick: () => $("case").close() }, "Close"),

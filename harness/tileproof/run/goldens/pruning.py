@@ -1,4 +1,4 @@
-"""Finding the goldens that are proved unused: every source that asked for one is here, and no longer gives its case."""
+"""Finding unused goldens. A golden is unused if each source that it records is present, and no longer has its case."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -16,22 +16,22 @@ from tileproof.spec.loading import catalogue
 
 
 def claim_of(origin: Origin, root: Path) -> dict[str, Any]:
-    """Returns what a golden records of a source that uses it."""
+    """Returns the JSON that a golden stores about a spec, table or model that uses it."""
     return replace(origin, options=_lasting(origin.options)).to_json(root)
 
 
 def kept_by_prune(options: CaseOptions) -> CaseOptions:
-    """At least the full suite."""
+    """Returns the options with the suite raised to at least `full`, so that pruning keeps that suite's goldens."""
     return options if options.suite == "nightly" else replace(options, suite="full")
 
 
 def orphans(
     store: Store, in_use: Sequence[Origin], targets: Sequence[Origin], deleted: Sequence[Path]
 ) -> tuple[list[Path], set[str]]:
-    """Returns the files of unused goldens, and the absent sources for whose sake others are kept.
+    """Returns the files of unused goldens, and the names of missing sources whose goldens are kept to be safe.
 
-    The cases of `in_use` stay. `deleted` are files that the user says are gone for good. With those or with
-    `targets`, only their goldens are considered.
+    The goldens of `in_use` are always kept. `deleted` are source files that the user has removed for good. If `deleted`
+    or `targets` are given, only their goldens are considered.
     """
     gone = {path.resolve() for path in deleted}
     sources = {_source(origin) for origin in targets} | gone
@@ -42,19 +42,19 @@ def orphans(
     for origin in {*in_use, *targets, *(origin for origins in claims.values() for origin in origins)}:
         if not lacks(origin) and (origin.file is None or origin in origins_in_file(origin.file, origin.options)):
             entries = entries_or_none(origin).values()
-            for broken in (entry for entry in entries if entry.status == "error"):
+            if broken := next((entry for entry in entries if entry.status == "error"), None):
                 raise BadInput(f"{broken.reason}; fix that row first, since its golden would count as unused")
             wanted |= {store.manifest_path(entry.case) for entry in entries if entry.case}
-    files, awaited = [], set()
+    files, missing = [], set()
     for path, provenance in provenances.items():
         if provenance is None:
             files += [] if sources else [path]
         elif path not in wanted:
             absent = {part for origin in claims[path] if (part := lacks(origin))}
             if not sources or sources & {*map(_source, claims[path]), *(Path(part).resolve() for part in absent)}:
-                awaited |= (kept_for := {part for part in absent if Path(part).resolve() not in gone})
+                missing |= (kept_for := {part for part in absent if Path(part).resolve() not in gone})
                 files += [] if kept_for else [path, provenance.data_path(path)]
-    return files, awaited
+    return files, missing
 
 
 def _source(origin: Origin) -> object:
@@ -67,14 +67,13 @@ def _recorded(record: dict[str, Any], store: Store) -> Origin:
 
 
 def _lasting(options: CaseOptions) -> CaseOptions:
-    """Random cases are drawn for one night, so their goldens are kept only while their seed is named."""
+    """Returns the options for at least the full suite and with no random cases, which serve only one run."""
     return replace(kept_by_prune(options), cases=0, random_seed=None)
 
 
 def _absent_part(origin: Origin) -> str | None:
-    """Returns the file or operator that this host lacks. It may have been renamed, or lie on another host."""
+    """Returns the origin's file or operator that is missing on this host, or None if nothing is missing."""
     if origin.file is None and origin.operator not in catalogue():
         return origin.operator
-    return next(
-        (str(file) for file in (origin.file, kernel_file(origin.options.kernel)) if file and not file.is_file()), None
-    )
+    files = (origin.file, kernel_file(origin.options.kernel))
+    return next((str(file) for file in files if file and not file.is_file()), None)

@@ -1,4 +1,4 @@
-"""Looking after the store: writing, checking and exporting goldens. None of it opens a device."""
+"""Writing, checking and exporting stored goldens. Nothing here opens a device."""
 
 import re
 from collections.abc import Iterable
@@ -23,7 +23,7 @@ _SHARE_OF_ESTIMATES = 0.1
 
 
 def distinct(entries: Iterable[Entry], store: Store) -> list[Entry]:
-    """One entry for each golden."""
+    """Returns one entry for each golden, since several entries may share one."""
     return list({store.manifest_path(entry.case): entry for entry in entries if entry.case}.values())
 
 
@@ -36,7 +36,7 @@ def is_usable(entry: Entry, store: Store) -> bool:
 
 
 def note_origins(entries: Iterable[Entry], store: Store) -> None:
-    """Records in each golden all the sources that give its case."""
+    """Records in each stored golden every spec, table or model that uses it."""
     claims = cache(lambda origin: claim_of(origin, store.root))
     for entry in entries:
         with suppress(FileNotFoundError, BadInput):  # Writing it has failed, and has been reported.
@@ -55,7 +55,7 @@ def write(entry: Entry, settings: Settings) -> int:
 
 
 def check(entry: Entry, settings: Settings) -> str | None:
-    """What is wrong with the golden, if anything is."""
+    """Returns a message if the stored golden is unusable or differs from a newly computed one, and else None."""
     case = entry.valid_case
     inputs = case.generate_inputs()
     try:
@@ -75,9 +75,9 @@ def _drifted(old: Block, new: Block, unrounded: Array, dtype: DType) -> Array:
         return np.ones(old.values.size, bool)
     moved = changed(old, unrounded, dtype)
     if old.slack is not None and new.slack is not None:
-        # A last bit of the golden can move it across a power of two, which doubles its ULP.
+        # A change in a golden's last bit can move it across a power of two, which doubles its ULP.
         widened = (old.slack > 2.01 * new.slack) | (new.slack > 2.01 * old.slack)
-        # A last bit may also give a trace other trials, and so another estimate for a few elements.
+        # Such a change may also alter a traced budget's random trials, and so its estimate for a few elements.
         moved |= widened & (new.groups is None or widened.mean() > _SHARE_OF_ESTIMATES)
     return moved
 

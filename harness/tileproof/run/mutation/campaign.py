@@ -23,7 +23,11 @@ FAULTS = MEMORY_FAULTS + NUMBER_FAULTS
 
 @dataclass
 class Mutant:
-    """`killed` has each standard that has a rule for some case, and whether one of them failed under it."""
+    """A kernel with one planted fault, and whether the tests detect it.
+
+    `killed` says, for each accuracy standard that applies, whether a case failed under it. `killer` is the first case
+    that tileproof failed. `equivalent` is the reason why the fault is harmless, if it is.
+    """
 
     operator: str
     dtype: str
@@ -32,18 +36,21 @@ class Mutant:
     killed: dict[str, bool] = field(default_factory=lambda: {OUR_STANDARD: False})
     killer: str = ""
     diagnosed: tuple[str, ...] = ()
-    named: bool | None = None  # Whether the diagnosis names its cause, where that was asked.
+    named: bool | None = None  # Whether the diagnosis names the planted cause, or None if there was none.
 
 
 def mutate(suite: Sequence[Case], every_case: Iterable[Case], soc: Soc, criteria: Criteria) -> list[Mutant]:
-    """A fault counts if `every_case` has a place for it, so that a thin suite does not hide it."""
+    """Plants each fault in the kernel, runs the `suite` on it, and returns the mutants with their outcomes.
+
+    A fault is included if it applies to any case in `suite` or `every_case`, so that a small suite can't hide it.
+    """
     programs = {case: program for case in (*suite, *every_case) if (program := _program(case, soc))}
     first = next(iter(programs), None)
     if first is None:
         return []
     call = first.call
-    for name in call.spec.equivalent_faults.keys() - {fault.name for fault in FAULTS}:
-        raise BadInput(f"{call.spec.name}: equivalent_faults names {name!r}, which is not a fault")
+    if unknown := call.spec.equivalent_faults.keys() - {fault.name for fault in FAULTS}:
+        raise BadInput(f"{call.spec.name}: equivalent_faults names {min(unknown)!r}, which is not a fault")
     mutants = {
         fault: Mutant(call.spec.name, call.dtype.name, fault.name, _why_equivalent(fault, first))
         for fault in FAULTS
@@ -79,7 +86,7 @@ def _try_case(case: Case, program: Program, mutants: dict[Fault, Mutant], criter
     right = launch(simulated(program), inputs)
     baseline = judge_launch(call, inputs, right, golden, criteria)
     if baseline.status == "failed":  # An inconclusive case can still show a fault.
-        raise BadInput(f"{case.id} fails with no fault planted; mend that first, with `tileproof run`")
+        raise BadInput(f"{case.id} fails with no fault planted; fix that first, with `tileproof run`")
     ours = replace(criteria, also=())
     for fault, mutant in mutants.items():
         for name, answer in baseline.standards.items():

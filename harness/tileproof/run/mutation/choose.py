@@ -12,7 +12,7 @@ from tileproof.spec.case import make_case
 
 
 def mutants_of(origin: Origin, case_ids: Sequence[str], settings: Settings) -> list[Mutant]:
-    """Returns the mutants of one operator in one dtype, each with whether these cases kill it."""
+    """Returns the mutants (faulty kernels) of one operator in one dtype, each with whether these cases detect it."""
     suite = [entries_of(origin)[case_id].valid_case for case_id in case_ids]
     call, criteria = suite[0].call, criteria_of(settings)
     if call.spec.user_kernel or not call.spec.kernel:

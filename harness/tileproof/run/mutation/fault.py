@@ -18,10 +18,10 @@ Plant: TypeAlias = Callable[[Call, Program], Kernel | None]
 
 @dataclass(frozen=True)
 class Fault:
-    """`plant` gives None for a program with no place for the fault.
+    """A bug that can be planted in a tile program, to check that the tests detect it.
 
-    `causes` are the diagnoses that name it. `equivalent` gives the reason why, for this operator and type,
-    the faulty kernel is still a right one.
+    `plant` returns the faulty kernel, or None if the fault does not apply to the program. `causes` are the diagnoses
+    that count as correct. `equivalent` returns the reason why the fault is harmless for a call, if it is.
     """
 
     name: str
@@ -42,7 +42,7 @@ def in_nodes(program: Program, change: Callable[[Node], Node]) -> Kernel | None:
 def in_values(
     program: Program, nodes: Sequence[Node], change: Callable[[Batch, Node, list[Array], Array], Array]
 ) -> Kernel | None:
-    """`change(batch, node, arguments, value)` replaces what each of `nodes` computes."""
+    """Returns a simulated kernel in which `change(batch, node, arguments, value)` computes each of `nodes`."""
 
     class Faulty(Batch):
         def compute(self, node: Node, args: list[Array]) -> Array:
@@ -53,7 +53,10 @@ def in_values(
 
 
 def in_copy_out(program: Program, change: Callable[[Stage, Store, list[Array], Array, Array], Array]) -> Kernel | None:
-    """`change(stage, store, positions, old, new)` gives what is written to an output; positions are by axis."""
+    """Returns a simulated kernel that writes `change(stage, store, positions, old, new)` to its outputs.
+
+    `positions` has the indices of the written elements, as one array for each axis.
+    """
 
     class Faulty(Batch):
         def copy_out(self, store: Store, *blocks: Array) -> None:
@@ -68,7 +71,7 @@ def in_copy_out(program: Program, change: Callable[[Stage, Store, list[Array], A
 
 
 def results(program: Program) -> list[Node]:
-    """The values that are written to outputs."""
+    """Returns the nodes whose values the program writes to its outputs."""
     return [
         store.value for stage in program.stages for store in stage.stores if store.window.buffer.location == "output"
     ]

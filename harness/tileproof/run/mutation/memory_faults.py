@@ -42,7 +42,7 @@ def _dropped_tile(call: Call, program: Program) -> Kernel | None:
 
 
 def _last_block(store: Store) -> tuple[int, int]:
-    """A row's width, and the elements in its last, partial block."""
+    """Returns a row's width, and the number of elements in its last, partial block (0 if it fits in one block)."""
     width, block = store.window.shape[-1], BLOCK_BYTES // store.window.buffer.dtype.size
     return width, width % block if width > block else 0
 
@@ -63,22 +63,19 @@ def _short_rows(call: Call, program: Program) -> Kernel | None:
 def _spilling_rows(call: Call, program: Program) -> Kernel | None:
     def spill(stage: Stage, store: Store, at: list[Array], old: Array, new: Array) -> Array:
         end = _last_block(store)[1]
-        spilt = end and BLOCK_BYTES // new.itemsize - end
-        return np.where((at[-2] > 0) & (at[-1] + store.window.offset[-1] < spilt), _garbled(new), new)
+        spilled = end and BLOCK_BYTES // new.itemsize - end
+        return np.where((at[-2] > 0) & (at[-1] + store.window.offset[-1] < spilled), _garbled(new), new)
 
     return in_copy_out(program, spill) if _unaligned(program, 2) else None
 
 
 def _garbled(values: Array) -> Array:
-    """What stale memory might hold: values of the right size that belong elsewhere."""
+    """Returns the values with some of their high bits flipped, to imitate stale memory."""
     if values.dtype == bool:
         return ~values
     mixed = np.arange(values.size).reshape(values.shape) * 37 % 29 + 3
-    return np.asarray(
-        (bits_of(np.ascontiguousarray(values)) ^ (mixed << 8 * values.itemsize - 8).astype(f"u{values.itemsize}")).view(
-            values.dtype
-        )
-    )
+    flips = (mixed << 8 * values.itemsize - 8).astype(f"u{values.itemsize}")
+    return np.asarray((bits_of(np.ascontiguousarray(values)) ^ flips).view(values.dtype))
 
 
 def _stale_tile_when(happens: Callable[[], bool]) -> Plant:

@@ -25,13 +25,13 @@ def _through(values: Array, narrower: DType) -> Array:
 
 
 def _to_bits(values: Array, bits: int) -> Array:
-    """Rounded to so many fraction bits, whatever the exponent."""
+    """Returns the values rounded to `bits` fraction bits, with no limit on the exponent."""
     fractions, exponents = np.frexp(values)
     return np.asarray(np.ldexp(np.rint(np.ldexp(fractions, bits + 1)), exponents - bits - 1))
 
 
 def _loads(call: Call, program: Program) -> list[Node]:
-    """Where the kernel reads its data, as opposed to its indices."""
+    """Returns the nodes that read the kernel's data operands, but not those that read indices or masks."""
     names = {operand.name for operand in call.declared if operand.dtypes is None}
     return [
         node for node in nodes_of(program) if isinstance(node, Load | Take | Swap) and node.window.buffer.name in names
@@ -53,7 +53,7 @@ def _in_results(change: Callable[[Array, DType], Array], floats_only: bool = Tru
 def _in_products(
     program: Program, change: Callable[[Array, Array, Array], tuple[Array, Array, Array]]
 ) -> Kernel | None:
-    """`change` alters the running total and the two operands of each step of a matrix product."""
+    """Returns a simulated kernel in which `change(total, left, right)` alters each step of a matrix product."""
 
     class Faulty(Batch):
         def accumulate(self, total: Array, left: Array, right: Array) -> Array:
@@ -99,7 +99,7 @@ def _saturating(call: Call, program: Program) -> Kernel | None:
 
 
 def _rounding(to_steps: Callable[[Array], Array]) -> Plant:
-    """Replaces the last rounding; `to_steps` takes magnitudes in ULPs to whole numbers."""
+    """Returns a function that plants a wrong final rounding. `to_steps` rounds magnitudes in ULPs to integers."""
 
     def misround(batch: Batch, node: Node, args: list[Array], value: Array) -> Array:
         exact = Batch.compute(batch, replace(node, dtype=as_dtype("fp64")), list(map(to_fp64, args)))

@@ -20,7 +20,7 @@ _MAY_ROUND = "it rounds to 16 bits within what the reference allows"
 
 
 def mutate_reference(suite: Sequence[Case], criteria: Criteria) -> list[Mutant]:
-    """Each change is planted with its likeliest amount, in every case that has a place for it, until one fails it."""
+    """Returns the mutants made by changing one step of the reference, each with whether the `suite` detects it."""
     mutants: dict[object, Mutant] = {}
     ours = replace(criteria, also=(), tests_causes=False)
     for case in sorted(suite, key=lambda each: -each.largest_tensor):
@@ -29,9 +29,8 @@ def mutate_reference(suite: Sequence[Case], criteria: Criteria) -> list[Mutant]:
         right = rounded(golden, call.outputs)
         baseline = under_standards(criteria.also, call, inputs, right, golden, ours)
         for each in (each for each in hypotheses(call, inputs)[0] if each.amounts):
-            name = (
-                f"{each.cause}: {each.describe(each.amounts[0]).partition(': ')[0]}"  # That leaves out the source line.
-            )
+            change = each.describe(each.amounts[0]).partition(": ")[0]  # This leaves out the source line.
+            name = f"{each.cause}: {change}"
             mutant = mutants.setdefault(each.key, Mutant(call.spec.name, call.dtype.name, name, _SAME_VALUES))
             if mutant.killer and all(mutant.killed.values()):
                 continue
@@ -52,14 +51,13 @@ def mutate_reference(suite: Sequence[Case], criteria: Criteria) -> list[Mutant]:
 
 
 def _is_the_same(result: Array, golden: Block) -> bool:
-    """It compares them before the last rounding, which may hide a fault that better cases would show."""
+    """Returns whether a mutant's result equals the golden. It compares before rounding, which could hide a fault."""
     found = result if golden.slack is not None else convert(result, as_dtype(golden.values.dtype))
     return bool(np.allclose(to_fp64(found).reshape(-1), to_fp64(golden.values), 1e-12, 0, equal_nan=True))
 
 
 def _may_be_right(hypothesis: Hypothesis, case: Case) -> bool:
-    """In a 16-bit case, one more rounding may be no larger than those of the reference. An accumulator's many are."""
-    is_one_rounding = hypothesis.cause == LOWER_PRECISION and "accumulates" not in hypothesis.describe(
-        hypothesis.amounts[0]
-    )
-    return is_one_rounding and case.call.dtype.bits <= 16
+    """Returns whether the change is one extra rounding in a case of 16 bits or fewer, which a right kernel may do."""
+    if hypothesis.cause != LOWER_PRECISION or case.call.dtype.bits > 16:
+        return False
+    return "accumulates" not in hypothesis.describe(hypothesis.amounts[0])

@@ -1,1 +1,1 @@
-"""Making a failure small, and writing a script that shows it."""
+"""Shrinking a failing case, and writing a script that reproduces it."""

@@ -60,7 +60,7 @@ def run(inputs):
 
 
 def script_for(entry: Entry, context: Context, smaller: Smaller, failure: str) -> str:
-    """Returns the script for a part of an entry's case."""
+    """Returns a stand-alone script that reproduces the failure on the entry's case, cut down by `smaller`."""
     return bug_report(smaller.of(entry.valid_case), context.backend, failure, context.platform.versions)
 
 
@@ -74,16 +74,12 @@ def bug_report(case: Case, backend: Backend, failure: str, versions: dict[str, s
     on_a_card = backend.device.startswith("npu")
     parts = [
         textwrap.indent(about, "# ", lambda line: True).replace("# \n", "#\n") + "\n",
-        "import base64\n\nimport torch" + "\nimport torch_npu" * on_a_card,
+        "import base64\n\nimport torch" + ("\nimport torch_npu" if on_a_card else ""),
         f"DEVICE = {backend.device!r}\nSIGNED_ZERO = {call.spec.budget.signed_zero}"
-        + f"\ntorch.npu.set_device({backend.device[4:]})" * on_a_card,
-        *(
-            f"{name} = [\n" + "".join(f"    {_tensor(array)},\n" for array in arrays) + "]"
-            for name, arrays in (
-                ("INPUTS", inputs),
-                *zip(("LOWEST", "HIGHEST"), zip(*bounds, strict=True), strict=True),
-            )
-        ),
+        + (f"\ntorch.npu.set_device({backend.device[4:]})" if on_a_card else ""),
+        _tensor_list("INPUTS", inputs),
+        _tensor_list("LOWEST", [low for low, _ in bounds]),
+        _tensor_list("HIGHEST", [high for _, high in bounds]),
         _torch_part(case, inputs) if backend.name == "torch" else _pypto_part(case, backend),
         _CHECK,
         _MAIN,
@@ -98,6 +94,10 @@ def _bounds(values: Array, slack: Array | None, output: Any) -> list[Array]:
     return [convert(end, output.dtype).reshape(output.shape) for end in (values - room, values + room)]
 
 
+def _tensor_list(name: str, arrays: list[Array]) -> str:
+    return f"{name} = [\n" + "".join(f"    {_tensor(array)},\n" for array in arrays) + "]"
+
+
 def _tensor(array: Array) -> str:
     dtype = f"dtype=torch.{as_dtype(array.dtype).torch}"
     if array.size <= _MOST_LITERALS:
@@ -109,15 +109,14 @@ def _tensor(array: Array) -> str:
 
 def _pypto_part(case: Case, backend: Backend) -> str:
     generated = PYPTO.generate(case.call, backend.soc, case.tiling)
-    helpers = [inspect.getsource(function) for function in (interpreter.use_interpreter, interpreter.interpret_once)]
+    functions = (interpreter.use_interpreter, interpreter.interpret_once)
+    helpers = [inspect.getsource(function) for function in functions] if backend.device == "cpu" else []
     run = _RUN_PYPTO.format(kernel=generated.kernel, launcher=generated.launcher)
-    return "\n\n".join(
-        ["import pypto\n", generated.definitions + "\n", *helpers * (backend.device == "cpu"), run.lstrip()]
-    )
+    return "\n\n".join(["import pypto\n", generated.definitions + "\n", *helpers, run.lstrip()])
 
 
 def _torch_part(case: Case, inputs: list[Array]) -> str:
-    """The spec's torch form, traced down to the ATen operators that it calls."""
+    """Returns the source of a `run` function that calls the same ATen operators as the spec's torch function."""
     from torch.fx.experimental.proxy_tensor import make_fx
     from torch.fx.graph import CodeGen
 
@@ -134,7 +133,7 @@ def _torch_part(case: Case, inputs: list[Array]) -> str:
         for node in graph.graph.nodes
         if node.op == "get_attr"
     ]
-    graph.graph.set_codegen(CodeGen())  # plain arguments, in place of a pytree of them
+    graph.graph.set_codegen(CodeGen())  # This gives plain arguments, in place of a pytree of them.
     code = graph.graph.python_code("self").src.replace("device(type='cpu')", "DEVICE")
     return (
         'inf, nan = float("inf"), float("nan")\n\n\n'

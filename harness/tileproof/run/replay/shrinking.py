@@ -17,7 +17,7 @@ MOST_ATTEMPTS = 400
 
 @dataclass(frozen=True)
 class Smaller:
-    """How a case is cut down. Unlike the case, it can be sent to a worker."""
+    """The input slices and the tiling that make a case smaller. Unlike a case, it can be sent to a worker."""
 
     cuts: Cuts
     tiling: Tiling
@@ -27,7 +27,7 @@ class Smaller:
 
 
 def shrink(case: Case, soc: Soc | None, still_fails: Callable[[Smaller], bool]) -> Smaller:
-    """Greedy: takes the first smaller candidate that fails, until none does. `soc` is None where nothing tiles."""
+    """Returns the smallest cut of the case that still fails, by a greedy search. With no `soc`, only shapes shrink."""
     whole = tuple(tuple(map(range, tensor.shape)) for tensor in case.call.inputs)
     best = Smaller(whole, _spelt_out(case, soc) if soc else Tiling())
     tried = {best}
@@ -44,7 +44,7 @@ def shrink(case: Case, soc: Soc | None, still_fails: Callable[[Smaller], bool]) 
 
 
 def _spelt_out(case: Case, soc: Soc) -> Tiling:
-    """The tiling that was chosen, since an automatic one would change with the shape and hide a tail."""
+    """Returns the case's tiling with explicit sizes. An automatic one changes with the shape, and may hide a bug."""
     stages = PYPTO.program(case.call, soc, case.tiling).stages
     if not stages:
         return case.tiling
@@ -63,7 +63,7 @@ def _is_a_case(candidate: Smaller, case: Case) -> bool:
 
 
 def _lesser(size: int) -> list[int]:
-    """From the boldest step to the most timid."""
+    """Returns the smaller sizes to try in place of `size`, smallest first."""
     steps = [size - 1, *(size >> shift for shift in range(1, size.bit_length()))]
     return [size - step for step in dict.fromkeys(steps) if step]
 
