@@ -164,3 +164,15 @@ def test_a_right_topk_passes_on_pypto(pypto_cpu, shape, options):
     x = np.random.default_rng(0).integers(-2, 3, shape).astype(np.float32)
     attributes = {name: value for name, value in options.items() if name not in ("view", "tile")}
     tp.assert_matches("topk", x, actual=tp.execute("topk", x, backend="pypto-cpu", **options), **attributes)
+
+
+def test_pypto_cpu_leaves_the_callers_logging_alone(pypto_cpu, project):
+    project.write(
+        "call.py",
+        """
+        import logging, numpy as np, tileproof as tp
+        tp.execute("exp", np.zeros(3, np.float32), backend="pypto-cpu")
+        assert (logging.root.level, logging.root.handlers) == (logging.WARNING, [])
+    """,
+    )
+    project.run("call.py", program=[sys.executable])

@@ -83,7 +83,7 @@ def test_a_saturating_card_takes_no_infinities(project):
         (["--device", "5"], {}, "torch sees 2 npu devices"),
         (["--soc", "950"], {}, "does not match the card"),
         ([], {"CARD_NAME": "Ascend310P3"}, "name a --soc"),
-        ([], {"CARD_NAME": "Ascend910B"}, "is no A2"),
+        ([], {"CARD_NAME": "Ascend910B"}, "is not an A2"),
         ([], {"ASCEND_HOME_PATH": ""}, "ASCEND_HOME_PATH is not set"),
     ],
 )

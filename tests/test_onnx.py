@@ -337,7 +337,7 @@ def test_external_data_gives_the_same_case_even_through_a_caches_links(tmp_path,
         ("{}/outside", "outside the model's folder"),
         ("link", "outside the model's folder"),
         ("absent", "which is missing"),
-        ("short", "takes 140 bytes from 0 on, and 'short' has 3"),
+        ("short", "needs 140 bytes at offset 0, but 'short' has 3"),
     ],
 )
 def test_external_data_must_lie_in_the_models_folder(tmp_path, with_external_data, location, cause):

@@ -58,7 +58,7 @@ def test_a_callable_gets_strided_and_offset_inputs():
         assert x.is_contiguous()
         return x.exp()
 
-    with pytest.raises(AssertionError, match=r"1 of 3 cases went wrong\s+FAILED \S+-strided"):
+    with pytest.raises(AssertionError, match=r"1 of 3 cases failed\s+FAILED \S+-strided"):
         tp.assert_kernel("exp", ignores_strides, **SMALL)
     with pytest.raises(AssertionError, match=r"FAILED \S+-offset"):
         tp.assert_kernel("exp", lambda x: x.as_strided(x.shape, x.stride(), x.storage_offset() // 8 * 8).exp(), **SMALL)

@@ -348,3 +348,16 @@ def test_mutate_plants_changes_in_a_users_reference(project):
     )
     printed = project.run("mutate", "norm.py", "--dtype", "bf16", "--shape", "8x64", code=1)
     assert "SURVIVED norm bf16: eps: eps (1e-06) is absent, at norm.py, line 3" in printed
+
+
+def test_a_numpy_reference_may_ask_for_a_stable_sort():
+    x = np.float32([[2, 1, 3]])
+    assert tp.judge(lambda x: np.argsort(x, kind="stable"), x, actual=np.int64([[1, 0, 2]]))
+
+
+def test_each_output_may_have_a_budget_of_its_own():
+    budgets = [tp.budgets.Exact(), tp.budgets.Ulps(4)]
+    spec = tp.operator("pair", lambda x: (np.negative(x), np.negative(x)), {"x": "n"}, budget=budgets)
+    x = np.linspace(1, 2, 9, dtype=np.float32)
+    near = np.nextafter(-x, 0)
+    assert tp.judge(spec, x, actual=(-x, near)) and not tp.judge(spec, x, actual=(near, -x))

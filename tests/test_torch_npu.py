@@ -96,4 +96,4 @@ def test_no_built_in_operator_passes(project, run):
 
 
 def test_a_first_generation_card_is_refused(run):
-    assert "is no A2" in run("run", "exp", "--backend", "torch", *ONE, CARD_NAME="Ascend910B", code=2)
+    assert "is not an A2" in run("run", "exp", "--backend", "torch", *ONE, CARD_NAME="Ascend910B", code=2)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Generator, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -92,9 +93,8 @@ def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, Any]:
         # A mark or a fixture may have kept the case from running.
         run, status = item.config.stash[_RUN], "skipped" if report.skipped else "error"
         _ = run.run
-        report.tileproof = run.to_carry(
-            item.result or run.session.runner.open().result(item.entry, status, "pytest did not run it")
-        )
+        context = replace(run.session.runner.open(), known_failures=())  # Those don't excuse a case that never ran.
+        report.tileproof = run.to_carry(item.result or context.result(item.entry, status, "pytest did not run it"))
         if report.skipped and isinstance(report.longrepr, tuple):
             report.longrepr = (str(item.path), 1, report.longrepr[2])
     return report

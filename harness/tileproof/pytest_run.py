@@ -154,7 +154,7 @@ class CaseRun:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     def pytest_unconfigure(self) -> None:
-        if self.cases_ran and not self.others_ran:
+        if "session" in vars(self) and not self.others_ran:
             atexit.register(gc.freeze)  # Otherwise Python takes half a second at exit to free the cases.
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:

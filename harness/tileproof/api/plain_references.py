@@ -21,8 +21,8 @@ from tileproof.spec.call import Call
 from tileproof.spec.libraries import libraries_named
 from tileproof.spec.spec import Operand, Spec
 from tileproof.trace.numpy_calls import run_numpy
-from tileproof.trace.references import as_tensor, run_torch
-from tileproof.trace.runs import Run, Trace, trace_of
+from tileproof.trace.references import as_tensor, run_torch, trace_of
+from tileproof.trace.runs import Run, Trace
 
 
 class _Bound:

@@ -96,6 +96,6 @@ def launch_on(device: Device, launcher: Launcher, call: Call, inputs: Sequence[A
         if len(results) != len(missing) or not all(map(is_tensor, results)):
             found = ", ".join(type(each).__name__ for each in results)
             wanted = counted(len(missing), "tensor")
-            raise KernelError(f"{launcher.name} returned {found}, but must return {wanted} or take output parameters")
+            raise KernelError(f"{launcher.name} returned {found}, but must return {wanted}")
         outputs |= {at: to_numpy(device.made_here(each)) for at, each in zip(missing, results, strict=True)}
     return [outputs[at] for at in range(len(call.outputs))]

@@ -19,8 +19,8 @@ from tileproof.scalars.rounding import convert, to_fp64
 from tileproof.scalars.tensors import to_numpy
 from tileproof.spec.call import Call
 from tileproof.trace.numpy_calls import for_reference
-from tileproof.trace.references import takes_real_types
-from tileproof.trace.runs import Trace, trace_of
+from tileproof.trace.references import takes_real_types, trace_of
+from tileproof.trace.runs import Trace
 
 Answer = TypeVar("Answer")
 # A block is small enough for the last-level cache, and large enough that threads seldom wait for the GIL.

@@ -72,7 +72,7 @@ class UserFunction(Implementation):
 
     def fit(self, case: Case, chosen: Mapping[str, Any]) -> Case:
         if not any(tensor.ndim for tensor in (*case.call.inputs, *case.call.outputs)):
-            raise Unsupported("0-d tensors are not tested unless you ask with --shape scalar")
+            raise Unsupported("0-d tensors are left out of the suites")
         try:
             case = resized(case, self.signature.declared, chosen)
         except BadInput:

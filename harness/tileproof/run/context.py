@@ -16,7 +16,6 @@ from tileproof.backends.base import Backend
 from tileproof.backends.choose import open_backend
 from tileproof.budget.acceptance import Acceptance
 from tileproof.errors import BadInput
-from tileproof.files import checksum_of
 from tileproof.implementations.torch_form import torch_on_the_cpu
 from tileproof.kernel.soc import find_soc
 from tileproof.readers.entry import Entry, Origin
@@ -72,8 +71,8 @@ class Context:
                 reason = detail = f"it passes now, so remove its expected failure: {cause}"
             elif status in FAILING and has_golden:
                 status, reason = "xfailed", cause
-        if status == "xfailed" and (file := self.settings.known_failures):
-            files[os.path.relpath(file)] = checksum_of(file) or ""
+        if status == "xfailed" and known:
+            files |= dict([known.file])
         spec = entry.case and entry.case.call.spec
         is_the_users = spec and (spec.user_kernel or (entry.origin.operator and spec is not catalogue().get(spec.name)))
         is_recorded = bool(self.run_id and spec)

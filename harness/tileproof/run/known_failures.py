@@ -1,11 +1,13 @@
 """The `--known-failures` file, which marks cases as expected to fail without a change to their specs."""
 
+import os
 import tomllib
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 from tileproof.errors import BadInput
+from tileproof.files import checksum_of
 from tileproof.result import Platform
 
 
@@ -18,6 +20,7 @@ class KnownFailure:
     backend: str = "*"
     soc: str = "*"
     flaky: bool = False
+    file: tuple[str, str] = ("", "")  # The path of its file, and the checksum that it had when it was read.
 
     def covers(self, case_id: str, platform: Platform) -> bool:
         pairs = ((case_id, self.case), (platform.backend, self.backend), (platform.soc, self.soc))
@@ -36,13 +39,14 @@ def read_known_failures(path: Path | None) -> list[KnownFailure]:
     entries = tables.pop("failure", [])
     if tables or not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
         raise BadInput(f"{path}: may hold only [[failure]] tables")
-    return [_checked(entry, f"{path}, failure {number}") for number, entry in enumerate(entries, 1)]
+    file = os.path.relpath(path), checksum_of(path) or ""
+    return [replace(_checked(entry, f"{path}, failure {number}"), file=file) for number, entry in enumerate(entries, 1)]
 
 
 def _checked(entry: dict[str, object], where: str) -> KnownFailure:
     from tileproof.backends.choose import BACKENDS  # It loads numpy, which would delay the forker's start.
 
-    names = [each.name for each in fields(KnownFailure)]
+    names = [each.name for each in fields(KnownFailure) if each.name != "file"]
     given = {key.lower(): value.strip() if isinstance(value, str) else value for key, value in entry.items()}
     for key, value in given.items():
         if key not in names:

@@ -9,8 +9,8 @@ import numpy as np
 from tileproof.errors import BadInput
 from tileproof.kernel.tracing import TensorType
 from tileproof.scalars.dtypes import FLOATS, Array, DType, as_dtype
-from tileproof.trace.references import TorchReference
-from tileproof.trace.runs import Run, trace_of
+from tileproof.trace.references import TorchReference, trace_of
+from tileproof.trace.runs import Run
 
 
 def in_its_library(

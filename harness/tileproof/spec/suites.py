@@ -34,14 +34,14 @@ def shapes() -> Iterator[tuple[Shape, dict[str, Any]]]:
     yield (2, 1, 2, 3, 2, 2, 3, 5), {}
 
 
-def unary(dtype: DType, **attributes: Any) -> Iterator[Sample]:
+def unary(dtype: DType, /, **attributes: Any) -> Iterator[Sample]:
     for shape, options in shapes():
         yield sample(shape, **options, **attributes)
     yield sample(RAGGED, data=data.SPECIAL, smoke=True, **TILED, **attributes)
     yield sample(RAGGED, data=data.WIDE, **attributes)
 
 
-def binary(dtype: DType, **attributes: Any) -> Iterator[Sample]:
+def binary(dtype: DType, /, **attributes: Any) -> Iterator[Sample]:
     for shape, options in shapes():
         yield sample(shape, shape, **options, **attributes)
     for mixture in (data.SPECIAL, (data.SPECIAL, data.EDGES), data.WIDE):
@@ -80,7 +80,7 @@ def scalars(dtype: DType) -> list[Element]:
     ]
 
 
-def rows(dtype: DType, several_axes: bool = True, **attributes: Any) -> Iterator[Sample]:
+def rows(dtype: DType, /, several_axes: bool = True, **attributes: Any) -> Iterator[Sample]:
     """Yields the samples for an operator that works along an `axis` attribute, such as a reduction or softmax."""
     for shape, options in shapes():
         yield sample(shape, axis=-1, **options, **attributes)

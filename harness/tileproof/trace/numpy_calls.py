@@ -136,11 +136,11 @@ class Tracked(np.ndarray[Any, Any]):
     def argmin(self, axis: Any = None, *, keepdims: bool = False) -> Any:  # type: ignore[override]
         return self._extreme(np.argmin, axis, keepdims)
 
-    def argsort(self, axis: Any = -1, dtype: Any = None, *, stable: Any = None) -> Any:  # type: ignore[override]
+    def argsort(self, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Any:  # type: ignore[override]
         def order(x: Array, along: int) -> Array:
-            return x.argsort(along, dtype, stable=stable)
+            return x.argsort(along, kind, stable=stable)
 
-        return self._selected(order, axis, largest=False, stable=bool(stable) or dtype in ("stable", "mergesort"))
+        return self._selected(order, axis, largest=False, stable=bool(stable) or kind in ("stable", "mergesort"))
 
     def _extreme(self, find: Any, axis: int | None, keepdims: bool) -> Any:
         found = self._selected(lambda x, along: find(x, along, keepdims=True), axis, find is np.argmax, stable=False)

@@ -11,10 +11,10 @@ import numpy as np
 
 from tileproof.errors import BadInput
 from tileproof.process_state import DEFAULT_DTYPE, undone
-from tileproof.scalars.dtypes import Array, as_dtype
+from tileproof.scalars.dtypes import Array, DType, as_dtype
 from tileproof.scalars.tensors import import_torch, is_tensor, to_torch
-from tileproof.trace.numpy_calls import Tracked
-from tileproof.trace.runs import ACTIVE, Run, trace_of
+from tileproof.trace.numpy_calls import Tracked, run_numpy
+from tileproof.trace.runs import ACTIVE, Run, Trace
 
 
 def _default_dtype() -> str:
@@ -45,6 +45,15 @@ class TorchReference:
 
 def takes_real_types(reference: Any) -> bool:
     return hasattr(reference, "run_in")
+
+
+def trace_of(
+    reference: Any, operands: Sequence[Any], attributes: Mapping[str, Any], types: Sequence[DType] = ()
+) -> Trace:
+    """Returns a Trace of `reference` on `operands`, which must be in their real types."""
+    if takes_real_types(reference):
+        return Trace(lambda run: reference.run_in(run, operands, attributes), operands, types)
+    return Trace(lambda run: run_numpy(reference, run, operands, attributes), operands, types)
 
 
 def on_torch(function: Callable[..., Any]) -> Callable[..., Any]:

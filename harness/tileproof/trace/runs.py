@@ -1,7 +1,7 @@
 """A reference bound to its operands, and single runs of it."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -106,17 +106,6 @@ class Run:
     def with_untraced_error(self, values: Array, is_input: bool) -> Array:
         """Returns values that enter or leave untraced code. A subclass adds the errors that such code may make."""
         return values
-
-
-def trace_of(
-    reference: Any, operands: Sequence[Any], attributes: Mapping[str, Any], types: Sequence[DType] = ()
-) -> Trace:
-    """Returns a Trace of `reference` on `operands`, which must be in their real types."""
-    from tileproof.trace.numpy_calls import run_numpy
-
-    if hasattr(reference, "run_in"):
-        return Trace(lambda run: reference.run_in(run, operands, attributes), operands, types)
-    return Trace(lambda run: run_numpy(reference, run, operands, attributes), operands, types)
 
 
 def flat_view(values: Array) -> Array:

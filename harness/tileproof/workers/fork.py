@@ -42,10 +42,14 @@ def in_a_fork(work: Callable[[], Answer]) -> Answer:
         try:
             answer: Answer | BaseException = ours.recv()
         except EOFError:
-            raise TileproofError("its process died") from None
-        finally:
+            raise TileproofError(
+                f"its process ended with status {os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])}"
+            ) from None
+        except BaseException:
             os.kill(pid, signal.SIGKILL)
             os.waitpid(pid, 0)
+            raise
+        os.waitpid(pid, 0)
     if isinstance(answer, BaseException):
         raise answer
     return answer

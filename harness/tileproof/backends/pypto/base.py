@@ -1,6 +1,7 @@
 """What the two PyPTO back ends share: a generated kernel is loaded from its source, and launched like any other."""
 
 import importlib
+import logging
 import runpy
 from collections.abc import Hashable, Sequence
 from functools import partial
@@ -63,7 +64,7 @@ class PyptoBackend(Backend):
             self.load(generated)[generated.launcher](*tensors)
 
         def explain(error: Exception) -> Exception:
-            return KernelError(f"{first_line(error)} {logged_errors(sorted(self.folder.glob('log/**/*.log')))}".strip())
+            return KernelError(f"{first_line(error)} {logged_errors(sorted(self.folder.rglob('*.log')))}".strip())
 
         launcher = Launcher(generated.launcher, run, explain, takes_outputs=True)
         return partial(launch_on, self.torch_device, launcher, call)
@@ -78,12 +79,17 @@ class PyptoBackend(Backend):
 
 
 def import_pypto() -> None:
+    """Imports pypto, and undoes its call of `logging.basicConfig`, which would turn on every library's debug output."""
+    level, handlers = logging.root.level, list(logging.root.handlers)
     try:
         importlib.import_module("pypto")
     except ModuleNotFoundError as error:
         raise BackendUnavailable(f"{error.name} is not installed; install tileproof's `pypto` extra") from None
     except Exception as error:
         raise BackendUnavailable(f"pypto is installed but does not load ({first_line(error)})") from None
+    finally:
+        logging.root.setLevel(level)
+        logging.root.handlers[:] = handlers
 
 
 def check_values(program: Program, inputs: Sequence[Array]) -> None:

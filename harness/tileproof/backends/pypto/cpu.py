@@ -64,6 +64,12 @@ class PyptoCpu(PyptoBackend):
                 _use_folder_and_no_cann(self.folder)
                 import_pypto()
             setattr(sys.modules["pypto"], WITHOUT_CANN, True)
+        try:
+            ctypes.CDLL(str(self._calculator), mode=ctypes.RTLD_GLOBAL)
+        except OSError as error:
+            raise BackendUnavailable(
+                f"PyPTO's calculator does not load ({error}); delete it to build it again"
+            ) from None
 
     def kernel_of(self, call: Call, generated: Generated) -> Kernel:
         if (size := dump_bytes(generated.program)) > MOST_DUMP_BYTES:
@@ -105,7 +111,6 @@ class PyptoCpu(PyptoBackend):
             _use_folder_and_no_cann(folder)
             self.folder = folder
             self.torch_device.torch.set_num_threads(1)  # A fork has none of its parent's threads.
-            ctypes.CDLL(str(self._calculator), mode=ctypes.RTLD_GLOBAL)
             return work(folder)
 
         self.load_compiler()
