@@ -26,7 +26,7 @@ class BackendUnavailable(TileproofError):
 
 
 class Unsupported(TileproofError):
-    """The back end does not support this case's types, shapes or values, according to its documentation."""
+    """The case can't be run or judged, since a back end, kernel, reader or standard does not support it."""
 
 
 class KernelError(TileproofError):

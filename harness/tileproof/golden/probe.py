@@ -41,7 +41,7 @@ class Probe(BaseModel):
         for each in _samples(case):
             if each.description == self.sample:
                 return each
-        raise BadInput(f"{case.call.spec.name} no longer has the sample {self.sample}")
+        raise BadInput(f"{case.call.spec.name} no longer has the sample {self.sample}, which checks this golden")
 
 
 def choose_probe(case: Case) -> Probe:

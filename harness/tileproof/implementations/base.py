@@ -19,7 +19,7 @@ from tileproof.spec.spec import Spec
 class Implementation(ABC):
     """The code under test for one spec's operator. A subclass must define `backends`, `applies` and `prepare`."""
 
-    backends: ClassVar[tuple[str, ...]]  # It runs on these back ends. The first that this host has is the default.
+    backends: ClassVar[tuple[str, ...]]  # The first of these that this host has is its default back end.
 
     def __init__(self, spec: Spec) -> None:
         self.spec = spec

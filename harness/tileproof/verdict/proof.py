@@ -18,7 +18,10 @@ _LEAST_INFORMATIVE = 1 / 3
 
 
 def count_informative(block: Block, dtype: DType) -> tuple[int, int]:
-    """Returns how many sampled goldens are neither tiny nor huge, and for how many of those a zero would fail."""
+    """Returns two counts over a sample of the goldens: those that could tell a fault, and those where a zero would fail.
+
+    Zeros, subnormals and non-finite values are never counted. A huge value is counted only if it exceeds its budget.
+    """
     some = slice(None, None, block.values.size // _SAMPLE | 1)
     if block.slack is None:
         return (int(np.count_nonzero(block.values[some])),) * 2

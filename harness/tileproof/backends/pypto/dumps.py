@@ -31,7 +31,7 @@ class Dumps:
     def __init__(self, output_folder: Path) -> None:
         tables = list(output_folder.glob("*/verify_*/verify_result_brief.csv"))
         if len(tables) != 1:
-            raise KernelError("PyPTO's interpreter did not run")
+            raise KernelError(f"PyPTO's interpreter did not run once: it wrote {len(tables)} tables of results")
         self.folder = tables[0].parent
         failures = (self.folder / "verify_exception.log").read_text(errors="replace").splitlines()
         for line in failures:

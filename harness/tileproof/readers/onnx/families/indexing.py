@@ -28,7 +28,7 @@ def _gather_nd(node: Node, x: Value, indices: Value) -> Value:
     batch, depth = node.attribute("batch_dims", 0), indices.shape[-1]
     sizes, rest = x.shape[batch : batch + depth], x.shape[batch + depth :]
     if indices.known and ((indices.array() < np.negative(sizes)) | (indices.array() >= sizes)).any():
-        raise BadInput(f"an index is out of range for {x}")
+        raise BadInput(f"an index is out of range for {x}, whose indexed axes have the sizes {sizes}")
     forward = node.call("floor_mod", cast(node, indices, INT64), constant(sizes, INT64))
     strides = constant([math.prod(sizes[at + 1 :]) for at in range(depth)], INT64)
     rows = node.call("reduce_sum", node.call("mul", forward, strides), axis=-1)
