@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cache
 from typing import TypeVar
 
@@ -22,14 +22,20 @@ def core_count() -> int:
 def in_parallel(function: Callable[[Item], Answer], items: Sequence[Item]) -> list[Answer]:
     """Returns `function(item)` for each item, in order, computed on at most OMP_NUM_THREADS threads."""
     allowed = os.environ.get("OMP_NUM_THREADS", "") if len(items) > 1 else "1"
-    count = min(int(allowed) if allowed.isdecimal() else core_count(), _MOST_THREADS, len(items))
+    count = min(int(allowed) if allowed.isdecimal() else core_count(), _MOST_THREADS)
     if len(items) > 1:
         _keep_freed_memory()
     if count < 2 or threading.current_thread().name.startswith(_THREAD_NAME):
         return list(map(function, items))
-    # No pool is kept between calls, because a forked process would lack its threads.
-    with ThreadPoolExecutor(count, _THREAD_NAME) as threads:
-        return list(threads.map(function, items))
+    futures = [_threads(count, os.getpid()).submit(function, item) for item in items]
+    wait(futures)  # Waking for each result in turn would take a core from the threads.
+    return [future.result() for future in futures]
+
+
+@cache
+def _threads(count: int, process: int) -> ThreadPoolExecutor:
+    """Returns a pool that is kept, since a new thread is slow to start. A forked process needs a pool of its own."""
+    return ThreadPoolExecutor(count, _THREAD_NAME)
 
 
 @cache
