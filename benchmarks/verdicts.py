@@ -24,7 +24,7 @@ from tileproof.run.launching import launch
 from tileproof.run.mutation.campaign import mutate
 from tileproof.spec.case import make_case
 from tileproof.spec.loading import catalogue
-from tileproof.spec.resizing import random_cases
+from tileproof.stress.random_cases import random_cases
 from tileproof.verdict.standards import STANDARDS
 from tileproof.verdict.verdict import OUR_STANDARD, Criteria, judge_launch
 

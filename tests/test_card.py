@@ -100,7 +100,7 @@ def test_torch_npu_without_cann(project):
         mine = tp.elementwise("mine", body=lambda x: x + x, reference=lambda x: torch.from_numpy(x) * 2)
         """,
     )
-    assert "12 written" in project.run("golden", "regen", "mine.py", double="no_cann")
+    assert "18 written" in project.run("golden", "regen", "mine.py", double="no_cann")
     printed = project.run("run", "--backend", "pypto", double="no_cann", code=2)
     assert len(printed.splitlines()) == 1 and "libhccl.so" in printed and "CANN" in printed
 
@@ -114,7 +114,7 @@ def test_cases_that_differ_only_in_their_data_share_one_compilation(project):
         "--dtype",
         "fp32",
         "-k",
-        "37x100 and not axis and not masked and not rare",
+        "37x100 and not axis and not masked and not rare and not subnormal",
     )
     on_card(project, "softmax", *words, CARD_LOG="compiled")
     assert list(project.results().status) == ["passed"] * 3

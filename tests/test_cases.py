@@ -63,7 +63,7 @@ def test_options_shape_the_cases():
     assert ids("matmul", shape=("3x4x5",)) == ids("matmul", shape=("3x4,4x5",)) == ["matmul-fp16-3x4,4x5"]
     assert ids("add", shape=("3x4,int8:5",), tile="2x16") == ["add-fp16-3x4,int8:5-tile2x16"]
     assert ids("pad", shape=("3x4",), attr=("pads=1:2,0:3", "mode=edge")) == ["pad-fp16-3x4-pads=1:2,0:3-mode=edge"]
-    assert all("axis=0" in name or "scalar" in name for name in ids("softmax", attr=("axis=0",)))
+    assert all("axis=0" in name or name.endswith(("scalar", "-1000")) for name in ids("softmax", attr=("axis=0",)))
 
 
 @pytest.mark.parametrize(

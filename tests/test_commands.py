@@ -76,7 +76,7 @@ def test_project_defaults(project):
     project.write("specs/script.py", "import tileproof\nraise SystemExit('must not be imported')")
     project.write("pyproject.toml", '[tool.tileproof]\ntargets = ["specs"]\nseed = 5\nsuite = "full"')
     project.run("run", "--suite", "smoke")
-    assert project.results()[["op", "seed"]].values.tolist() == [["double", 5]] * 4
+    assert project.results()[["op", "seed"]].values.tolist() == [["double", 5]] * 6
     assert "double(x)" in project.run("ops")
     (project.root / "golden").mkdir()
     assert "0 files" in project.run("golden", "prune", "double")
@@ -99,14 +99,14 @@ def test_doctor(project, pypto_cpu):
 def test_pytest_makes_a_test_of_each_case(project, parallel):
     project.write("ops/double.py", WRONG_SPEC)
     printed = project.pytest("ops", "-k", "not special", "-m", "fp32 and smoke", *parallel, code=1)
-    assert "2 failed, 1 passed" in printed and "elements are wrong" in printed and "Traceback" not in printed
-    assert sorted(project.results().status) == ["failed", "failed", "passed"]
+    assert "4 failed, 1 passed" in printed and "elements are wrong" in printed and "Traceback" not in printed
+    assert sorted(project.results().status) == ["failed"] * 4 + ["passed"]
 
 
 def test_pytest_options(project):
     project.write("ops/double.py", DOUBLE_SPEC)
     project.write("Exp.csv", 'input_shape,input_dtype\n"[4, 8]",fp16\n')
-    assert "5 passed" in project.pytest("ops", "Exp.csv", "--tp-backend", "torch")
+    assert "7 passed" in project.pytest("ops", "Exp.csv", "--tp-backend", "torch")
     assert set(project.results().backend) == {"torch"}
     assert "torch_npu" in project.pytest("ops", "--tp-backend", "pypto", code=2)
     project.pytest("ops", "--tp-shape", "9", "--tp-max-elements", "1", code=5)

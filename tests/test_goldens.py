@@ -150,14 +150,14 @@ def test_the_life_of_a_store(project):
     largest.write_bytes(largest.read_bytes()[::-1])
     assert "damaged" in project.run("golden", "check", "double.py", "--seed", "3", code=1)
     assert "1 written" in project.run(*shlex.split(mend)[:-2])
-    assert "4 of 4" in project.run("golden", "check", "double.py", "--seed", "3")
+    assert "6 of 6" in project.run("golden", "check", "double.py", "--seed", "3")
 
 
 def test_a_reference_that_changes_unseen_is_stale_under_frozen_and_for_regen(project):
     project.write("double.py", DOUBLE_SPEC.replace("return x * 2", 'return x * int(__import__("os").environ["BY"])'))
     project.run("golden", "regen", "double.py", BY="3")
     assert "now gives other values" in project.run("run", "double.py", "--frozen", BY="2", code=1)
-    assert "3 written" in project.run("golden", "regen", "double.py", BY="2")  # The fourth is empty.
+    assert "5 written" in project.run("golden", "regen", "double.py", BY="2")  # The sixth is empty.
 
 
 def test_check_finds_drift_that_the_probe_does_not_show(project):
@@ -323,4 +323,4 @@ def test_the_traced_budget_keeps_its_values_while_it_keeps_its_version():
     case = case_of("attention", tp.BF16, (5, 8), (40, 8), (40, 8))
     (block,) = compute_golden(case.call, case.generate_inputs())
     found = tp.budgets.Traced().version, block.slack.sum(), block.groups.sum()
-    assert found == pytest.approx((1, 0.40575, 1.70714), rel=1e-3)
+    assert found == pytest.approx((2, 0.40575, 1.70714), rel=1e-3)

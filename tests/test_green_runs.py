@@ -59,7 +59,7 @@ def test_a_folder_runs_its_specs_and_tables_and_names_the_rest(project):
     project.write("ops/test_it.py", "import tileproof as tp\nmine = tp.with_kernel('exp', abs)")
     printed = project.run("run", "ops", *ONE, code=1)
     assert "don't run: ops/test_it.py" in printed
-    assert "cases.csv, line 2" in printed and "4 passed" in printed
+    assert "cases.csv, line 2" in printed and "6 passed" in printed
     assert "no case tables: ops/loss.csv" in printed and "run it): ops/made.py\n" in printed
     assert "only if it is named: ops/cases.csv, ops/loss.csv" in project.pytest("ops", "--tp-jobs", "1")
 
@@ -151,11 +151,11 @@ def test_names_of_files_that_are_not_utf8(project):
     project.write(f"{name}/{name}.py", DOUBLE_SPEC.replace("x + x", "x * x"))
     places = ("--golden", f"{name}-golden", "--report", f"{name}-reports")
     strictly = {"PYTHONIOENCODING": "utf-8:strict"}
-    assert "5 written" in project.run("golden", "regen", name, *places[:2], code=1, **strictly)
+    assert "7 written" in project.run("golden", "regen", name, *places[:2], code=1, **strictly)
     assert "2 passed" in project.run("run", name, "--frozen", *places, code=1, **strictly)
     project.run("report", "--xlsx", *places[2:], **strictly)
     project.run("replay", "double-fp32-37x100-view16x64-tile8x32", *places[2:], code=1, **strictly)
-    assert "4 cases" in project.run("run", "--last-failed", *places, code=1, **strictly)
+    assert "6 cases" in project.run("run", "--last-failed", *places, code=1, **strictly)
 
 
 def test_what_a_kernel_sets_only_once_stays_for_that_kernel():

@@ -3,6 +3,7 @@
 import ctypes
 import itertools
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
@@ -26,7 +27,8 @@ def statuses(results):
 
 
 def test_the_examples(project):
-    assert "43 passed" in project.pytest(EXAMPLES / "operator", EXAMPLES / "kernel/test_rms_norm.py")
+    printed = project.pytest(EXAMPLES / "operator", EXAMPLES / "kernel/test_rms_norm.py", "--tp-dtype", "bf16")
+    assert int(re.search(r"(\d+) passed in", printed)[1]) > 43
     assert set(project.results().backend) == {"torch"}
 
 
@@ -40,7 +42,8 @@ def test_a_project_finds_its_own_operator_by_name(project):
 def test_a_jit_kernel_is_narrowed_by_its_annotations(project, pypto_cpu):
     printed = project.run("run", "softmax", "--kernel", f"{JIT}:softmax_kernel", "-k", "*x128 and not *x128-")
     assert "back end pypto-cpu" in printed and "takes x in fp32" in printed
-    assert [name.rpartition("-")[2] for name in project.results().case_id] == ["37x128", "64x128", "130x128"]
+    found = project.results().groupby("status").case_id.apply(lambda ids: {name.rpartition("-")[2] for name in ids})
+    assert found["passed"] >= {"37x128", "64x128", "130x128", "129x128"} and "8193x128" in found["skipped"]
 
 
 def test_a_dropped_tail_is_diagnosed_and_shrunk(project, pypto_cpu):
@@ -58,12 +61,14 @@ def test_a_callable_gets_strided_and_offset_inputs():
         assert x.is_contiguous()
         return x.exp()
 
-    with pytest.raises(AssertionError, match=r"1 of 3 cases failed\s+FAILED \S+-strided"):
+    with pytest.raises(AssertionError, match=r"3 of 5 cases failed\s+FAILED \S+-strided"):
         tp.assert_kernel("exp", ignores_strides, **SMALL)
     with pytest.raises(AssertionError, match=r"FAILED \S+-offset"):
         tp.assert_kernel("exp", lambda x: x.as_strided(x.shape, x.stride(), x.storage_offset() // 8 * 8).exp(), **SMALL)
     found = statuses(tp.assert_kernel("exp", declines, **SMALL))
-    assert found == {"5x12": "passed", "strided": "unsupported", "offset": "passed"}
+    assert found == {"5x12": "passed", "offset": "passed"} | dict.fromkeys(
+        ("strided", "sliced", "transposed"), "unsupported"
+    )
 
 
 @pytest.mark.parametrize(("shift", "place"), [(1, "past the end of output 0"), (-1, "before the start of output 0")])

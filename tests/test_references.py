@@ -331,11 +331,11 @@ def test_an_operator_with_no_conclusive_case_fails_the_run(project):
 
         spec = tp.operator("twice", np.abs, {"x": "n h"}, valid=lambda x: np.arange(len(x)) >= LEAST, kernel=abs)
     """
-    project.write("none.py", source.replace("LEAST", "999"))
+    project.write("none.py", source.replace("LEAST", "10**6"))
     project.write("some.py", source.replace("LEAST", "9"))
     assert "No case of twice.abs was conclusive" in project.run("run", "none.py", "--dtype", "fp32", code=1)
     assert "No case of twice.abs was conclusive" in project.pytest("none.py", "--tp-dtype", "fp32", code=1)
-    assert "1 inconclusive: the spec's `valid` is false everywhere" in project.run("run", "some.py", "--dtype", "fp32")
+    assert " inconclusive: the spec's `valid` is false everywhere" in project.run("run", "some.py", "--dtype", "fp32")
 
 
 def test_mutate_plants_changes_in_a_users_reference(project):

@@ -301,7 +301,7 @@ def test_shards_merge_and_a_missing_one_is_noticed(project):
     whole = project.results()
     parts = pd.concat([tp.load_results(project.root / "parts" / shard) for shard in "12"], ignore_index=True)
     columns = ["case_id", "status", "budget_used", "passes_torch", "recipe"]
-    assert len(whole) == 12 and whole[columns].equals(parts[columns])
+    assert len(whole) == 18 and whole[columns].equals(parts[columns])
 
 
 def test_a_rerun_of_failures_does_not_stand_for_its_shard(tmp_path):

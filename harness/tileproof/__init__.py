@@ -66,10 +66,11 @@ if TYPE_CHECKING:
     from tileproof.scalars.quantisation import Padding as Padding, QuantParam as QuantParam, ValueRange as ValueRange
     from tileproof.scalars.rounding import convert as convert, ulp as ulp
     from tileproof.scalars.tensors import import_torch as import_torch, torch_dtype as torch_dtype
-    from tileproof.spec import attributes as attributes, data as data, suites as suites
+    from tileproof.spec import attributes as attributes, data as data, inputs as inputs, suites as suites
     from tileproof.spec.elementwise import broadcast as broadcast, elementwise as elementwise
+    from tileproof.spec.inputs import indices as indices, tensor as tensor
     from tileproof.spec.loading import with_kernel as with_kernel
-    from tileproof.spec.named_sizes import indices as indices, operator as operator, tensor as tensor
+    from tileproof.spec.named_sizes import operator as operator
     from tileproof.spec.sample import Sample as Sample, sample as sample
     from tileproof.spec.spec import ExpectedFailure as ExpectedFailure, Operand as Operand, Spec as Spec
     from tileproof.spec.user_kernel import adapter as adapter

@@ -71,6 +71,14 @@ def running_spec_code(what: str) -> Iterator[None]:
         raise BadInput(f"{what} raised {first_line(error)}{place_in_user_code(error)}{hint}") from error
 
 
+@contextmanager
+def prefixing_errors(name: str) -> Iterator[None]:
+    try:
+        yield
+    except BadInput as error:
+        raise type(error)(f"{name}: {error}") from None
+
+
 def place_in_user_code(error: BaseException) -> str:
     """Returns " at FILE, line N" for the error's innermost frame in the user's code, or "" if there is none."""
     frames = traceback.extract_tb(error.__traceback__)

@@ -13,7 +13,8 @@ from typing import Any
 
 from tileproof.errors import BadInput
 
-SUITES = ("smoke", "full", "nightly")
+SUITES = ("smoke", "full", "nightly", "huge")
+KERNELS = ("kernel", "backward_kernel")  # These options name a function in a file.
 _NIGHTLY_RANDOM_CASES = 20
 
 
@@ -81,7 +82,7 @@ def _suite(text: str) -> str:
 class CaseOptions:
     """The options that decide which cases a spec, a case table or a model gives."""
 
-    suite: str = _option("smoke", "NAME", "the set of cases: smoke (the default), full or nightly", _suite)
+    suite: str = _option("smoke", "NAME", "the set of cases: smoke (the default), full, nightly or huge", _suite)
     dtype: tuple[str, ...] = _option((), "TYPE", "select only these data types, such as fp16,bf16")
     shape: tuple[str, ...] = _option(
         (), "SHAPE", "use these operand shapes and scalars, such as 37x100, 37x1,1x100 or 37x100,fp32:0.5"
@@ -93,6 +94,10 @@ class CaseOptions:
     encoding: str = _option("utf-8", "NAME", "the encoding of .csv and .tsv tables (default: utf-8)", _encoding)
     seed: int = _option(0, "N", "the seed of the inputs (default: 0)", _seed)
     kernel: str | None = _option(None, "FILE.py:NAME", "run your own kernel: a jit kernel, or a function on tensors")
+    backward: bool = _option(False, "", "judge the kernel's gradients against autograd of the reference")
+    backward_kernel: str | None = _option(
+        None, "FILE.py:NAME", "judge this separate backward kernel; implies --backward"
+    )
     cases: int | None = _option(None, "N", "add N random cases per operator (default: 20 in nightly, else 0)", _count)
     random_seed: int | None = _option(None, "N", "the seed of the random cases (default: a fresh one)", _seed)
 
@@ -123,6 +128,7 @@ class Settings:
         "accept less accuracy: 16-bit-steps, hf32, flush-subnormals, saturation, approximation=BITS, rtol=X, atol=X",
     )
     repeat: int = _option(1, "N", "launch each case N times, and fail it if its outputs differ", _positive(int))
+    batch_invariant: bool = _option(False, "", "fail a case if a row's bits depend on the other rows or their number")
     golden: Path = _option(Path("golden"), "DIR", "the folder of stored expected outputs (default: golden)", Path)
     frozen: bool = _option(False, "", "use only stored goldens; a case that has none is an error")
     report: Path = _option(Path("reports"), "DIR", "where each run gets a folder (default: reports)", Path)
@@ -148,7 +154,18 @@ class Settings:
 
 OPTIONS = {each.name: each for group in (CaseOptions, Settings) for each in fields(group) if each.metadata}
 CASE_OPTIONS = tuple(each.name for each in fields(CaseOptions))
-REPLAYED_OPTIONS = ("backend", "device", "soc", "standard", "also", "accept", "repeat", "timeout", "max_elements")
+REPLAYED_OPTIONS = (
+    "backend",
+    "device",
+    "soc",
+    "standard",
+    "also",
+    "accept",
+    "repeat",
+    "batch_invariant",
+    "timeout",
+    "max_elements",
+)
 
 
 def add_options(add: Callable[..., object], names: tuple[str, ...], prefix: str = "") -> None:
@@ -248,4 +265,4 @@ def _project_defaults() -> dict[str, Any]:
             known = ", ".join(["targets", *OPTIONS]).replace("_", "-")
             raise BadInput(f"{file}: [tool.tileproof] has no setting {key!r}; it has {known}")
     values |= {name: root / values[name] for name in ("golden", "report", "known_failures") if name in values}
-    return values | {"kernel": kernel_from(values.get("kernel"), root.joinpath)}
+    return values | {name: kernel_from(values.get(name), root.joinpath) for name in KERNELS}

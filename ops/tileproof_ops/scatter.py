@@ -275,7 +275,7 @@ def _nd_samples(variants: list[dict[str, Any]]) -> Iterator[tp.Sample]:
         ((2, 3, 2, 3, 5, 7), (11,), 5),
         ((130, 1030),),
     ):
-        yield tp.sample(*_nd_shapes(*arguments))
+        yield tp.sample(*_nd_shapes(*arguments), smoke=len(arguments) == 3 and arguments[2] == 2)
     for variant in variants:
         yield tp.sample(data, indices, updates, data=tp.data.SPECIAL, **variant, **TILED)
         yield tp.sample(data, indices, updates, data=[None, _REPEATED, None], **variant, **TILED)

@@ -1,10 +1,8 @@
 """Using a plain function or torch module as the reference, in place of an operator's name or spec."""
 
-import inspect
 import keyword
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +16,7 @@ from tileproof.kernel.tracing import TensorType
 from tileproof.scalars.dtypes import FP32, FP64, Array, DType, as_dtype
 from tileproof.scalars.tensors import is_tensor, to_numpy
 from tileproof.spec.call import Call
+from tileproof.spec.from_inputs import argument_names
 from tileproof.spec.libraries import libraries_named
 from tileproof.spec.spec import Operand, Spec
 from tileproof.trace.numpy_calls import run_numpy
@@ -109,12 +108,7 @@ def _of_result(dtype: DType, floats: Sequence[DType]) -> DType:
 
 
 def _by_name(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[tuple[str, Any]]:
-    names: list[str] = []
-    with suppress(TypeError, ValueError):  # A compiled function has no signature.
-        parameters = inspect.signature(getattr(function, "forward", function)).parameters.values()
-        names = [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
-    names += [f"input{at}" for at in range(len(names), len(args))]
-    return [*zip(names, args, strict=False), *kwargs.items()]
+    return [*zip(argument_names(function, len(args)), args, strict=True), *kwargs.items()]
 
 
 def _is_operand(value: Any) -> bool:

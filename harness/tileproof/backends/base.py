@@ -27,11 +27,16 @@ class Backend:
     target: Target = PYPTO
     torch_device: Device | None = None  # The device on which it can call a function with torch tensors.
     may_change_inputs = True
+    may_race = True  # Two launches on the same inputs may differ.
     needs_renewal = False  # This process holds so much of the card's memory that a new one should take over.
 
     @property
     def device(self) -> str:
         return self.torch_device.name if self.torch_device else "cpu"
+
+    def is_too_slow_for(self, call: Call) -> bool:
+        """Returns whether a stress case of this size is to be skipped here."""
+        return False
 
     def load_compiler(self) -> None:
         """Loads the compiler for generated kernels, so that a run stops at its start if the compiler is broken."""

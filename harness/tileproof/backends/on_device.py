@@ -9,6 +9,7 @@ import numpy as np
 
 from tileproof.backends.devices import Device
 from tileproof.backends.guarded import Guarded
+from tileproof.backends.layouts import place
 from tileproof.backends.poison import FIRST_POISON, poisoned
 from tileproof.errors import BadInput, KernelError, TileproofError, counted
 from tileproof.scalars.dtypes import Array, Shape, as_dtype
@@ -57,12 +58,17 @@ def launch_on(device: Device, launcher: Launcher, call: Call, inputs: Sequence[A
     """Runs the launcher once and returns its outputs. If it changes an input tensor, `inputs` is changed too."""
     device.check_values(inputs)
     in_place = launcher.in_place
-    given = {
-        name: Guarded(name, x, device.upload, name in in_place.values(), call.layout)
-        if launcher.guarded
-        else _Unguarded(x, device)
-        for name, x in zip(call.input_names, inputs, strict=True)
-    }
+    given: dict[str, Guarded | _Unguarded] = {}
+    packed: dict[str, Array] = {}
+    for at, ((declared, _), x) in enumerate(zip(call.tensor_operands, inputs, strict=True)):
+        name = declared.name
+        if not launcher.guarded:
+            given[name] = _Unguarded(x, device)
+            continue
+        if declared.pack:
+            packed[name] = x = declared.pack(x)
+        placement = place(x.shape, "" if declared.pack else call.layout, declared.order, at)
+        given[name] = Guarded(name, x, device.upload, name in in_place.values(), placement)
     made = {
         at: Guarded(f"output {at}", poisoned(out.shape, out.dtype, poison), device.upload, written=True)
         for at, out in enumerate(call.outputs)
@@ -85,7 +91,10 @@ def launch_on(device: Device, launcher: Launcher, call: Call, inputs: Sequence[A
         each.read()
     now = {name: each.read() for name, each in given.items()}
     for name, array in zip(call.input_names, inputs, strict=True):
-        if name not in in_place.values() and not np.may_share_memory(array, now[name]):
+        if name in packed:
+            if now[name].tobytes() != packed[name].tobytes():
+                raise KernelError(f"{launcher.name} changed its input {name}")
+        elif name not in in_place.values() and not np.may_share_memory(array, now[name]):
             array[...] = now[name]
     outputs = {at: now[name] for at, name in in_place.items()} | {at: each.read() for at, each in made.items()}
     missing = [at for at in range(len(call.outputs)) if at not in outputs]

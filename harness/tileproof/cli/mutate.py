@@ -1,11 +1,11 @@
 """`tileproof mutate`."""
 
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import partial
 
-from tileproof.errors import BadInput, TileproofError, describe_error
+from tileproof.errors import BadInput, TileproofError, counted, describe_error
 from tileproof.readers.entry import Origin
 from tileproof.report.terminal import print_table, with_progress
 from tileproof.run.context import criteria_of
@@ -25,7 +25,8 @@ def mutate(arguments: Namespace) -> int:
     settings = replace(settings, standard=None, also=settings.also or ("all",))
     standards = (OUR_STANDARD, *criteria_of(settings).also)
     groups: dict[tuple[Origin, str, str], list[str]] = {}
-    for entry in select(settings.targets, settings.case_options, settings.keyword, settings.project_targets):
+    entries = select(settings.targets, settings.case_options, settings.keyword, settings.project_targets)
+    for entry in sorted(entries, key=lambda entry: not entry.smoke):
         if entry.case and not entry.why_not_run(settings.max_elements):
             groups.setdefault((entry.origin, entry.operator, entry.case.call.dtype.name), []).append(entry.id)
     print(f"tileproof: planting faults, against {sum(map(len, groups.values()))} cases", flush=True)
@@ -42,6 +43,7 @@ def mutate(arguments: Namespace) -> int:
         raise BadInput("no fault can be planted in any of the selected cases")
     _print_left_out(found, arguments.verbose)
     _print_scores(mutants, standards, arguments.verbose)
+    _print_missed_by_smoke(mutants, {entry.id for entry in entries if not entry.smoke}, arguments.verbose)
     survivors = [mutant for mutant in mutants if not mutant.killer]
     for mutant in survivors:
         print(f"SURVIVED {mutant.operator} {mutant.dtype}: {mutant.fault}")
@@ -55,6 +57,21 @@ def mutate(arguments: Namespace) -> int:
         summary += f"; the diagnosis names the planted cause for {named} ({named / len(diagnosed):.1%})"
     print(summary)
     return int(bool(survivors))
+
+
+def _print_missed_by_smoke(mutants: Sequence[Mutant], not_in_smoke: Collection[str], verbose: bool) -> None:
+    """Prints the cases that the smoke suite lacks. Its own cases ran first, so any other killer is one of them."""
+    faults: dict[str, list[str]] = {}
+    for mutant in mutants:
+        if mutant.killer in not_in_smoke:
+            faults.setdefault(mutant.killer, []).append(mutant.fault)
+    if faults:
+        missed = counted(sum(map(len, faults.values())), "mutant")
+        print(f"the smoke suite misses {missed}; to catch them, mark {counted(len(faults), 'sample')} with smoke=True:")
+    for case_id, names in list(faults.items())[: None if verbose else _FEW]:
+        print(f"  {case_id}: {', '.join(names)}")
+    if len(faults) > _FEW and not verbose:
+        print("  and more, which --verbose lists")
 
 
 def _print_left_out(mutants: Sequence[Mutant], verbose: bool) -> None:

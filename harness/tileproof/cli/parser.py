@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from tileproof.errors import TileproofError
-from tileproof.settings import CASE_OPTIONS, OPTIONS, REPLAYED_OPTIONS, add_options
+from tileproof.settings import CASE_OPTIONS, KERNELS, OPTIONS, REPLAYED_OPTIONS, add_options
 
 _TARGETS = "an operator, spec file, case table, ONNX model or folder (default: the project's, else all operators)"
 _TENSORS = "the operator, then each operand: a .npy, .bin, .pt, .safetensors or manifest file, FILE:NAME or a scalar"
-_GENERATED_OPTIONS = tuple(name for name in CASE_OPTIONS if name != "kernel")
+_GENERATED_OPTIONS = tuple(name for name in CASE_OPTIONS if name not in (*KERNELS, "backward"))
 _STORE_OPTIONS = (*CASE_OPTIONS, "golden", "max_elements")
 
 

@@ -17,6 +17,7 @@ from tileproof.kernel.tiling import Tiling
 from tileproof.scalars.element import Element
 from tileproof.spec.call import Call
 from tileproof.spec.schemas import schema_of, schema_parameters
+from tileproof.spec.spec import Arguments
 from tileproof.spec.user_kernel import UserKernel
 
 _TORCH_NAMES = {"dim": "axis", "keepdim": "keepdims", "epsilon": "eps", "dims": "axis"}
@@ -77,8 +78,10 @@ class Signature:
         return plan
 
     def _plan(self, call: Call, tiling: Tiling) -> Plan:
+        operands = call.arguments(list(map(_Tensor, range(len(call.inputs)))), lambda scalar: scalar.value)
+        if call.spec.arguments:
+            return self._plan_like_the_reference(call, call.spec.arguments, operands)
         if self.parameters is None:
-            operands = call.arguments(list(map(_Tensor, range(len(call.inputs)))), lambda scalar: scalar.value)
             return Plan([each for each in operands if each is not None], {}, takes_outputs=False)
         named = {name: _plain(name, value) for name, value in call.attributes.items()}
         named |= {name: sizes for name, sizes in vars(tiling).items() if sizes}
@@ -127,6 +130,20 @@ class Signature:
         leading = leading[: next((at for at, name in enumerate(leading) if name not in values), len(leading))]
         by_place = [p.name for p in self.parameters if p.name in leading and p.kind is not Parameter.KEYWORD_ONLY]
         return Plan([values.pop(name) for name in by_place], values, takes_outputs)
+
+    def _plan_like_the_reference(self, call: Call, arguments: Arguments, operands: Sequence[Any]) -> Plan:
+        """Returns a plan that passes what the reference gets, and then the outputs if the kernel requires more."""
+        values = dict(zip((each.name for each in call.declared), operands, strict=True)) | dict(call.attributes)
+        positional, keywords = arguments.of(values)
+        unfilled = (self.parameters or [])[len(positional) :]
+        missing = [each.name for each in unfilled if each.default is Parameter.empty and each.name not in keywords]
+        if missing and len(missing) != (count := len(call.outputs) - len(call.spec.in_place)):
+            raise Unsupported(
+                f"{self.name} must take the reference's arguments, optionally followed by {counted(count, 'output')}, "
+                f"but also requires {', '.join(missing)}"
+            )
+        outputs = {name: _Tensor(len(call.inputs) + at) for at, name in enumerate(missing)}
+        return Plan(positional, keywords | outputs, bool(missing))
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ import numpy as np
 
 from tileproof.backends.base import Backend, Kernel
 from tileproof.backends.devices import Device
+from tileproof.backends.layouts import ALIASED, NOT_CONTIGUOUS, OFFSET
 from tileproof.backends.on_device import Launcher, launch_on
 from tileproof.backends.poison import FIRST_POISON
 from tileproof.errors import BadInput, KernelError, Unsupported, first_line, place_in_user_code
@@ -25,9 +26,10 @@ from tileproof.kernel.tiling import Tiling
 from tileproof.kernel.tracing import TensorType
 from tileproof.scalars.dtypes import Array, DType, as_dtype
 from tileproof.scalars.element import Element
-from tileproof.spec.call import LAYOUTS, Call, bind
+from tileproof.spec.call import Call, bind
 from tileproof.spec.case import Case
-from tileproof.spec.resizing import reshaped, validated
+from tileproof.spec.resizing import validated
+from tileproof.spec.sizes import FreeSizes
 from tileproof.spec.spec import Spec
 
 _ALIGNED = 64
@@ -80,7 +82,8 @@ class UserFunction(Implementation):
         taken = {name: sizes for name, sizes in vars(case.tiling).items() if self.signature.takes(name)}
         case = replace(case, tiling=Tiling(**taken))
         self.check(case)
-        check_operands(case, self.signature, chosen, self._tensor_names(case.call.dtype))
+        if not self.spec.arguments:
+            check_operands(case, self.signature, chosen, self._tensor_names(case.call.dtype))
         return case
 
     def more_cases(self, full_suite: Iterable[Case]) -> list[Case]:
@@ -88,21 +91,38 @@ class UserFunction(Implementation):
         ordinary = [case for case in full_suite if case.largest_tensor > 1 and not any(data.name for data in case.data)]
         if not ordinary:
             return []
-        shapes = [tuple(align_up(n, _ALIGNED) if n > 16 else n for n in x.shape) for x in ordinary[0].call.inputs]
-        aligned = []
+        free, aligned = FreeSizes(ordinary[0]), []
+        sizes = {name: align_up(n, _ALIGNED) for name, n in free.usual.items() if n > 16 and name not in free.allowed}
         with suppress(BadInput, Unsupported):
-            case = validated(resized(reshaped(ordinary[0], shapes), self.signature.declared, {}))
+            case = validated(resized(free.at(sizes), self.signature.declared, {}))
             self.check(case)
             aligned.append(case)
         return [ordinary[0], *aligned, max(reversed(ordinary), key=lambda case: case.largest_tensor)]
 
     def in_other_layouts(self, case: Case) -> list[Case]:
-        return [replace(case, call=replace(case.call, layout=layout)) for layout in LAYOUTS if self.kernel.strided]
+        rank = max(x.ndim for x in case.call.inputs)
+        layouts = (
+            [*(name for name, least in NOT_CONTIGUOUS.items() if rank >= least), OFFSET] if self.kernel.strided else []
+        )
+        layouts += [ALIASED] if self._aliased_input(case.call, case.tiling) else []
+        return [replace(case, call=replace(case.call, layout=layout)) for layout in layouts]
+
+    def _aliased_input(self, call: Call, tiling: Tiling) -> str | None:
+        """Returns the name of the first input that the kernel allows as its first output, if there is one."""
+        if not self.kernel.aliases or self.spec.in_place or not self.signature.plan(call, tiling).takes_outputs:
+            return None
+        return next((each.name for each, x in call.tensor_operands if x == call.outputs[0] and not each.pack), None)
 
     def _launcher(self, call: Call, tiling: Tiling) -> Launcher:
         kernel, plan = self.kernel, self.signature.plan(call, tiling)
         run, explain = partial(plan.call, kernel.function), partial(_explained, kernel.name, call)
-        return Launcher(kernel.name, run, explain, plan.takes_outputs, self.spec.in_place, kernel.state)
+        launcher = Launcher(kernel.name, run, explain, plan.takes_outputs, self.spec.in_place, kernel.state)
+        if call.layout == ALIASED and (name := self._aliased_input(call, tiling)):
+            count, at = len(call.inputs), call.input_names.index(name)
+            return replace(
+                launcher, run=lambda given: run([*given[:count], given[at], *given[count:]]), in_place={0: name}
+            )
+        return launcher
 
     def _launch_doubled(self, call: Call, tiling: Tiling, device: Device, inputs: Sequence[Array]) -> None:
         """Runs the kernel once with its dynamic axes doubled, to expose one that remembers the first shape it saw."""
@@ -140,7 +160,7 @@ def _explained(name: str, call: Call, error: Exception) -> Exception:
     asserted = traceback.extract_tb(error.__traceback__)[-1].line if isinstance(error, AssertionError) else ""
     # torch's error for a failed `.view` also says "contiguous", but that is not a check by the kernel.
     said = f"{error} {asserted}".lower().replace("contiguous subspaces", "")
-    refuses_strides = call.layout == "strided" and "contiguous" in said
+    refuses_strides = call.layout in NOT_CONTIGUOUS and "contiguous" in said
     declines = refuses_strides or (isinstance(error, NotImplementedError) and _is_raised_by_user_code(error))
     return (Unsupported if declines else KernelError)(f"{name} raised {first_line(error)}{place_in_user_code(error)}")
 

@@ -10,10 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from tileproof.errors import BadInput
-from tileproof.settings import CASE_OPTIONS, CaseOptions, command_line, kernel_from
+from tileproof.settings import CASE_OPTIONS, KERNELS, CaseOptions, command_line, kernel_from
 from tileproof.spec.case import Case
 from tileproof.spec.loading import find_spec, specs_in_file
 from tileproof.spec.spec import Spec
+
+STRESS = "stress"  # This is the source of a stress case.
 
 
 @dataclass(frozen=True)
@@ -31,15 +33,18 @@ class Origin:
 
     def to_json(self, beside: Path) -> dict[str, Any]:
         """Returns a JSON record with paths relative to the folder `beside`, so that the project can be moved."""
-        kernel = kernel_from(self.options.kernel, lambda file: os.path.relpath(file, beside))
+        options = asdict(self.options)
+        options |= {name: kernel_from(options[name], lambda file: os.path.relpath(file, beside)) for name in KERNELS}
         file = self.file and os.path.relpath(self.file, beside)
-        return {"operator": self.operator, "file": file, "drawing": asdict(self.options) | {"kernel": kernel}}
+        return {"operator": self.operator, "file": file, "drawing": options}
 
     @classmethod
     def from_json(cls, record: dict[str, Any], beside: Path) -> Origin:
         stored = {name: value for name, value in record["drawing"].items() if name in CASE_OPTIONS}
         options: dict[str, Any] = {name: tuple(v) if isinstance(v, list) else v for name, v in stored.items()}
-        options["kernel"] = kernel_from(options.get("kernel"), lambda file: os.path.normpath(beside / file))
+        options |= {
+            name: kernel_from(options.get(name), lambda file: os.path.normpath(beside / file)) for name in KERNELS
+        }
         file = record["file"] and Path(os.path.normpath(beside / record["file"]))
         return cls(record["operator"], file, CaseOptions(**options))
 
@@ -65,6 +70,8 @@ class Entry:
     remark: str = ""  # A note for the user, which does not stop the case from running.
     check: Callable[[], None] | None = None  # Raises BadInput if the file's expected outputs contradict the reference.
     smoke: bool = False
+    launches: int = 1  # Where kernels can race, it is launched this often.
+    copies: int = 1  # Its rows are repeated this often, to make a huge tensor with a small golden.
     round: int = 0  # Entries of a later round run later.
     origin: Origin = field(default_factory=Origin)
 
@@ -81,6 +88,8 @@ class Entry:
     def working_bytes(self) -> int:
         """Returns an estimate of the case's peak memory, with fp64 copies if the reference can't run in blocks."""
         call = self.valid_case.call
+        if self.copies > 1:  # The harness holds two copies of each tensor, and the kernel may make temporary ones.
+            return 3 * self.copies * sum(x.size * x.dtype.size for x in (*call.inputs, *call.outputs))
         in_blocks = call.spec.batch_axes and call.spec.batch_axes(*call.operands, **call.attributes)
         return sum(x.size * (4 * x.dtype.size + (0 if in_blocks else 32)) for x in (*call.inputs, *call.outputs))
 

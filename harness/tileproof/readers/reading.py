@@ -10,8 +10,10 @@ from tileproof.kernel.tiling import Tiling
 from tileproof.readers.entry import Entry, Origin
 from tileproof.readers.registry import SPECS, reader_of
 from tileproof.readers.specs import DoesNotApply, dtypes_of
-from tileproof.spec.loading import with_kernel
+from tileproof.spec.loading import load_kernel, with_kernel
 from tileproof.spec.parsing import parse_shape
+from tileproof.spec.user_kernel import user_kernel
+from tileproof.stress.gradients import backward_case
 
 
 @cache
@@ -31,8 +33,17 @@ def entries_of(origin: Origin) -> dict[str, Entry]:
             if options.view or options.tile:
                 view, tile = (parse_shape(text, -1) if text else None for text in (options.view, options.tile))
                 case = replace(case, tiling=Tiling(view, tile))
+            if options.backward or options.backward_kernel:
+                separate = (
+                    load_kernel(options.backward_kernel) if options.backward_kernel else case.call.spec.backward_kernel
+                )
+                if entry.copies > 1 or not (case := backward_case(case, separate and user_kernel(separate))):
+                    continue
+                entry = replace(entry, operator=case.call.spec.name, check=None)
         entry = replace(entry, case=case, origin=origin)
         entries.setdefault(entry.id, entry)
+    if reader is SPECS and not entries:
+        raise DoesNotApply(f"{origin.operator}: has no case with gradients, which needs float inputs and outputs")
     return entries
 
 

@@ -77,14 +77,14 @@ def with_entry(function: Callable[..., Answer], origin: Origin, case_id: str, *a
 def _entry(origin: Origin, case_id: str) -> Entry:
     with _loading:
         entry = entries_of(origin)[case_id]
-        _use_folders(origin.file if origin.operator else None, origin.options.kernel)
+        _use_folders(origin.file if origin.operator else None, origin.options.kernel, origin.options.backward_kernel)
     return entry
 
 
 @lru_cache(1)
-def _use_folders(file: Path | None, kernel: str | None) -> None:
+def _use_folders(file: Path | None, *kernels: str | None) -> None:
     """Lets a kernel or a reference import modules from the folder of its file. The cache skips a repeated call."""
-    for path in filter(None, [file, kernel_file(kernel)]):
+    for path in filter(None, [file, *map(kernel_file, kernels)]):
         use_folder(path.resolve().parent)
 
 

@@ -7,26 +7,29 @@ import traceback
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from tileproof.backends.base import Kernel
 from tileproof.errors import BadInput, GoldenError, TileproofError, Unsupported, first_line
-from tileproof.golden.compute import Block, compute_golden, rounded
+from tileproof.golden.compute import Block, compute_golden, joined, rounded
 from tileproof.implementations.base import Implementation
 from tileproof.implementations.registry import implementation_of
 from tileproof.kernel.program import Program
-from tileproof.readers.entry import Entry, Origin
+from tileproof.readers.entry import STRESS, Entry, Origin
 from tileproof.result import FAILING, Result
 from tileproof.run.context import Context
 from tileproof.run.launching import differing, launch
+from tileproof.run.row_checks import check_batch_invariance, judge_repeated
 from tileproof.scalars.dtypes import Array
 from tileproof.settings import Settings, command_line
+from tileproof.spec.call import Call
 from tileproof.spec.case import Case
 from tileproof.verdict.launch import Launch
 from tileproof.verdict.verdict import Criteria, Verdict, judge_launch
 from tileproof.workers.fork import flush_output
+from tileproof.workers.memory import host_memory
 from tileproof.workers.serving import in_turn
 
 # torch reports a lack of memory with these words, on the CPU and on a device.
@@ -37,7 +40,14 @@ def run_case(entry: Entry, context: Context, dump: Path | None = None) -> Result
     """Runs one case and returns its result. MemoryError is raised, since another case may have used the memory."""
     if why_not := entry.why_not_run(context.settings.max_elements):
         return context.result(entry, *why_not)
+    if entry.copies > 1 and entry.working_bytes > host_memory():
+        needed, present = (f"{size / 2**30:.0f} GiB" for size in (entry.working_bytes, host_memory()))
+        return context.result(entry, "skipped", f"it needs about {needed} of memory, and this host has {present}")
     case, backend, start = entry.valid_case, context.backend, time.perf_counter()
+    if entry.source == STRESS and backend.is_too_slow_for(case.call):
+        return context.result(
+            entry, "skipped", f"{backend.name} runs only small stress cases; give a size with --shape"
+        )
     implementation = implementation_of(case.call.spec, backend.name)
     measured: dict[str, Any] = {}
     reason, evidence, may_be_expected = "", {}, True
@@ -79,8 +89,12 @@ def judge_kernel(
     repeat: int = 1,
     dump: Path | None = None,
     may_change_inputs: bool = True,
+    launches: int = 1,
 ) -> Verdict:
-    """Returns the verdict on `repeat` launches of the kernel. A failure gets a second launch, to see if it varies."""
+    """Returns the verdict on several launches of the kernel. A failure gets a second launch, to see if it varies.
+
+    The first `repeat` launches must give the same bits. Up to `launches`, the others only have to be right.
+    """
     call, first = case.call, launch(kernel, inputs, may_change_inputs)
     if first.changed_inputs:
         inputs = case.generate_inputs()
@@ -89,16 +103,20 @@ def judge_kernel(
         return judge_launch(call, inputs, launched, stored, criteria, program)
 
     verdict, shown = judged(first), first
-    for _ in range(max(repeat - 1, verdict.status == "failed")):
+    for count in range(1, 2 if verdict.status == "failed" and repeat == 1 else max(repeat, launches)):
         again = launch(kernel, [array.copy() for array in inputs] if may_change_inputs else inputs, may_change_inputs)
         if verdict.passed and (again.out_of_bounds or again.changed_inputs):
             verdict, shown = judged(again), again
             break
         if varied := differing(first, again):
             # A kernel may vary where any of several results is right, and then each launch must be right.
-            shown = first if not verdict.passed else again
-            verdict = judged(replace(shown, varied=0 if call.spec.budget.may_vary and verdict.passed else varied))
-            if not verdict.passed:
+            shown = first if verdict.status == "failed" else again
+            may_vary = verdict.status != "failed" and (call.spec.budget.may_vary or count >= repeat)
+            verdict = judged(replace(shown, varied=0 if may_vary else varied))
+            if verdict.status == "failed":
+                if may_vary:
+                    rarely = f"launch {count + 1} is wrong, though those before it were right: {verdict.diagnosis}"
+                    verdict = replace(verdict, diagnosis=rarely, causes=("varies", *verdict.causes))
                 break
     if dump:
         from tileproof.golden.export import export_case
@@ -115,22 +133,29 @@ def _run(
     case, backend, settings = entry.valid_case, context.backend, context.settings
     if entry.check:
         entry.check()
-    call, prepared = case.call, implementation.prepare(case.call, case.tiling, backend)
+    call, prepared = case.call, cache(partial(implementation.prepare, tiling=case.tiling, backend=backend))
+    prepared(call)  # An unsupported case is refused before its inputs are generated.
     inputs = case.generate_inputs()
     call.validate(inputs)
     stored = _stored_golden(entry, inputs, settings)
 
-    def kernel(arrays: Sequence[Array], poison: int) -> list[Array]:
-        return call.only_valid(call.arrays(inputs), in_turn(partial(prepared, arrays, poison)))
+    def prepare(call: Call, values: Sequence[Array]) -> Kernel:
+        return lambda *given: call.only_valid(call.arrays(values), in_turn(partial(prepared(call), *given)))
 
     program = partial(implementation.program, call, case.tiling, backend)
-    verdict = judge_kernel(
-        case, kernel, inputs, stored, context.criteria, program, settings.repeat, dump, backend.may_change_inputs
-    )
+    if entry.copies > 1:
+        golden = stored or joined(compute_golden(call, inputs), call.outputs)
+        judge = partial(judge_launch, call, inputs, golden=golden, criteria=context.criteria)
+        verdict = judge_repeated(call, inputs, entry.copies, prepare, judge)
+    else:
+        launching = settings.repeat, dump, backend.may_change_inputs, entry.launches if backend.may_race else 1
+        verdict = judge_kernel(case, prepare(call, inputs), inputs, stored, context.criteria, program, *launching)
+    if settings.batch_invariant and verdict.passed and (fault := check_batch_invariance(call, inputs, prepare)):
+        verdict = replace(verdict, passed=False, diagnosis=fault, causes=("not batch invariant",))
     is_timed = settings.measure and verdict.passed
     return verdict, {
         "metrics": verdict.metrics
-        | (in_turn(partial(implementation.measure, case, backend, prepared, inputs)) if is_timed else {}),
+        | (in_turn(partial(implementation.measure, case, backend, prepared(call), inputs)) if is_timed else {}),
         "golden": "stored" if stored else "computed",
         "cause": ", ".join(verdict.causes),
         "accepted": verdict.accepted,

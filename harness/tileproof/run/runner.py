@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import os
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, as_completed
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -17,6 +16,7 @@ from tileproof.result import Result
 from tileproof.run.known_failures import read_known_failures
 from tileproof.settings import Settings
 from tileproof.workers.lane import TASKS_AT_ONCE, Task
+from tileproof.workers.memory import host_memory
 from tileproof.workers.pool import Pool
 from tileproof.workers.worker import Lost
 
@@ -24,8 +24,6 @@ if TYPE_CHECKING:
     from tileproof.readers.entry import Entry
     from tileproof.run.context import Context
     from tileproof.run.replay.shrinking import Smaller
-
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def new_pool(jobs: int | None, timeout: float | None = None, pools: int = 1) -> Pool:
@@ -127,13 +125,3 @@ class InThisProcess(Runner):
 
 def _recover(entry: Entry, error: BaseException, context: Context) -> Result:
     return context.result(entry, error.status if isinstance(error, Lost) else "error", describe_error(error))
-
-
-@cache
-def host_memory() -> int:
-    """Returns the host's memory in bytes, or the container's limit if that is lower."""
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    for name in _CGROUP_LIMITS:
-        with suppress(OSError, ValueError):
-            limits.append(int(Path(name).read_text()))
-    return min(limits)

@@ -36,7 +36,9 @@ def supported_types(spec: Spec, soc: Soc) -> dict[str, list[DType]]:
 
 def _takes_one(spec: Spec, dtype: DType, attempt: Callable[[Case], object]) -> bool:
     samples = list(spec.samples(dtype))
-    for each in [each for each in samples if each.smoke] or samples:
+    smoke = [each for each in samples if each.smoke] or samples
+    # A case without a tiling may be a trivial one, such as the transpose of a vector.
+    for each in [each for each in smoke if each.tiling.view] or smoke:
         case = make_case(spec, dtype, each)
         # With one element or none there may be nothing to compute, whatever the type.
         if case.largest_tensor > 1 and all(output.size for output in case.call.outputs):

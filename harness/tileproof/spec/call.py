@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import zip_longest
@@ -11,7 +10,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tileproof.errors import BadInput, Unsupported, running_spec_code
+from tileproof.errors import BadInput, Unsupported, prefixing_errors, running_spec_code
 from tileproof.kernel.program import Program
 from tileproof.kernel.soc import Soc
 from tileproof.kernel.tiling import Tiling
@@ -22,8 +21,6 @@ from tileproof.spec.spec import Operand, Spec
 
 # None stands for an optional operand that is left out.
 Given: TypeAlias = TensorType | Element | None
-# These are the memory layouts in which a user's kernel is tested, besides the contiguous and aligned one.
-LAYOUTS = ("strided", "offset")
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,9 +41,13 @@ class Call:
         return [operand for operand in self.operands if isinstance(operand, TensorType)]
 
     @property
-    def input_names(self) -> list[str]:
+    def tensor_operands(self) -> list[tuple[Operand, TensorType]]:
         pairs = zip(self.declared, self.operands, strict=True)
-        return [declared.name for declared, operand in pairs if isinstance(operand, TensorType)]
+        return [(declared, operand) for declared, operand in pairs if isinstance(operand, TensorType)]
+
+    @property
+    def input_names(self) -> list[str]:
+        return [declared.name for declared, _ in self.tensor_operands]
 
     def arguments(self, tensors: Sequence[Any], scalar: Callable[[Element], Any]) -> list[Any]:
         """Returns all operands in order, with `tensors` for the tensors and `scalar(element)` for each Element."""
@@ -70,7 +71,7 @@ class Call:
     def validate(self, inputs: Sequence[Array]) -> None:
         """Raises BadInput for values that the operator does not take, such as an index out of range."""
         if self.spec.validate:
-            with _prefixing_errors(self.spec.name):
+            with prefixing_errors(self.spec.name):
                 self.spec.validate(*self.arrays(inputs), **self.attributes)
 
     def valid_masks(self, operands: Sequence[Any]) -> tuple[Any, ...]:
@@ -116,7 +117,7 @@ class Call:
 
 def bind(spec: Spec, operands: Sequence[Given], attributes: Mapping[str, Any]) -> Call:
     """Returns the Call of `spec` with these operands and attributes. Raises BadInput if they are not valid."""
-    with _prefixing_errors(spec.name):
+    with prefixing_errors(spec.name):
         declared = spec.operands_for(len(operands))
         pairs = list(zip_longest(declared, operands))
         if len(operands) > len(declared) or any(given is None and not each.optional for each, given in pairs):
@@ -178,7 +179,7 @@ def _check_attributes(spec: Spec, given: Mapping[str, Any], first: TensorType) -
     for name, attribute in spec.attributes.items():
         if attribute.required and name not in given:
             raise BadInput(f"needs the attribute {name!r}")
-        with _prefixing_errors(name):
+        with prefixing_errors(name):
             values[name] = attribute.check(given.get(name, attribute.default), first)
     return values
 
@@ -186,11 +187,3 @@ def _check_attributes(spec: Spec, given: Mapping[str, Any], first: TensorType) -
 def _broadcasts_to(shape: Shape, target: Shape) -> bool:
     sizes = zip(reversed(shape), reversed(target), strict=False)
     return len(shape) <= len(target) and all(size in (1, wanted) for size, wanted in sizes)
-
-
-@contextmanager
-def _prefixing_errors(name: str) -> Iterator[None]:
-    try:
-        yield
-    except BadInput as error:
-        raise type(error)(f"{name}: {error}") from None

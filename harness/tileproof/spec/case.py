@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ from tileproof.scalars.stream import Stream
 from tileproof.spec.call import Call, Given, bind, leading_operand
 from tileproof.spec.data import Data, Request
 from tileproof.spec.sample import Sample
-from tileproof.spec.spec import Operand, Spec
+from tileproof.spec.spec import Spec
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +37,7 @@ class Case:
     tiling: Tiling
     seed: int
     label: str = ""
+    sizes: Mapping[str, int] = field(default_factory=dict)
 
     @cached_property
     def description(self) -> str:
@@ -43,6 +45,7 @@ class Case:
         call, names = self.call, [data.name for data in self.data]
         operands = ",".join(_spell_operand(operand, call.dtype) for operand in self.given)
         changed = [f"{name}={_spell(value)}" for name, value in call.attributes.items() if not self.has_default(name)]
+        changed += [f"{name}={self.sizes[name]}" for name in call.spec.sizes.hidden] if call.spec.sizes else []
         data = names[0] if len(set(names)) == 1 else ",".join(name or "uniform" for name in names)
         return "-".join(filter(None, [call.spec.name, call.dtype.name, operands, *changed, data]))
 
@@ -58,14 +61,19 @@ class Case:
         return max(tensor.size for tensor in (*self.call.inputs, *self.call.outputs))
 
     def generate_inputs(self) -> list[Array]:
-        call, inputs = self.call, []
-        for at, (declared, tensor) in enumerate(_tensor_operands(call)):
-            stream = Stream(f"{self.description}/{self.seed}/{at}")
-            request = Request(tensor, declared.domain, stream, call.operands, call.attributes)
-            values = convert(self.data[at].draw(request), tensor.dtype)
+        made: dict[str, Array] = {}
+        return [self._input(made, name) for name in self.call.input_names]
+
+    def _input(self, made: dict[str, Array], name: str) -> Array:
+        """Returns the values of one input. `made` keeps them, since another input may be derived from them."""
+        if name not in made:
+            call, at = self.call, self.call.input_names.index(name)
+            (declared, tensor), stream = call.tensor_operands[at], Stream(f"{self.description}/{self.seed}/{at}")
+            case = call.operands, call.attributes, self.sizes, self.seed, partial(self._input, made)
+            values = convert(self.data[at].draw(Request(tensor, declared.domain, stream, *case)), tensor.dtype)
             values = convert(declared.tame(values), tensor.dtype) if declared.tame else values
-            inputs.append(values.reshape(tensor.shape))
-        return inputs
+            made[name] = values.reshape(tensor.shape)
+        return made[name]
 
     def expected_failure(self, backend: str, device: str) -> tuple[str, bool] | None:
         """Returns why this case is expected to fail and whether it is sure to, or None if it should pass."""
@@ -98,7 +106,7 @@ def make_case(spec: Spec, dtype: DType, sample: Sample, seed: int = 0) -> Case:
         for at, operand in enumerate(sample.operands)
     )
     call = bind(spec, given, sample.attributes)
-    declared = [operand for operand, _ in _tensor_operands(call)]
+    declared = [operand for operand, _ in call.tensor_operands]
     if sample.data is None or isinstance(sample.data, Data):
         chosen = [None if operand.dtypes else sample.data for operand in declared]
     elif len(sample.data) == len(declared):
@@ -106,12 +114,8 @@ def make_case(spec: Spec, dtype: DType, sample: Sample, seed: int = 0) -> Case:
     else:
         raise BadInput(f"{spec.name}: a sample's `data` has length {len(sample.data)}, but needs {len(declared)}")
     data = tuple(choice or operand.data for choice, operand in zip(chosen, declared, strict=True))
-    return Case(call, given, data, sample.tiling, seed)
-
-
-def _tensor_operands(call: Call) -> list[tuple[Operand, TensorType]]:
-    pairs = zip(call.declared, call.operands, strict=True)
-    return [(declared, operand) for declared, operand in pairs if isinstance(operand, TensorType)]
+    sizes = spec.sizes.of_operands(call.operands) if spec.sizes and sample.sizes is None else sample.sizes
+    return Case(call, given, data, sample.tiling, seed, sizes=sizes or {})
 
 
 def _spell_operand(operand: Given, usual: DType) -> str:

@@ -25,6 +25,9 @@ class Request:
     stream: Stream
     operands: Sequence[TensorType | Element | None]
     attributes: Mapping[str, Any]
+    sizes: Mapping[str, int]  # The case's named sizes, if its spec has any.
+    seed: int
+    input: Callable[[str], Array]  # It returns the values of another input, by name.
 
     def uniform(self, low: float, high: float) -> Array:
         """Returns uniform random values for the whole tensor. For integers, the bounds are clipped to the dtype."""
@@ -44,11 +47,13 @@ class Request:
 class Data:
     """A generator of input data. `name` appears in case ids.
 
-    `draw` returns a tensor's values, flat or shaped. It must take its random numbers only from `request.stream`.
+    `draw` returns a tensor's values, flat or shaped. It must take its random numbers only from `request.stream`. If the
+    values are `plain`, and not indices or the like, stress cases may replace them.
     """
 
     name: str
     draw: Callable[[Request], Array]
+    plain: bool = False
 
 
 def between(low: float, high: float) -> Data:
@@ -105,7 +110,7 @@ def _alternating(request: Request) -> Array:
     return np.asarray(to_fp64(request.uniform(1, 1.001)) * signs)
 
 
-UNIFORM = Data("", Request.ordinary)
+UNIFORM = Data("", Request.ordinary, plain=True)
 SPECIAL = Data("special", lambda request: planted(request, special_values(request.tensor.dtype), 3))
 EDGES = Data("edges", lambda request: planted(request, special_values(request.tensor.dtype, finite=True), 3))
 RARE = Data("rare", _rare)

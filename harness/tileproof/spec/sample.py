@@ -20,6 +20,7 @@ class Sample:
     data: Data | Sequence[Data | None] | None
     tiling: Tiling
     smoke: bool
+    sizes: Mapping[str, int] | None = None  # Its named sizes, where its shapes do not tell them.
 
 
 def sample(

@@ -25,7 +25,8 @@ class Operand:
     """A tensor that an operator takes. If `scalar` is set, an Element may be given in its place.
 
     It has the case's dtype unless `dtypes` lists others, as for indices. Floats are generated in `domain`, and `tame`
-    then replaces values that the operator does not accept. The last operand may be `variadic`.
+    then replaces values that the operator does not accept. The last operand may be `variadic`. A user's kernel
+    gets it with its axes in `order` in memory, slowest first, and converted by `pack`.
     """
 
     name: str
@@ -36,6 +37,8 @@ class Operand:
     tame: Callable[[Array], Array] | None = None
     optional: bool = False
     variadic: bool = False
+    order: tuple[int, ...] = ()
+    pack: Callable[[Array], Array] | None = None
 
     def tensor_type_for(self, number: Element) -> DType | None:
         """Returns the dtype of a 0-d tensor for `number`, if this operand must be a tensor of a listed dtype."""
@@ -57,6 +60,31 @@ class ExpectedFailure:
     reason: str
     device: str | None = None
     when: Callable[..., Any] | None = None
+
+
+@dataclass(frozen=True)
+class NamedSizes:
+    """The free sizes of an operator, by name, from which its operands follow.
+
+    A size in `allowed` takes only the values listed. One in `hidden` shows in no shape, so the case's id names it.
+    """
+
+    usual: Mapping[str, int]
+    sample_at: Callable[[DType, Mapping[str, int]], Sample]
+    of_operands: Callable[[Sequence[Any]], Mapping[str, int]]
+    allowed: Mapping[str, Sequence[int]]
+    hidden: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Arguments:
+    """How a function takes a call's operands and attributes: the `positional` ones in order, the rest by name."""
+
+    positional: tuple[str, ...]
+
+    def of(self, values: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+        keywords = {name: value for name, value in values.items() if name not in self.positional}
+        return [values[name] for name in self.positional], keywords
 
 
 def _like_first(first: Any, *_: Any, **__: Any) -> Any:
@@ -85,11 +113,16 @@ class Spec:
     kernel: Callable[..., Any] | None = None
     torch: Callable[..., Any] | None = None
     user_kernel: UserKernel | None = None
+    backward_kernel: Callable[..., Any] | None = None
+    arguments: Arguments | None = None
     in_place: Mapping[int, str] = field(default_factory=dict)
     valid: Callable[..., Any] | None = None
     batch_axes: Callable[..., int] | None = None
     shapes_for: Callable[..., Sequence[Shape]] | None = None
+    sizes: NamedSizes | None = None
     any_data: bool = True
+    stress: bool = True
+    remark: str = ""
     expected_failures: Sequence[ExpectedFailure] = ()
     equivalent_faults: Mapping[str, str | Callable[[DType], str | None]] = field(default_factory=dict)
 

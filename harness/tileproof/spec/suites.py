@@ -1,4 +1,7 @@
-"""The samples that families of operators share, public as `tileproof.suites`."""
+"""The samples that families of operators share, public as `tileproof.suites`.
+
+Those in the smoke suite are the ones that `tileproof mutate --suite full` shows to be needed for many operators.
+"""
 
 import itertools
 from collections.abc import Iterator
@@ -19,10 +22,10 @@ def shapes() -> Iterator[tuple[Shape, dict[str, Any]]]:
     yield RAGGED, {**TILED, "smoke": True}
     yield (), {"smoke": True}
     yield (0, 5), {"smoke": True}
-    yield (3, 126), {}
+    yield (3, 126), {"smoke": True}
     yield (33, 1), {}
     yield (5, 0), {}
-    yield (1000,), {}
+    yield (1000,), {"smoke": True}
     yield (130, 1030), {}
     for shape in itertools.product((1, 7, 8, 9), (1, 31, 32, 33)):
         yield shape, TILED
@@ -57,7 +60,7 @@ def binary(dtype: DType, /, **attributes: Any) -> Iterator[Sample]:
     ):
         yield sample(left, right, **TILED, **attributes)
     for at, scalar in enumerate(scalars(dtype)):
-        yield sample(RAGGED, scalar, smoke=at == 0, **TILED, **attributes)
+        yield sample(RAGGED, scalar, smoke=at == 0 or at > 6, **TILED, **attributes)
         yield sample(scalar, RAGGED, smoke=at == 1, **TILED, **attributes)
 
 
@@ -83,6 +86,7 @@ def scalars(dtype: DType) -> list[Element]:
 def rows(dtype: DType, /, several_axes: bool = True, **attributes: Any) -> Iterator[Sample]:
     """Yields the samples for an operator that works along an `axis` attribute, such as a reduction or softmax."""
     for shape, options in shapes():
+        options = options | ({"smoke": True} if len(shape) == 3 else {})
         yield sample(shape, axis=-1, **options, **attributes)
         if len(shape) > 1:
             yield sample(shape, axis=0, **options, **attributes)
@@ -92,11 +96,11 @@ def rows(dtype: DType, /, several_axes: bool = True, **attributes: Any) -> Itera
         for values in (data.NEGATIVE, data.WHOLE, data.RARE):
             yield sample(RAGGED, axis=axis, data=values, smoke=axis == -1 and dtype.is_float, **TILED, **attributes)
     if not dtype.is_float:
-        yield sample(RAGGED, axis=-1, data=data.SPECIAL, **TILED, **attributes)
+        yield sample(RAGGED, axis=-1, data=data.SPECIAL, smoke=True, **TILED, **attributes)
         yield sample(RAGGED, axis=-1, data=data.between(dtype.max - 99, dtype.max), **TILED, **attributes)
         return
-    yield sample(RAGGED, axis=-1, data=data.SUBNORMAL, **attributes)
-    yield sample((200, 3), axis=-1, data=data.SPECIAL, **attributes)
+    yield sample(RAGGED, axis=-1, data=data.SUBNORMAL, smoke=True, **attributes)
+    yield sample((200, 3), axis=-1, data=data.SPECIAL, smoke=True, **attributes)
     for values in (data.POSITIVE, data.WHOLE, data.CONSTANT, data.NARROW, data.SORTED, data.ALTERNATING):
         yield sample((9, 4099), axis=-1, data=values, tile=(4, 128), **attributes)
         yield sample((4099, 9), axis=0, data=values, **attributes)

@@ -21,6 +21,7 @@ class UserKernel:
     attributes: Mapping[str, Any] = field(default_factory=dict)
     broadcasts: bool = False
     strided: bool = True
+    aliases: bool = False
     state: dict[str, Any] = field(default_factory=dict)
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
@@ -34,6 +35,7 @@ def adapter(
     attributes: Mapping[str, Any] | None = None,
     broadcasts: bool = False,
     strided: bool = True,
+    aliases: bool = False,
 ) -> Callable[[Callable[..., Any]], UserKernel]:
     """Returns a decorator that declares which cases a kernel supports. docs/kernels.md describes the arguments."""
     if not all(isinstance(sizes, list | tuple) for sizes in shapes):
@@ -41,7 +43,15 @@ def adapter(
 
     def decorate(function: Callable[..., Any]) -> UserKernel:
         taken = tuple(map(as_dtype, [dtypes] if isinstance(dtypes, str) else dtypes))
-        return UserKernel(function, user_kernel(function).name, taken, shapes, attributes or {}, broadcasts, strided)
+        return replace(
+            user_kernel(function),
+            dtypes=taken,
+            shapes=shapes,
+            attributes=attributes or {},
+            broadcasts=broadcasts,
+            strided=strided,
+            aliases=aliases,
+        )
 
     return decorate
 
@@ -49,6 +59,8 @@ def adapter(
 def user_kernel(function: Any, name: str | None = None) -> UserKernel:
     if isinstance(function, UserKernel):
         return replace(function, name=name) if name else function
+    if isinstance(function, type) and hasattr(function, "apply"):  # It is a torch.autograd.Function.
+        return UserKernel(function.apply, name or function.__name__)
     if not callable(function):
         raise BadInput(f"{name or 'a kernel'} must be a function, not {type(function).__name__}")
     schema = schema_of(function)

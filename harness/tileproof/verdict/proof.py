@@ -18,7 +18,7 @@ _LEAST_INFORMATIVE = 1 / 3
 
 
 def count_informative(block: Block, dtype: DType) -> tuple[int, int]:
-    """Returns two counts over a sample of the goldens: those that could tell a fault, and those where a zero would fail.
+    """Returns two counts over a sample of the goldens: those that could show a fault, and those where 0 would fail.
 
     Zeros, subnormals and non-finite values are never counted. A huge value is counted only if it exceeds its budget.
     """

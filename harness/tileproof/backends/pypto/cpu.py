@@ -42,6 +42,7 @@ Answer = TypeVar("Answer")
 class PyptoCpu(PyptoBackend):
     name = "pypto-cpu"
     description = f"kernels through PyPTO {PYPTO_VERSION}'s passes and interpreter, on the CPU"
+    may_race = False
 
     def __init__(self, soc: Soc | None = None) -> None:
         try:
@@ -57,6 +58,10 @@ class PyptoCpu(PyptoBackend):
             raise BackendUnavailable(f"without a card, PyPTO {PYPTO_VERSION} compiles only for {DEFAULT_SOC.name}")
         super().__init__("cpu", soc)
         self._calculator = calculator()
+
+    def is_too_slow_for(self, call: Call) -> bool:
+        # The interpreter keeps megabytes for each step of a kernel's loops.
+        return any(x.size > 1 << 16 or max((0, *x.shape)) > 1025 for x in (*call.inputs, *call.outputs))
 
     def load_compiler(self) -> None:
         if "pypto" not in sys.modules:

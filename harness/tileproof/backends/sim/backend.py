@@ -12,7 +12,7 @@ from tileproof.spec.call import Call
 
 class Simulator(Backend):
     name = "sim"
-    may_change_inputs = False  # A program stores only to its outputs and its scratch tensors.
+    may_change_inputs = may_race = False  # A program stores only to its outputs and its scratch tensors.
 
     def __init__(self, soc: Soc | None = None) -> None:
         self.soc = soc or DEFAULT_SOC

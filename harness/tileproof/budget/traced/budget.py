@@ -28,7 +28,7 @@ _RANDOM_JUMP_RUNS = 4
 class Traced(Budget):
     """A budget derived from the reference, where each step may have the rounding error of its result type."""
 
-    version: int = field(default=1, kw_only=True)
+    version: int = field(default=2, kw_only=True)
     is_traced: ClassVar[bool] = True
     in_blocks: ClassVar[bool] = False
 

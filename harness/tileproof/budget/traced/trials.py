@@ -1,6 +1,7 @@
 """Runs of a reference with the errors that a right kernel may have."""
 
 import math
+from collections import deque
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -12,6 +13,7 @@ from tileproof.budget.functions import ULP_LIMITS
 from tileproof.budget.traced import sums
 from tileproof.budget.traced.decisions import DECIDING, Margins, decided_by
 from tileproof.budget.traced.noise import NO_AMPLITUDES, Grid, Spacing, add_errors, round_on_grid, round_really
+from tileproof.budget.traced.row_terms import row_term_error
 from tileproof.scalars.dtypes import FP16, FP32, FP64, Array, DType
 from tileproof.scalars.rounding import convert
 from tileproof.trace.runs import Run, Trace, flat_view
@@ -60,7 +62,9 @@ class Recording(Run):
         self.products: dict[Hashable, Array] = {}
         self.scaled_products: set[Site] = set()
         self.written_out_products: set[Site] = set()  # Each is a `mul` that a kernel may do as a matrix product.
+        self.row_terms: dict[Hashable, Array] = {}  # The further errors of sums in attention's backward pass.
         self._last_mul: tuple[Step, Array] | None = None
+        self._last_products: deque[tuple[Step, Array]] = deque(maxlen=2)
 
     def evaluate(self, step: Step) -> Any:
         if step.scaled_product:
@@ -73,6 +77,8 @@ class Recording(Run):
             self.selections[step.key] = step, result[1].copy()
         elif step.role in _PRODUCTS and step.reads_only_inputs and is_float_array(result):
             self.products[step.key] = result.copy()
+        if step.role is Role.PRODUCT and is_float_array(result) and result.size:
+            self._last_products.append((step, result))
         self._note_written_out_product(step, result)
         return result
 
@@ -88,6 +94,12 @@ class Recording(Run):
             is_that_product = terms.shape == product.shape and np.may_share_memory(terms, product)
             if is_that_product and a != b and all(a[axis] == b[axis] for axis in step.axes):
                 self.written_out_products.add(mul.site)
+            is_along_rows = is_that_product and step.axes == (terms.ndim - 1,)
+            if (
+                is_along_rows
+                and (error := row_term_error(mul.operands[:2], self._last_products, self.trace)) is not None
+            ):
+                self.row_terms[step.key] = error
 
 
 def with_indices(step: Step, result: tuple[Array, Array], indices: Array | None, gathers: bool) -> tuple[Array, Array]:
@@ -298,7 +310,11 @@ class Trial(Following):
             return [sums.of_variance(x, step.axes, arithmetic)]
         if step.role is Role.SUM:
             terms = np.nan_to_num(x) if step.name == "nansum" else x
-            return [sums.of_rows(terms, step.axes, arithmetic, is_mean=step.name == "mean")]
+            found, more = (
+                sums.of_rows(terms, step.axes, arithmetic, is_mean=step.name == "mean"),
+                self.exact.row_terms.get(step.key),
+            )
+            return [found if more is None or more.size != found.size else found + more.reshape(found.shape)]
         return sums.of_linear(step, totals, arithmetic)
 
     def _log_sum_error(self, step: Step) -> Any:

@@ -22,7 +22,7 @@ def claim_of(origin: Origin, root: Path) -> dict[str, Any]:
 
 def kept_by_prune(options: CaseOptions) -> CaseOptions:
     """Returns the options with the suite raised to at least `full`, so that pruning keeps that suite's goldens."""
-    return options if options.suite == "nightly" else replace(options, suite="full")
+    return replace(options, suite="full") if options.suite == "smoke" else options
 
 
 def orphans(
@@ -75,5 +75,5 @@ def _absent_part(origin: Origin) -> str | None:
     """Returns the origin's file or operator that is missing on this host, or None if nothing is missing."""
     if origin.file is None and origin.operator not in catalogue():
         return origin.operator
-    files = (origin.file, kernel_file(origin.options.kernel))
+    files = (origin.file, kernel_file(origin.options.kernel), kernel_file(origin.options.backward_kernel))
     return next((str(file) for file in files if file and not file.is_file()), None)

@@ -1,6 +1,6 @@
 """Finding the smallest shape and tiling at which a case still fails."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tileproof.errors import TileproofError
@@ -9,7 +9,9 @@ from tileproof.kernel.soc import Soc
 from tileproof.kernel.tiling import Tiling
 from tileproof.scalars.dtypes import Shape
 from tileproof.spec.case import Case
+from tileproof.spec.data import UNIFORM
 from tileproof.spec.resizing import Cuts, cut_down
+from tileproof.spec.sizes import FreeSizes
 from tileproof.targets.pypto.target import PYPTO
 
 MOST_ATTEMPTS = 400
@@ -17,22 +19,30 @@ MOST_ATTEMPTS = 400
 
 @dataclass(frozen=True)
 class Smaller:
-    """The input slices and the tiling that make a case smaller. Unlike a case, it can be sent to a worker."""
+    """What makes a case smaller: slices of its inputs or named sizes, and a tiling. It can be sent to a worker.
+
+    With named sizes the inputs are generated again, so that tables, lengths and derived inputs stay valid.
+    """
 
     cuts: Cuts
     tiling: Tiling
+    sizes: tuple[tuple[str, int], ...] = ()
 
     def of(self, case: Case) -> Case:
+        if self.sizes:
+            return replace(FreeSizes(case).at(dict(self.sizes)), tiling=self.tiling)
         return cut_down(case, self.cuts, self.tiling)
 
 
 def shrink(case: Case, soc: Soc | None, still_fails: Callable[[Smaller], bool]) -> Smaller:
     """Returns the smallest cut of the case that still fails, by a greedy search. With no `soc`, only shapes shrink."""
     whole = tuple(tuple(map(range, tensor.shape)) for tensor in case.call.inputs)
-    best = Smaller(whole, _spelt_out(case, soc) if soc else Tiling())
+    tiling, free = _spelt_out(case, soc) if soc else Tiling(), FreeSizes(case)
+    can_be_cut = not case.sizes or (not free.allowed and all(each.data is UNIFORM for each in case.call.declared))
+    best = Smaller(whole, tiling) if can_be_cut else Smaller((), tiling, tuple(case.sizes.items()))
     tried = {best}
     while len(tried) < MOST_ATTEMPTS:
-        for candidate in _candidates(best):
+        for candidate in _candidates(best, free.allowed):
             if candidate not in tried and len(tried) < MOST_ATTEMPTS and _is_a_case(candidate, case):
                 tried.add(candidate)
                 if still_fails(candidate):
@@ -68,7 +78,10 @@ def _lesser(size: int) -> list[int]:
     return [size - step for step in dict.fromkeys(steps) if step]
 
 
-def _candidates(best: Smaller) -> Iterator[Smaller]:
+def _candidates(best: Smaller, allowed: Mapping[str, Sequence[int]]) -> Iterator[Smaller]:
+    for name, size in best.sizes:
+        for fewer in sorted(each for each in allowed.get(name, _lesser(size)) if each < size):
+            yield replace(best, sizes=tuple((dict(best.sizes) | {name: fewer}).items()))
     places = [(at, axis) for at, kept in enumerate(best.cuts) for axis in range(len(kept))]
 
     def length(place: tuple[int, int]) -> int:
