@@ -1,5 +1,6 @@
 """Constants and helpers that several families of operators use."""
 
+import importlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -121,3 +122,14 @@ def one_shape(least_rank: int = 0) -> Iterator[tuple[tp.Shape, dict[str, Any]]]:
     """Yields (shape, sample options): a ragged shape with special values, then the standard shapes."""
     yield RAGGED, {"data": tp.data.SPECIAL, "smoke": True, **TILED}
     yield from ((shape, options) for shape, options in tp.suites.shapes() if len(shape) >= least_rank)
+
+
+def by_device(on_npu: Callable[..., Any], elsewhere: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns a torch form that calls `on_npu(torch_npu, ...)` for tensors on an NPU, and `elsewhere` for others."""
+
+    def form(first: Any, *others: Any, **attributes: Any) -> Any:
+        if first.device.type == "npu":
+            return on_npu(importlib.import_module("torch_npu"), first, *others, **attributes)
+        return elsewhere(first, *others, **attributes)
+
+    return form
