@@ -1,7 +1,6 @@
-"""Matrix products, and the operators of attention."""
+"""Matrix products, and rotary embedding."""
 
 import itertools
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,7 +8,7 @@ import numpy as np
 
 import tileproof as tp
 from tileproof import tl
-from tileproof_ops.shared import RAGGED, TILED, one_shape, positions, torch_function
+from tileproof_ops.shared import RAGGED, TILED, one_shape, torch_function
 
 _CUBE_TILED: dict[str, Any] = {"view": (32, 64), "tile": (16, 32, 32)}
 
@@ -161,71 +160,6 @@ matmul = tp.Spec(
     torch=_torch_matmul,
     shapes_for=_shapes,
     samples=_samples,
-)
-
-
-def _attended(q: tp.TensorType, k: tp.TensorType, v: tp.TensorType, causal: bool, scale: float) -> tp.TensorType:
-    if min(q.ndim, k.ndim, v.ndim) < 2 or q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2] or 0 in k.shape[-2:]:
-        raise tp.BadInput(
-            f"q, k and v have shapes {q.shape}, {k.shape} and {v.shape}, but must end in (L, D), (S, D) and (S, V), "
-            "with S and D above 0"
-        )
-    batches = tp.broadcast(*(tp.TensorType(x.shape[:-2], x.dtype) for x in (q, k, v))).shape
-    return tp.TensorType((*batches, q.shape[-2], v.shape[-1]), q.dtype)
-
-
-def _scale(q: Any, scale: float) -> float:
-    """Returns `scale`, or 1 / sqrt(D) if it is 0, where D is the size of the last axis of `q`."""
-    return scale or 1 / math.sqrt(q.shape[-1])
-
-
-def _weights(q: tp.Array, k: tp.Array, causal: bool, scale: float) -> Any:
-    scores = q @ k.swapaxes(-1, -2) * _scale(q, scale)
-    scores = np.where(np.tri(q.shape[-2], k.shape[-2], dtype=np.bool_), scores, -np.inf) if causal else scores
-    weights = tp.exp(scores - scores.max(-1, keepdims=True))
-    return weights / weights.sum(-1, keepdims=True)
-
-
-def _attention_kernel(q: tl.Tensor, k: tl.Tensor, v: tl.Tensor, causal: bool, scale: float) -> tl.Tensor:
-    scores = tl.contraction(q, k, transposed=(False, True))
-
-    def softmax(tile: tl.Tile, *at: tl.Tile) -> tl.Tile:
-        scaled = tile * _scale(q, scale)
-        scaled = tl.where(at[1] <= at[0], scaled, -math.inf) if causal else scaled
-        weights = tl.exp(scaled - tl.max(scaled))
-        return (weights / tl.sum(weights)).to(q.dtype)
-
-    at = [positions(scores.shape[-2:], axis) for axis in (0, 1)] if causal else []
-    return tl.contraction(tl.rows(softmax, scores, *at, axis=[scores.ndim - 1]), v, lambda product: product.to(q.dtype))
-
-
-def _attention_samples(dtype: tp.DType) -> Iterator[tp.Sample]:
-    tiled: dict[str, Any] = {"view": (32, 64), "tile": (16, 32)}
-    for causal in (False, True):
-        yield tp.sample((37, 40), (70, 40), (70, 50), causal=causal, smoke=True, **tiled)
-        yield tp.sample((2, 3, 17, 32), (2, 1, 33, 32), (2, 1, 33, 16), causal=causal, scale=0.3, **tiled)
-        for length, keys, depth in ((1, 1, 1), (1, 300, 64), (33, 31, 3), (16, 32, 2), (0, 4, 4), (130, 130, 64)):
-            yield tp.sample((length, depth), (keys, depth), (keys, depth), causal=causal)
-    not_finite = tp.data.Data("infinite", lambda request: tp.data.planted(request, np.array([np.inf, np.nan]), 40))
-    for values in (tp.data.SUBNORMAL, tp.data.POSITIVE, tp.data.RARE, not_finite):
-        yield tp.sample((9, 4), (20, 4), (20, 70), data=[None, None, values], **tiled)
-    yield tp.sample((9, 4), (2000, 4), (2000, 4), data=tp.data.POSITIVE)
-    yield tp.sample((9, 4), (40, 4), (40, 4), data=[tp.data.between(-9, -8), tp.data.between(8, 9), None], **tiled)
-
-
-attention = tp.Spec(
-    name="attention",
-    operands=[tp.Operand(name, domain=(-2, 2)) for name in "qkv"],
-    attributes={"causal": tp.attributes.flag(), "scale": tp.attributes.number(0)},
-    output=_attended,
-    reference=lambda q, k, v, causal, scale: _weights(q, k, causal, scale) @ v,
-    budget=tp.budgets.Traced(),
-    kernel=_attention_kernel,
-    torch=lambda q, k, v, causal, scale: torch_function("nn.functional.scaled_dot_product_attention")(
-        q, k, v, is_causal=causal, scale=_scale(q, scale)
-    ),
-    any_data=False,
-    samples=_attention_samples,
 )
 
 

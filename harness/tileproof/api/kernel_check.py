@@ -3,6 +3,7 @@
 import inspect
 import shutil
 import sys
+from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
@@ -21,7 +22,7 @@ from tileproof.readers.locating import origins_of
 from tileproof.readers.reading import entries_of
 from tileproof.readers.specs import dtypes_of
 from tileproof.report.recall import Recalled
-from tileproof.result import FAILING, Result, new_run_id
+from tileproof.result import FAILING, Result, new_run_id, tally
 from tileproof.run.runner import InThisProcess
 from tileproof.scalars.dtypes import format_shape
 from tileproof.session import Session
@@ -48,7 +49,9 @@ def assert_kernel(operator: str | Spec | Callable[..., Any], kernel: Any, **opti
     __tracebackhide__ = True
     described = {name: options.pop(name) for name in _OF_INPUTS if name in options}
     if callable(operator) != ("inputs" in described) or (described and not callable(operator)):
-        raise BadInput("`inputs`, `sizes` and `fixed` are for a reference function, which always needs `inputs`")
+        raise BadInput(
+            "give either a reference function with `inputs=`, or an operator without inputs, sizes and fixed"
+        )
     # These are the arguments that a worker must import.
     functions = {"kernel": kernel, "backward_kernel": options.pop("backward_kernel", None)}
     if callable(options.get("backward")):
@@ -81,18 +84,23 @@ def assert_kernel(operator: str | Spec | Callable[..., Any], kernel: Any, **opti
             session.runner = InThisProcess(session.settings)
             session.select(list(entries_of(Origin(spec.name, None, session.settings.case_options, spec)).values()))
         if callable(operator):
-            print(*(f"tileproof: {note}" for note in session.notes), sep="\n")
+            print(*(f"tileproof: {note}".replace("; ", "\n  ") for note in session.notes), sep="\n")
         backend, results = session.open().platform.backend, list(session.run_all())
         report = f"\n\nreport: {session.finish()[1]}" if session.run_id and session.exit_code else ""
     if session.exit_code:
         raise AssertionError(f"on {backend}, {_account(session.in_order())}{report}")
+    if callable(operator):
+        print(f"tileproof: {tally(Counter(result.status for result in results))} on {backend}")
     return results
 
 
 def _as_options(options: dict[str, Any]) -> dict[str, Any]:
     """Returns the keyword arguments as the command line would give them."""
     if name := min(options.keys() - OPTIONS.keys(), default=None):
-        raise BadInput(f"there is no option {name!r}; give an attribute as attr={{{name!r}: ...}}")
+        advice = f"give an attribute as attr={{{name!r}: ...}}"
+        if name in ("rtol", "atol"):
+            advice = f"the budget comes from the reference; to allow more, pass accept='{name}={options[name]}'"
+        raise BadInput(f"there is no option {name!r}; {advice}")
     if name := min(options.keys() & _OF_WHOLE_RUNS, default=None):
         raise BadInput(f"assert_kernel records no run, so it does not take {name}")
     if isinstance(shape := options.get("shape"), tuple) and all(isinstance(size, int) for size in shape):

@@ -58,7 +58,13 @@ class Signature:
         return name in names or name in map(_TORCH_NAMES.get, names)
 
     def takes_by_name(self, parameter: Parameter, call: Call) -> bool:
-        known = (*call.attributes, *_TORCH_NAMES, "tile", "view")
+        known = (
+            *call.attributes,
+            *_TORCH_NAMES,
+            "tile",
+            "view",
+            *(each.name for each in call.declared if each.by_name),
+        )
         return parameter.name in known or bool(_configuration_fields(parameter))
 
     def is_scalar(self, parameter: Parameter) -> bool:
@@ -81,10 +87,14 @@ class Signature:
         operands = call.arguments(list(map(_Tensor, range(len(call.inputs)))), lambda scalar: scalar.value)
         if call.spec.arguments:
             return self._plan_like_the_reference(call, call.spec.arguments, operands)
+        by_name = {each.name: _Tensor(at) for at, (each, _) in enumerate(call.tensor_operands) if each.by_name}
+        if lacking := by_name.keys() - {each.name for each in self.parameters or ()}:
+            raise Unsupported(f"{self.name} does not take {min(lacking)}")
         if self.parameters is None:
             return Plan([each for each in operands if each is not None], {}, takes_outputs=False)
         named = {name: _plain(name, value) for name, value in call.attributes.items()}
         named |= {name: sizes for name, sizes in vars(tiling).items() if sizes}
+        named |= by_name
         named |= {theirs: named[ours] for theirs, ours in _TORCH_NAMES.items() if ours in named}
         scalars = {d.name: o.value for d, o in zip(call.declared, call.operands, strict=True) if isinstance(o, Element)}
         values: dict[str, Any] = {}
@@ -100,18 +110,24 @@ class Signature:
                 usual = parameter.default if dataclasses.is_dataclass(parameter.default) else parameter.annotation()
                 changes = {each.name: named[each.name] for each in fields if each.name in named}
                 values[parameter.name] = dataclasses.replace(cast(Any, usual), **changes)
-        free = [each for each in self.parameters if each.name not in (*values, "tile", "view")]
+        absent = {each.name for each in call.declared if each.by_name} - by_name.keys()
+        values |= {each.name: None for each in self.parameters if each.name in absent and each.default is each.empty}
+        free = [each for each in self.parameters if each.name not in (*values, *absent, "tile", "view")]
         for parameter in filter(self.is_scalar, free):
             # A parameter with a default is for tuning, such as a block size.
             if scalars and parameter.default is Parameter.empty:
                 values[parameter.name] = scalars.pop(next(iter(scalars)))
         optional_keywords = [p for p in free if p.kind is Parameter.KEYWORD_ONLY and p.default is not Parameter.empty]
         slots = [each for each in free if not self.is_scalar(each) and each not in optional_keywords]
-        tensors = iter(map(_Tensor, range(len(call.inputs) + len(call.outputs))))
+        tensors = (
+            each for each in map(_Tensor, range(len(call.inputs) + len(call.outputs))) if each not in by_name.values()
+        )
         given: list[Any] = [
             scalars.pop(declared.name) if declared.name in scalars else next(tensors)
             for declared, operand in zip(call.declared, call.operands, strict=True)
-            if operand is not None and (declared.name in scalars or not isinstance(operand, Element))
+            if operand is not None
+            and not declared.by_name
+            and (declared.name in scalars or not isinstance(operand, Element))
         ]
         outputs = len(call.outputs) - len(call.spec.in_place)
         required = sum(each.default is Parameter.empty for each in slots)

@@ -13,7 +13,8 @@ import numpy as np
 
 from tileproof.backends.base import Backend, Kernel
 from tileproof.backends.devices import Device
-from tileproof.backends.layouts import ALIASED, NOT_CONTIGUOUS, OFFSET
+from tileproof.backends.guarded import Guarded
+from tileproof.backends.layouts import ALIASED, NOT_CONTIGUOUS, OFFSET, place
 from tileproof.backends.on_device import Launcher, launch_on
 from tileproof.backends.poison import FIRST_POISON
 from tileproof.errors import BadInput, KernelError, Unsupported, first_line, place_in_user_code
@@ -26,6 +27,7 @@ from tileproof.kernel.tiling import Tiling
 from tileproof.kernel.tracing import TensorType
 from tileproof.scalars.dtypes import Array, DType, as_dtype
 from tileproof.scalars.element import Element
+from tileproof.scalars.tensors import to_torch
 from tileproof.spec.call import Call, bind
 from tileproof.spec.case import Case
 from tileproof.spec.resizing import validated
@@ -104,6 +106,7 @@ class UserFunction(Implementation):
         layouts = (
             [*(name for name, least in NOT_CONTIGUOUS.items() if rank >= least), OFFSET] if self.kernel.strided else []
         )
+        layouts = [layout for layout in layouts if not self.spec.arguments or _reference_takes(case, layout)]
         layouts += [ALIASED] if self._aliased_input(case.call, case.tiling) else []
         return [replace(case, call=replace(case.call, layout=layout)) for layout in layouts]
 
@@ -142,6 +145,21 @@ class UserFunction(Implementation):
                 raise type(error)(f"{error} (in a first launch, with its dynamic axes doubled)") from None
 
 
+def _reference_takes(case: Case, layout: str) -> bool:
+    """Returns whether a torch reference runs on inputs in this layout. One that calls `.view` may not."""
+    call, reference = case.call, case.call.spec.reference
+    pairs = enumerate(zip(call.tensor_operands, case.generate_inputs(), strict=True))
+    given = [
+        Guarded("", x, to_torch, False, place(x.shape, layout, each.order, at)).tensor for at, ((each, _), x) in pairs
+    ]
+    with suppress(Exception):
+        getattr(reference, "function", reference)(
+            *call.arguments(given, lambda scalar: scalar.value), **call.attributes
+        )
+        return True
+    return False
+
+
 def _tensor_names(spec: Spec, dtype: DType) -> set[str]:
     """Returns the names of the operands that are tensors in any of the spec's samples."""
     pairs = (
@@ -149,7 +167,9 @@ def _tensor_names(spec: Spec, dtype: DType) -> set[str]:
         for each in spec.samples(dtype)
         for pair in zip(spec.operands_for(len(each.operands)), each.operands, strict=False)
     )
-    return {declared.name for declared, operand in pairs if not isinstance(operand, Element | None)}
+    return {
+        declared.name for declared, operand in pairs if not (declared.by_name or isinstance(operand, Element | None))
+    }
 
 
 def _explained(name: str, call: Call, error: Exception) -> Exception:
@@ -162,7 +182,14 @@ def _explained(name: str, call: Call, error: Exception) -> Exception:
     said = f"{error} {asserted}".lower().replace("contiguous subspaces", "")
     refuses_strides = call.layout in NOT_CONTIGUOUS and "contiguous" in said
     declines = refuses_strides or (isinstance(error, NotImplementedError) and _is_raised_by_user_code(error))
-    return (Unsupported if declines else KernelError)(f"{name} raised {first_line(error)}{place_in_user_code(error)}")
+    hint = (
+        "; if it takes only contiguous inputs, declare tp.adapter(strided=False)"
+        if call.layout in NOT_CONTIGUOUS and not declines
+        else ""
+    )
+    return (Unsupported if declines else KernelError)(
+        f"{name} raised {first_line(error)}{place_in_user_code(error)}{hint}"
+    )
 
 
 def _is_raised_by_user_code(error: Exception) -> bool:

@@ -14,7 +14,7 @@ from tileproof.scalars.dtypes import Array, DType, Shape
 from tileproof.scalars.rounding import Mode
 
 Item = TypeVar("Item")
-Location = Literal["input", "output", "constant", "scratch"]
+Location = Literal["input", "output", "constant", "scratch", "state"]
 
 
 @dataclass(eq=False)
@@ -155,6 +155,20 @@ class Reduce(AlongRows):
     pad: float
 
 
+def in_order_of_use(results: Iterable[Node]) -> list[Node]:
+    """Returns these nodes and all that they read, each after its arguments."""
+    seen: dict[Node, None] = {}
+
+    def visit(nodes: Iterable[Node]) -> None:
+        for node in nodes:
+            if node not in seen:
+                visit(node.args)
+                seen[node] = None
+
+    visit(results)
+    return list(seen)
+
+
 @dataclass(frozen=True)
 class Store:
     """A write of `value` to `window`: at the tile's own position, or at the row numbers in `rows` if it is given."""
@@ -173,7 +187,8 @@ class Store:
 class Stage:
     """One loop nest over the shape `extent`. It has `trips` views along each axis, and cuts each view into tiles.
 
-    A schedule sets `asked`, the requested tiling. A target then sets `view`, `tile` and `trips`.
+    A schedule sets `asked`, the requested tiling. A target then sets `view`, `tile` and `trips`, and `places`: the
+    bytes of on-chip memory that each of `nodes` takes for one tile.
     """
 
     name: str
@@ -183,20 +198,17 @@ class Stage:
     view: Shape = ()
     tile: Shape = ()
     trips: Shape = ()
+    places: tuple[range, ...] = ()
+
+    @property
+    def steps(self) -> list[Stage]:
+        """Returns the stages that hold its nodes and stores: itself, unless it is a routine of several."""
+        return [self]
 
     @cached_property
     def nodes(self) -> list[Node]:
         """Returns every node of the stage, each after its arguments."""
-        seen: dict[Node, None] = {}
-
-        def visit(nodes: Iterable[Node]) -> None:
-            for node in nodes:
-                if node not in seen:
-                    visit(node.args)
-                    seen[node] = None
-
-        visit(node for store in self.stores for node in store.nodes)
-        return list(seen)
+        return in_order_of_use(node for store in self.stores for node in store.nodes)
 
     @cached_property
     def last_use(self) -> dict[Node, int]:
@@ -205,9 +217,27 @@ class Stage:
         return read | {node: len(self.nodes) for store in self.stores for node in store.nodes}
 
     @cached_property
+    def overwritten(self) -> dict[Node, list[Node]]:
+        """Returns, for each node, the values that share its memory and are still needed after it has run."""
+        placed = list(zip(self.nodes, self.places, strict=False))
+        return {
+            node: [
+                other
+                for other, theirs in placed[:step]
+                if self.last_use[other] > step and max(own.start, theirs.start) < min(own.stop, theirs.stop)
+            ]
+            for step, (node, own) in enumerate(placed)
+        }
+
+    @cached_property
     def whole_axes(self) -> frozenset[int]:
         """Returns the axes that are reduced, scanned or sorted. A view must cover the whole of each."""
         return frozenset(node.axis for node in self.nodes if isinstance(node, AlongRows))
+
+    @property
+    def is_one_tile(self) -> bool:
+        """Returns whether it is a step of a routine, whose nodes are tiles with shapes of their own."""
+        return self.name == "step"
 
     @property
     def has_matmul(self) -> bool:
@@ -226,6 +256,9 @@ class Stage:
         read += [side for node in self.nodes if isinstance(node, Matmul) for side in (node.left, node.right)]
         return read + [store.window for store in self.stores]
 
+    def with_steps(self, change: Callable[[Stage], Stage]) -> Stage:
+        return change(self)
+
     def rewrite(self, change: Callable[[Node], Node]) -> Stage:
         """Returns a copy of the stage with each node replaced by `change(node)`. Arguments are replaced first."""
         new: dict[Node | None, Node] = {}
@@ -242,6 +275,10 @@ class Program:
     soc: Soc
     buffers: tuple[Buffer, ...]
     stages: tuple[Stage, ...]
+
+    @property
+    def steps(self) -> list[Stage]:
+        return [step for stage in self.stages for step in stage.steps]
 
     def located(self, location: Location) -> list[Buffer]:
         return [buffer for buffer in self.buffers if buffer.location == location]

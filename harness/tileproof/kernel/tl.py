@@ -2,6 +2,8 @@
 
 from functools import partial
 
+from tileproof.kernel.blocks import block_sizes, blocks, dot, empty, entry, fold, full, loop, read, tril, write
+from tileproof.kernel.indices import Number, Span, greatest, least
 from tileproof.kernel.moves import concat, move, scatter, transpose
 from tileproof.kernel.schedules import constant, contraction, map, rows
 from tileproof.kernel.tiles import Operand, Tile, apply, argsort, cumsum, reduce
@@ -9,10 +11,11 @@ from tileproof.kernel.tracing import Tensor, automatic_tiling
 
 # fmt: off
 __all__ = [
-    "Operand", "Tensor", "Tile", "abs", "argsort", "automatic_tiling", "cbrt", "ceil", "concat", "constant",
-    "contraction", "copysign", "cos", "cumsum", "exp", "expm1", "floor", "fmod", "gcd", "hypot", "log", "log1p", "log2",
-    "log10", "map", "max", "maximum", "min", "minimum", "move", "pow", "prod", "reciprocal", "round", "rows", "rsqrt",
-    "scatter", "sin", "sqrt", "sum", "transpose", "trunc", "where",
+    "Number", "Operand", "Span", "Tensor", "Tile", "abs", "argsort", "automatic_tiling", "block_sizes", "blocks",
+    "cbrt", "ceil", "concat", "constant", "contraction", "copysign", "cos", "cumsum", "dot", "empty", "entry", "exp",
+    "expm1", "floor", "fmod", "fold", "full", "gcd", "greatest", "hypot", "least", "log", "log1p", "log2", "log10",
+    "loop", "map", "max", "maximum", "min", "minimum", "move", "pow", "prod", "read", "reciprocal", "round", "rows",
+    "rsqrt", "scatter", "sin", "sqrt", "sum", "transpose", "tril", "trunc", "where", "write",
 ]
 # fmt: on
 

@@ -56,6 +56,9 @@ class Trace:
     tiling: Tiling
     buffers: list[Buffer] = field(default_factory=list)
     stages: list[Stage] = field(default_factory=list)
+    open_loops: list[list[Any]] = field(
+        default_factory=list
+    )  # The statements so far of each loop that is being traced.
 
     def allocate(
         self, name: str, location: Location, dtype: DType, shape: Shape, values: Array | None = None
@@ -103,6 +106,8 @@ def trace_kernel(
         returned = kernel(*arguments)
     finally:
         _current.reset(token)
+    if trace.open_loops:
+        raise BadInput(f"{name}'s kernel leaves a tl.loop or tl.blocks early, with `break` or `return`")
     results = returned if isinstance(returned, tuple) else (returned,)
     if len(results) != len(outputs):
         raise BadInput(f"{name}'s kernel returns {counted(len(results), 'tensor')}, but must return {len(outputs)}")

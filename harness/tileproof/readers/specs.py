@@ -1,6 +1,7 @@
 """The reader of specs. It returns the cases of a suite or of --shape, then any large and random cases."""
 
 import itertools
+import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -130,9 +131,16 @@ class _CaseMaker:
         is_generated = bool(self.spec.kernel or self.spec.torch) and not self.spec.user_kernel
         is_smoke = self.options.suite == "smoke"
         if not (is_generated and is_smoke) and (case := self.ordinary(dtype)):
-            share = (self.spec.dtypes.index(dtype), len(self.spec.dtypes)) if is_generated else (0, 1)
+            share = (self.spec.dtypes.index(dtype), len(self.spec.dtypes)) if is_generated else None
             left_out = Counter[str]() if is_generated else self.left_out
-            for each, smoke in stress_cases(case, self.is_unchanged, is_smoke, share, left_out):
+            largest = (is_generated and self.spec.largest_stress_size) or math.inf
+
+            def is_taken(case: Case) -> bool:
+                return max(size for x in case.call.inputs for size in (0, *x.shape)) <= largest and self.is_unchanged(
+                    case
+                )
+
+            for each, smoke in stress_cases(case, is_taken, is_smoke, share, left_out):
                 yield each, smoke and not is_generated
 
     def is_unchanged(self, case: Case) -> bool:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, TypeAlias
 
@@ -15,6 +15,7 @@ from tileproof.scalars.tensors import import_torch, is_tensor, to_numpy, to_torc
 
 Place: TypeAlias = tuple[str, int]  # An operand and one of its axes.
 _MOST_TRIALS = 400
+_FIXED = "it is fixed"
 
 
 def looks_random(values: Array) -> bool:
@@ -49,15 +50,14 @@ class Examples:
         self._least: dict[Place, int] = {}
         self._trials = 0
         reasons = self._held(fixed)
-        self.groups = {
-            _spelt(group[0]): group for group in self._groups([each for each in self._sizes if each not in reasons])
-        }
+        free = self._groups([each for each in self._sizes if each not in reasons])
+        self.groups = {_spelt(group[0]): group for group in self._cautious(free, reasons)}
         self.usual = {name: math.gcd(*(self._sizes[place] for place in group)) for name, group in self.groups.items()}
         varied = [
             " = ".join(self._spelt_with_factor(place, name) for place in group) for name, group in self.groups.items()
         ]
         held = {
-            place: reasons.get(place, "the reference takes no other size")
+            place: reasons.get(place, "the reference takes no other size with the axes that vary")
             for place, size in self._sizes.items()
             if size > 1 and not any(place in group for group in self.groups.values())
         }
@@ -67,6 +67,42 @@ class Examples:
                 *(f"{_spelt(place)} stays {self._sizes[place]}, since {why}" for place, why in held.items()),
             ]
         )
+        self.account += "; to vary more, give `inputs` as a function of named sizes" if held else ""
+
+    def name_of(self, axis: str) -> str:
+        """Returns the name of the size to which an axis such as `weight.0` belongs."""
+        return next((name for name, group in self.groups.items() if axis in map(_spelt, group)), axis)
+
+    def _cautious(self, groups: list[tuple[Place, ...]], reasons: dict[Place, str]) -> list[tuple[Place, ...]]:
+        """Returns the groups, joined or dropped where sizes in different inputs match. It adds to `reasons`.
+
+        A reference that slices or loops may run on shapes that its kernel does not take, such as more values than keys.
+        """
+        joined: list[tuple[Place, ...]] = []
+
+        def matches(group: Sequence[Place], place: Place) -> bool:
+            is_apart = place[0] not in (name for name, _ in group)
+            return is_apart and self._sizes[place] in (self._sizes[each] for each in group)
+
+        for group in groups:
+            for at, earlier in enumerate(joined):
+                if all(matches(earlier, place) for place in group):
+                    joined[at] += group
+                    break
+            else:
+                joined.append(group)
+        staying = [
+            place for place, size in self._sizes.items() if size > 1 and not any(place in each for each in joined)
+        ]
+        for group, place in itertools.product(list(joined), staying):
+            words, (name, _) = as_dtype(self._arrays[place[0]].dtype), group[0]
+            holds_its_bits = (
+                words.is_integer and name != place[0] and -(-self._sizes[group[0]] // words.bits) == self._sizes[place]
+            )
+            if group in joined and reasons.get(place) != _FIXED and (matches(group, place) or holds_its_bits):
+                joined.remove(group)
+                reasons |= dict.fromkeys(group, f"it may go with {_spelt(place)}")
+        return joined
 
     def __call__(self, **sizes: int) -> dict[str, Any]:
         new = {
@@ -106,7 +142,7 @@ class Examples:
         }
         if unknown := [each for each, places in known.items() if not places]:
             raise BadInput(f"fixed names {unknown[0]!r}, but the axes are {', '.join(map(_spelt, self._sizes))}")
-        reasons = {place: "it is fixed" for places in known.values() for place in places}
+        reasons = {place: _FIXED for places in known.values() for place in places}
         for name, value in self._examples.items():
             x = self._arrays.get(name)
             if x is None:

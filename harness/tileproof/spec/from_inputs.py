@@ -2,6 +2,7 @@
 
 import inspect
 import random
+import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -43,7 +44,7 @@ class _Reference:
     def __self__(self) -> Any:
         return getattr(self.function, "__self__", self.function)  # A trace looks here for a module's state.
 
-    def __call__(self, *tensors: Any, **constants: Any) -> Any:
+    def __call__(self, /, *tensors: Any, **constants: Any) -> Any:
         values = dict(zip(self.tensors, tensors, strict=True)) | constants
         positional, keywords = self.arguments.of(values)
         returned = self.function(*positional, **keywords)
@@ -54,8 +55,10 @@ class _Reference:
     def attempt(self, values: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
         """Returns its results on copies of these arguments, and the names of those that it wrote to."""
         copies = [values[name].detach().clone() for name in self.tensors]
-        with import_torch().random.fork_rng([]):
+        with import_torch().random.fork_rng([]), warnings.catch_warnings(action="ignore"):
             results = named_results(self(*copies, **{n: each for n, each in values.items() if n not in self.tensors}))
+        if any(each.shape != values[name].shape for name, each in zip(self.tensors, copies, strict=True)):
+            raise ValueError("it resizes an input that it writes to")
         return results, [name for name, each in zip(self.tensors, copies, strict=True) if each._version]
 
     def runs(self, values: Mapping[str, Any]) -> bool:
@@ -94,6 +97,7 @@ def spec_of_inputs(
     if not callable(inputs):
         inputs = Examples(examples, reference.runs, fixed)
         usual, account, fixed = inputs.usual, inputs.account, ()
+        sizes = {inputs.name_of(key): each for key, each in sizes.items()}
         if unknown := sizes.keys() - usual.keys():
             raise BadInput(f"{name}: `sizes` names {min(unknown)!r}, but the sizes that vary are {', '.join(usual)}")
     types = {key: as_dtype(each.dtype) for key, each in tensors.items()}

@@ -37,6 +37,7 @@ class Operand:
     tame: Callable[[Array], Array] | None = None
     optional: bool = False
     variadic: bool = False
+    by_name: bool = False  # A user's kernel gets it only through a parameter of this name.
     order: tuple[int, ...] = ()
     pack: Callable[[Array], Array] | None = None
 
@@ -122,6 +123,7 @@ class Spec:
     sizes: NamedSizes | None = None
     any_data: bool = True
     stress: bool = True
+    largest_stress_size: int | None = None
     remark: str = ""
     expected_failures: Sequence[ExpectedFailure] = ()
     equivalent_faults: Mapping[str, str | Callable[[DType], str | None]] = field(default_factory=dict)

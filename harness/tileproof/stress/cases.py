@@ -22,14 +22,18 @@ def is_ordinary(case: Case) -> bool:
 
 
 def stress_cases(
-    case: Case, is_taken: Callable[[Case], bool], only_smoke: bool, share: tuple[int, int], left_out: Counter[str]
+    case: Case,
+    is_taken: Callable[[Case], bool],
+    only_smoke: bool,
+    share: tuple[int, int] | None,
+    left_out: Counter[str],
 ) -> Iterator[tuple[Case, bool]]:
     """Yields each stress case of an ordinary case, and whether it is in the smoke suite.
 
-    `share` is (i, n): of the cases at other sizes, only every n-th is made, from the i-th on.
+    A `share` of (i, n) asks for a lighter set: smaller cases, and of those at other sizes every n-th, from the i-th on.
     """
-    sizes = Sizes(case, is_taken, left_out)
-    changes, names_behind = list(changes_for(case, sizes.survey.marks, share[1] > 1)), cache(sizes.names_behind)
+    sizes, (first, stride) = Sizes(case, is_taken, left_out, is_light=bool(share)), share or (0, 1)
+    changes, names_behind = list(changes_for(case, sizes.survey.marks, bool(share))), cache(sizes.names_behind)
     scaled = [
         (change, group)
         for change, groups in changes
@@ -37,7 +41,7 @@ def stress_cases(
         for group in groups[:1]
         if is_defined(case, change, group, Counter())
     ]
-    for wanted, smoke in itertools.islice(sizes.plans(), share[0], None, share[1]):
+    for wanted, smoke in itertools.islice(sizes.plans(), first, None, stride):
         if (smoke or not only_smoke) and (found := sizes.case(wanted)):
             yield found, smoke
             if len(wanted) == 2 and 1 in wanted.values():

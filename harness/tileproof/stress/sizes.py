@@ -22,13 +22,19 @@ _STEPS = (1, 2, 4, 8, 16, 32, 64, 128)
 _PREFERRED_ELEMENTS = 1 << 18
 _MOST_ELEMENTS, _MOST_STEPS = 1 << 22, 4000
 _MIXED_CASES = 12
+_LIGHTER = 8
 REFUSED = "the reference or the kernel does not take their sizes"
 
 
 class Sizes:
     """Makes one case at other sizes. `left_out` counts, by reason, those that can't be made."""
 
-    def __init__(self, case: Case, is_taken: Callable[[Case], bool], left_out: Counter[str]) -> None:
+    def __init__(
+        self, case: Case, is_taken: Callable[[Case], bool], left_out: Counter[str], is_light: bool = False
+    ) -> None:
+        self._preferred, self._most = (
+            each // (_LIGHTER if is_light else 1) for each in (_PREFERRED_ELEMENTS, _MOST_ELEMENTS)
+        )
         self.free, self._is_taken, self._left_out = FreeSizes(case), is_taken, left_out
         found = {name: self._step_of(name) for name in self.free.usual if name not in self.free.allowed}
         # Each axis that can vary, and the number of which its size must be a multiple.
@@ -57,7 +63,7 @@ class Sizes:
         sizes = {name: align_up(size, self.steps[name]) for name, size in wanted.items()}
         others = {name: self.free.usual[name] for name in self.steps if cut and name not in sizes}
         attempts = [sizes]
-        while self._cost(attempts[-1]).elements > _PREFERRED_ELEMENTS or self._cost(attempts[-1]).steps > _MOST_STEPS:
+        while self._cost(attempts[-1]).elements > self._preferred or self._cost(attempts[-1]).steps > _MOST_STEPS:
             halved = {name: align_up(size // 2 | 1, self.steps[name]) for name, size in others.items() if size > 3}
             if not (
                 name := max(
@@ -71,7 +77,7 @@ class Sizes:
         affordable = [
             each
             for each, cost in zip(attempts, costs, strict=True)
-            if cost.elements <= _MOST_ELEMENTS and cost.steps <= _MOST_STEPS
+            if cost.elements <= self._most and cost.steps <= _MOST_STEPS
         ]
         # The operator may refuse the cut sizes, so the least cut that is affordable is tried too.
         for each in affordable[-1:] + affordable[:-1][:1]:
@@ -95,5 +101,5 @@ class Sizes:
         return next((step for step in steps if self._attempt({name: usual + step})), 0)
 
     def _attempt(self, sizes: Mapping[str, int]) -> Case | None:
-        case = self.free.attempt(sizes, 4 * _MOST_ELEMENTS)
+        case = self.free.attempt(sizes, 4 * self._most)
         return case if case and self._is_taken(case) else None

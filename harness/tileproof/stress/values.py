@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -202,11 +203,22 @@ def is_defined(case: Case, change: Change, inputs: Sequence[int], left_out: Coun
         call.validate(values)
         # Where the reference gives NaN, or overflows, kernels follow conventions of their own.
         may_be_infinite = not all(np.isfinite(to_fp64(x)).all() for x in values)
-        results = map(to_fp64, rounded(compute_golden(call, values, budgeted=False), call.outputs))
-        if not any((np.isnan(x) if may_be_infinite else ~np.isfinite(x)).any() for x in results):
+        pairs = zip(_results(case, values), _usual_results(case), strict=True)
+        if not any(
+            ((np.isnan(x) if may_be_infinite else ~np.isfinite(x)) & np.isfinite(usual)).any() for x, usual in pairs
+        ):
             return True
     left_out["the reference refuses their values, or gives NaN or overflows"] += 1
     return False
+
+
+def _results(case: Case, inputs: Sequence[Array]) -> list[Array]:
+    return list(map(to_fp64, rounded(compute_golden(case.call, inputs, budgeted=False), case.call.outputs)))
+
+
+@lru_cache(1)
+def _usual_results(case: Case) -> list[Array]:
+    return _results(case, case.generate_inputs())
 
 
 def _changed(data: Data, change: Change) -> Data:

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
+from functools import partial
 
 from tileproof.kernel.program import Program, Stage
 from tileproof.kernel.soc import Soc
@@ -56,4 +57,4 @@ class Target(ABC):
     def program(self, call: Call, soc: Soc, tiling: Tiling) -> Program:
         """Returns the call's tile program, with this target's tiles."""
         traced = call.trace(soc, tiling)
-        return replace(traced, stages=tuple(self.tiled(stage, soc) for stage in traced.stages))
+        return replace(traced, stages=tuple(stage.with_steps(partial(self.tiled, soc=soc)) for stage in traced.stages))

@@ -108,7 +108,7 @@ def check_values(program: Program, inputs: Sequence[Array]) -> None:
                 added_to.extend(blocks[0].reshape(-1).tolist())
             super().copy_out(store, *blocks)
 
-    if not all(map(is_finite, inputs)) or any(store.combine for stage in program.stages for store in stage.stores):
+    if not all(map(is_finite, inputs)) or any(store.combine for stage in program.steps for store in stage.stores):
         outputs = [np.zeros(buffer.shape, buffer.dtype.numpy) for buffer in program.located("output")]
         simulate(program, inputs, outputs, Watching)
     if len(set(added_to)) < len(added_to):

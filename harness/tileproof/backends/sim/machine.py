@@ -1,14 +1,16 @@
 """Executing a tile program: copy in, compute on every lane, copy out."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from tileproof.backends.poison import PAD_POISON, poison_bits, poisoned
 from tileproof.backends.sim.lanes import Lanes, batches
+from tileproof.backends.sim.numbers import value_of
 from tileproof.compiling import jit
 from tileproof.errors import KernelError, OutOfBounds
+from tileproof.kernel.indices import Counter, Span
 from tileproof.kernel.program import (
     Apply,
     Buffer,
@@ -28,6 +30,7 @@ from tileproof.kernel.program import (
     Take,
     Window,
 )
+from tileproof.kernel.routine import Dot, Fill, Loop, Read, Routine, Write
 from tileproof.parallel import in_parallel
 from tileproof.scalars.dtypes import Array, Shape, as_dtype, bits_of, format_shape
 from tileproof.scalars.rounding import convert, widen
@@ -40,14 +43,33 @@ def simulate(
 ) -> None:
     """Runs `program`, writing to `outputs`. A subclass of Batch can watch the run, or plant a fault in it."""
     memory = dict(zip(program.located("input") + program.located("output"), [*inputs, *outputs], strict=True))
-    memory |= {buffer: poisoned(buffer.shape, buffer.dtype, PAD_POISON) for buffer in program.located("scratch")}
+    memory |= {
+        buffer: poisoned(buffer.shape, buffer.dtype, PAD_POISON)
+        for buffer in program.located("scratch") + program.located("state")
+    }
     memory |= {buffer: buffer.values for buffer in program.buffers if buffer.values is not None}
     for stage in program.stages:
+        if isinstance(stage, Routine):
+            with np.errstate(all="ignore"):
+                _run_body(stage.body, {}, memory, batch or Batch)
+            continue
         every = [(batch or Batch)(stage, lanes, memory) for lanes in batches(stage)]
         # Scattered rows may collide, a product has numpy's own threads, and a subclass may count on the order.
         in_order = batch not in (None, Batch) or any(store.rows is not None for store in stage.stores)
         step = len(every) + 1 if in_order or stage.has_matmul else _BATCHES_AT_ONCE
         in_parallel(_run_each, [every[at : at + step] for at in range(0, len(every), step)])
+
+
+def _run_body(
+    body: Sequence[Stage | Loop], counters: dict[Counter, int], memory: dict[Buffer, Array], batch: "type[Batch]"
+) -> None:
+    for statement in body:
+        if isinstance(statement, Stage):
+            batch(statement, (), memory, counters).run()
+            continue
+        for trip in range(value_of(statement.trips, counters, memory)):
+            counters[statement.counter] = trip
+            _run_body(statement.body, counters, memory, batch)
 
 
 def _run_each(some: Sequence["Batch"]) -> None:
@@ -57,13 +79,19 @@ def _run_each(some: Sequence["Batch"]) -> None:
 
 
 class Batch:
-    def __init__(self, stage: Stage, lanes: tuple[Lanes, ...], memory: dict[Buffer, Array]) -> None:
-        self.stage, self.lanes, self.memory = stage, lanes, memory
+    """Tiles that run side by side. A routine's step is one tile: it has no `lanes`, and holds only its valid part."""
+
+    def __init__(
+        self, stage: Stage, lanes: tuple[Lanes, ...], memory: dict[Buffer, Array], counters: Mapping[Counter, int] = {}
+    ) -> None:
+        self.stage, self.lanes, self.memory, self.counters = stage, lanes, memory, counters
 
     def run(self) -> None:
         values: dict[Node, Array] = {}
         for step, node in enumerate(self.stage.nodes):
             values[node] = self.compute(node, [values[arg] for arg in node.args])
+            for lost in self.stage.overwritten.get(node, ()):
+                values[lost] = _with_bytes_of(values[lost], values[node])
             for arg in node.args:
                 if self.stage.last_use[arg] == step:  # The next result then reuses memory that is in the cache.
                     values.pop(arg, None)
@@ -86,11 +114,20 @@ class Batch:
             case Take():
                 return self.pad(self.take(node), node.shape)
             case Matmul():
-                return self.pad(self.multiply(node), node.shape)
+                return self.pad(self.multiply(node, args), node.shape)
             case Apply():
                 return convert(node.primitive.numpy(*map(widen, args)), node.dtype)
             case Cast():
                 return convert(args[0], node.dtype, node.mode)
+            case Read():
+                block = self.region(node.window, self.ranges(node.spans)).view(node.dtype.numpy)
+                return block.copy() if node.window.buffer.location == "state" else block
+            case Fill():
+                return np.full(list(map(len, self.ranges(node.spans))), args[0], node.dtype.numpy)
+            case Dot():
+                return self.pad(self.multiply(node, args), node.shape)
+            case Expand() if not self.lanes:
+                return args[0]
             case Expand():
                 counts = [run.count if size != 1 else 1 for run, size in zip(self.lanes, node.shape, strict=True)]
                 return np.broadcast_to(args[0], counts)
@@ -101,6 +138,13 @@ class Batch:
     def spans(self, shape: Shape) -> list[range]:
         return [
             range(1) if size == 1 else range(run.start, run.stop) for run, size in zip(self.lanes, shape, strict=True)
+        ]
+
+    def ranges(self, spans: Sequence[Span]) -> list[range]:
+        starts = (value_of(span.start, self.counters, self.memory) for span in spans)
+        return [
+            range(start, start + value_of(span.valid, self.counters, self.memory))
+            for start, span in zip(starts, spans, strict=True)
         ]
 
     def region(self, window: Window, spans: Sequence[range]) -> Array:
@@ -144,10 +188,13 @@ class Batch:
                 block = _taken(block, _checked(positions, node.window, axis), axis)
         return block
 
-    def operands(self, node: Matmul) -> tuple[Array, Array]:
-        rows, columns = self.spans(node.shape)[-2:]
+    def operands(self, node: Matmul | Dot, args: list[Array]) -> tuple[Array, Array]:
         # fp64 holds every sum of int8 products exactly, and numpy's integer matmul is slow.
         working: Any = np.float32 if node.dtype.is_float else np.float64
+        if isinstance(node, Dot):
+            left, right = (widen(each).astype(working, copy=False) for each in args)
+            return left, right.T if node.transposed else right
+        rows, columns = self.spans(node.shape)[-2:]
 
         def read(window: Window, matrix: list[range], transposed: bool) -> Array:
             stack = self.spans((*window.shape[:-2], 1, 1))[:-2]
@@ -158,10 +205,11 @@ class Batch:
         left = read(node.left, [rows, depth], node.transposed[0])
         return left, read(node.right, [depth, columns], node.transposed[1])
 
-    def multiply(self, node: Matmul) -> Array:
-        left, right = self.operands(node)
-        total = np.zeros([len(span) for span in self.spans(node.shape)], node.dtype.numpy)
-        for at in range(0, node.depth, node.depth_tile):
+    def multiply(self, node: Matmul | Dot, args: list[Array]) -> Array:
+        left, right = self.operands(node, args)
+        stack = () if isinstance(node, Dot) else map(len, self.spans(node.shape)[:-2])
+        total = np.zeros((*stack, left.shape[-2], right.shape[-1]), node.dtype.numpy)
+        for at in range(0, left.shape[-1], node.depth_tile):
             step = slice(at, at + node.depth_tile)
             total = self.accumulate(total, left[..., step], right[..., step, :])
         return total
@@ -171,15 +219,17 @@ class Batch:
         return total
 
     def masked(self, axis: int, block: Array, pad: float) -> Array:
-        run = self.lanes[axis]
-        if not run.padded:
+        if not self.lanes or not (run := self.lanes[axis]).padded:
             return block
         filled = np.full(block.shape, pad, block.dtype)
         filled[_along(axis, run.valid)] = block[_along(axis, run.valid)]
         return filled
 
     def reduce(self, node: Reduce, block: Array) -> Array:
-        axis, run, combine = node.axis, self.lanes[node.axis], node.reduction.numpy
+        axis, combine = node.axis, node.reduction.numpy
+        if not self.lanes:
+            return np.asarray(combine.reduce(block, axis, dtype=block.dtype, keepdims=True))
+        run = self.lanes[axis]
         block = self.masked(axis, block, node.pad)
         tiles = block.reshape(*block.shape[:axis], run.count // run.tile, run.tile, *block.shape[axis + 1 :])
         partial: Array = combine.reduce(tiles, axis + 1, dtype=block.dtype)
@@ -203,8 +253,11 @@ class Batch:
         order = np.flip(values.shape[axis] - 1 - order, axis) if node.descending else order
         return self.pad(order.astype(node.dtype.numpy), node.shape)
 
+    def written(self, store: Store) -> list[range]:
+        return self.ranges(store.spans) if isinstance(store, Write) else self.spans(store.value.shape)
+
     def copy_out(self, store: Store, *blocks: Array) -> None:
-        spans = self.spans(store.value.shape)
+        spans = self.written(store)
         if store.rows is None:
             self.region(store.window, spans)[...] = blocks[0]
         else:
@@ -215,6 +268,12 @@ class Batch:
                 store.combine.numpy.at(target, rows, value.view(target.dtype))
             else:
                 target[rows] = value
+
+
+def _with_bytes_of(old: Array, new: Array) -> Array:
+    """Returns what is read as `old` after `new` was written to the same memory. A partial overlap counts as whole."""
+    written = np.resize(np.ascontiguousarray(new).reshape(-1).view(np.uint8), old.nbytes)
+    return written.view(old.dtype).reshape(old.shape)
 
 
 def _along(axis: int, index: slice | Array) -> tuple[Any, ...]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
+from tileproof.backends.base import Kernel
 from tileproof.backends.sim.backend import simulated
 from tileproof.errors import BadInput, TilingError
 from tileproof.golden.compute import compute_golden, joined
@@ -10,6 +11,7 @@ from tileproof.kernel.program import Program
 from tileproof.kernel.soc import Soc
 from tileproof.run.launching import launch
 from tileproof.run.mutation.fault import Fault
+from tileproof.run.mutation.loop_faults import LOOP_FAULTS
 from tileproof.run.mutation.memory_faults import MEMORY_FAULTS
 from tileproof.run.mutation.number_faults import NUMBER_FAULTS
 from tileproof.run.one_case import judge_kernel
@@ -18,7 +20,7 @@ from tileproof.targets.pypto.target import PYPTO
 from tileproof.verdict.launch import Launch
 from tileproof.verdict.verdict import OUR_STANDARD, Criteria, judge_launch, under_standards
 
-FAULTS = MEMORY_FAULTS + NUMBER_FAULTS
+FAULTS = MEMORY_FAULTS + NUMBER_FAULTS + LOOP_FAULTS
 
 
 @dataclass
@@ -39,10 +41,13 @@ class Mutant:
     named: bool | None = None  # Whether the diagnosis names the planted cause, or None if there was none.
 
 
-def mutate(suite: Sequence[Case], every_case: Iterable[Case], soc: Soc, criteria: Criteria) -> list[Mutant]:
+def mutate(
+    suite: Sequence[Case], every_case: Iterable[Case], soc: Soc, criteria: Criteria, further: Iterable[Case] = ()
+) -> list[Mutant]:
     """Plants each fault in the kernel, runs the `suite` on it, and returns the mutants with their outcomes.
 
     A fault is included if it applies to any case in `suite` or `every_case`, so that a small suite can't hide it.
+    Mutants that survive then meet the `further` cases.
     """
     programs = {case: program for case in (*suite, *every_case) if (program := _program(case, soc))}
     first = next(iter(programs), None)
@@ -60,6 +65,11 @@ def mutate(suite: Sequence[Case], every_case: Iterable[Case], soc: Soc, criteria
         alive = {fault: mutant for fault, mutant in mutants.items() if _is_alive(mutant, criteria)}
         if alive and case in programs:
             _try_case(case, programs[case], alive, criteria)
+    ours = replace(criteria, also=())
+    for case in further:
+        alive = {fault: mutant for fault, mutant in mutants.items() if not (mutant.killer or mutant.equivalent)}
+        if alive and (program := _program(case, soc)):
+            _try_case(case, program, alive, ours)
     return list(mutants.values())
 
 
@@ -83,7 +93,11 @@ def _is_alive(mutant: Mutant, criteria: Criteria) -> bool:
 def _try_case(case: Case, program: Program, mutants: dict[Fault, Mutant], criteria: Criteria) -> None:
     call, inputs = case.call, case.generate_inputs()
     golden = joined(compute_golden(call, inputs), call.outputs)
-    right = launch(simulated(program), inputs)
+
+    def masked(kernel: Kernel) -> Kernel:
+        return lambda *given: call.only_valid(call.arrays(inputs), kernel(*given))
+
+    right = launch(masked(simulated(program)), inputs)
     baseline = judge_launch(call, inputs, right, golden, criteria)
     if baseline.status == "failed":  # An inconclusive case can still show a fault.
         raise BadInput(f"{case.id} fails with no fault planted; fix that first, with `tileproof run`")
@@ -95,7 +109,7 @@ def _try_case(case: Case, program: Program, mutants: dict[Fault, Mutant], criter
         kernel = fault.plant(call, program)
         if kernel is None:
             continue
-        wrong = launch(kernel, [array.copy() for array in inputs])
+        wrong = launch(masked(kernel), [array.copy() for array in inputs])
         if _same(wrong, right):
             continue
         # A case that a standard fails with no fault planted tells nothing under that standard.
@@ -108,7 +122,12 @@ def _try_case(case: Case, program: Program, mutants: dict[Fault, Mutant], criter
         mutant.killed |= {name: True for name, answer in answers.items() if answer is False}
         if not mutant.killer:
             verdict = judge_kernel(
-                case, fault.plant(call, program) or kernel, [x.copy() for x in inputs], golden, ours, lambda: program
+                case,
+                masked(fault.plant(call, program) or kernel),
+                [x.copy() for x in inputs],
+                golden,
+                ours,
+                lambda: program,
             )
             if verdict.status == "failed":
                 mutant.killed[OUR_STANDARD], mutant.killer, mutant.diagnosed = True, case.id, verdict.causes

@@ -31,7 +31,7 @@ class Fault:
 
 
 def in_stages(program: Program, change: Callable[[Stage], Stage]) -> Kernel | None:
-    stages = tuple(map(change, program.stages))
+    stages = tuple(stage.with_steps(change) for stage in program.stages)
     return None if stages == program.stages else simulated(replace(program, stages=stages))
 
 
@@ -60,20 +60,21 @@ def in_copy_out(program: Program, change: Callable[[Stage, Store, list[Array], A
 
     class Faulty(Batch):
         def copy_out(self, store: Store, *blocks: Array) -> None:
-            if store.rows is None and store.window.buffer.location == "output":
-                spans = self.spans(store.value.shape)
+            if store.rows is None and store.window.buffer.location == "output" and self.lanes:
+                spans = self.written(store)
                 old = self.region(store.window, spans)
                 positions = [np.asarray(axis) for axis in np.ix_(*map(np.array, spans))]
                 blocks = (change(self.stage, store, positions, old, np.broadcast_to(blocks[0], old.shape)),)
             super().copy_out(store, *blocks)
 
-    return simulated(program, Faulty)
+    stores = (store for stage in program.stages for store in stage.stores)
+    return simulated(program, Faulty) if any(store.window.buffer.location == "output" for store in stores) else None
 
 
 def results(program: Program) -> list[Node]:
     """Returns the nodes whose values the program writes to its outputs."""
     return [
-        store.value for stage in program.stages for store in stage.stores if store.window.buffer.location == "output"
+        store.value for stage in program.steps for store in stage.stores if store.window.buffer.location == "output"
     ]
 
 

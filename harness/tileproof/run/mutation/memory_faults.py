@@ -12,7 +12,7 @@ from tileproof.backends.sim.machine import Batch
 from tileproof.kernel.grid import tiles_along
 from tileproof.kernel.program import Load, Node, Program, Reduce, Stage, Store
 from tileproof.kernel.soc import BLOCK_BYTES
-from tileproof.run.mutation.fault import Fault, Plant, in_copy_out, in_nodes, in_stages, in_values
+from tileproof.run.mutation.fault import Fault, Plant, in_copy_out, in_stages, in_values
 from tileproof.scalars.dtypes import Array, bits_of
 from tileproof.spec.call import Call
 
@@ -21,7 +21,7 @@ _SCRATCH_LANES = 256
 
 def _dropped_view(call: Call, program: Program) -> Kernel | None:
     def floor_the_trips(stage: Stage) -> Stage:
-        pairs = zip(stage.extent, stage.view, stage.trips, strict=True)
+        pairs = zip(stage.extent, stage.view, stage.trips, strict=False)
         return replace(stage, trips=tuple(size // view if trips > 1 else trips for size, view, trips in pairs))
 
     return in_stages(program, floor_the_trips)
@@ -84,9 +84,9 @@ def _stale_tile_when(happens: Callable[[], bool]) -> Plant:
         largest = 2 * np.prod(store.value.shape) > np.prod(store.window.shape)
         return np.where(in_first_tile & largest, _garbled(new), new)
 
-    def plant(call: Call, program: Program) -> Kernel:
+    def plant(call: Call, program: Program) -> Kernel | None:
         right, wrong = simulated(program), in_copy_out(program, stale)
-        return lambda inputs, poison: (wrong if wrong and happens() else right)(inputs, poison)
+        return wrong and (lambda inputs, poison: (wrong if happens() else right)(inputs, poison))
 
     return plant
 
@@ -101,7 +101,7 @@ def _small_scratch(call: Call, program: Program) -> Kernel | None:
         lane = np.arange(value.shape[-1]) % batch.lanes[-1].tile
         return value[..., np.arange(value.shape[-1]) - lane + lane % _SCRATCH_LANES]
 
-    wide = [stage for stage in program.stages if min(stage.tile[-1], stage.view[-1]) > _SCRATCH_LANES]
+    wide = [stage for stage in program.stages if stage.tile and min(stage.tile[-1], stage.view[-1]) > _SCRATCH_LANES]
     return in_values(program, [node for stage in wide for node in stage.nodes if isinstance(node, Load)], wrap_around)
 
 
@@ -109,7 +109,8 @@ def _padded_with(value: Callable[[Reduce], float]) -> Plant:
     def change(node: Node) -> Node:
         return replace(node, pad=value(node)) if isinstance(node, Reduce) and node.pad != value(node) else node
 
-    return lambda call, program: in_nodes(program, change)
+    # A routine's tiles have no pad lanes.
+    return lambda call, program: in_stages(program, lambda stage: stage if stage.is_one_tile else stage.rewrite(change))
 
 
 def _out_of_bounds(call: Call, program: Program) -> Kernel | None:

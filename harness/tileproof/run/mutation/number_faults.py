@@ -11,6 +11,7 @@ from tileproof.backends.sim.machine import Batch
 from tileproof.budget.acceptance import flushed
 from tileproof.kernel.primitives import Trait
 from tileproof.kernel.program import Apply, Cast, Load, Matmul, Node, Program, Reduce, Scalar, Swap, Take
+from tileproof.kernel.routine import Dot, Read
 from tileproof.run.mutation.fault import Fault, Plant, in_nodes, in_values, nodes_of, results
 from tileproof.scalars.dtypes import BF16, FP16, FP32, INT8, Array, DType, as_dtype
 from tileproof.scalars.element import Element
@@ -34,7 +35,9 @@ def _loads(call: Call, program: Program) -> list[Node]:
     """Returns the nodes that read the kernel's data operands, but not those that read indices or masks."""
     names = {operand.name for operand in call.declared if operand.dtypes is None}
     return [
-        node for node in nodes_of(program) if isinstance(node, Load | Take | Swap) and node.window.buffer.name in names
+        node
+        for node in nodes_of(program)
+        if isinstance(node, Load | Take | Swap | Read) and node.window.buffer.name in names
     ]
 
 
@@ -59,7 +62,7 @@ def _in_products(
         def accumulate(self, total: Array, left: Array, right: Array) -> Array:
             return super().accumulate(*change(total, left, right))
 
-    return simulated(program, Faulty) if any(isinstance(node, Matmul) for node in nodes_of(program)) else None
+    return simulated(program, Faulty) if any(isinstance(node, Matmul | Dot) for node in nodes_of(program)) else None
 
 
 def _narrowed_scalar(call: Call, program: Program) -> Kernel | None:
@@ -155,8 +158,8 @@ def _fp32_step(narrow: Callable[[Array], Array], late: bool) -> Plant:
 
 def _lost_term(call: Call, program: Program) -> Kernel | None:
     def without_the_first(batch: Batch, node: Node, args: list[Array], value: Array) -> Array:
-        if isinstance(node, Matmul):
-            left, right = batch.operands(node)
+        if isinstance(node, Matmul | Dot):
+            left, right = batch.operands(node, args)
             return np.asarray(value - batch.pad((left[..., :1] @ right[..., :1, :]).astype(value.dtype), node.shape))
         assert isinstance(node, Reduce)
         terms = args[0].copy()
@@ -164,7 +167,9 @@ def _lost_term(call: Call, program: Program) -> Kernel | None:
         return batch.reduce(node, terms)
 
     return in_values(
-        program, [node for node in nodes_of(program) if isinstance(node, Matmul)] or _sums(program), without_the_first
+        program,
+        [node for node in nodes_of(program) if isinstance(node, Matmul | Dot)] or _sums(program),
+        without_the_first,
     )
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from tileproof.errors import TileproofError
 from tileproof.kernel.program import Matmul
+from tileproof.kernel.routine import Routine
 from tileproof.kernel.soc import Soc
 from tileproof.kernel.tiling import Tiling
 from tileproof.scalars.dtypes import Shape
@@ -56,7 +57,7 @@ def shrink(case: Case, soc: Soc | None, still_fails: Callable[[Smaller], bool]) 
 def _spelt_out(case: Case, soc: Soc) -> Tiling:
     """Returns the case's tiling with explicit sizes. An automatic one changes with the shape, and may hide a bug."""
     stages = PYPTO.program(case.call, soc, case.tiling).stages
-    if not stages:
+    if not stages or isinstance(stages[-1], Routine):
         return case.tiling
     stage = stages[0]
     depth = [node.depth_tile for node in stage.nodes if isinstance(node, Matmul)]

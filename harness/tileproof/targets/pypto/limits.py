@@ -22,6 +22,7 @@ from tileproof.kernel.program import (
     Swap,
     Take,
 )
+from tileproof.kernel.routine import Dot, Routine
 from tileproof.kernel.soc import BLOCK_BYTES, align_up
 from tileproof.scalars.dtypes import (
     BOOL,
@@ -61,7 +62,10 @@ def check_program(program: Program) -> None:
             raise Unsupported(f"PyPTO's tensors hold at most {_MOST_ELEMENTS:,} elements")
         if buffer.dtype.pypto is None or buffer.dtype.bits < 8:
             raise Unsupported(f"PyPTO's operations don't take {buffer.dtype}")
-    for stage in program.stages:
+    for table in (table for stage in program.stages if isinstance(stage, Routine) for table in stage.tables):
+        if table.buffer.dtype is not INT32:
+            raise Unsupported(f"PyPTO reads offsets and lengths only from int32, not from {table.buffer.dtype}")
+    for stage in program.steps:
         if len(stage.extent) > HIGHEST_RANK:
             raise Unsupported(f"the kernel has {len(stage.extent)} axes after merging, but PyPTO allows {HIGHEST_RANK}")
         try:
@@ -121,6 +125,8 @@ def _check_node(program: Program, stage: Stage, node: Node) -> None:
             _check_aligned("a gather's tile", stage.tile[-1], INT32)
         case Expand() if not isinstance(node.args[0], Scalar):
             _check_type("expand_clone", node.dtype, _EXPAND_TYPES)
+        case Dot():
+            _check_type("matmul", node.args[0].dtype, _CUBE_TYPES[program.soc.name])
         case Matmul():
             operand = node.left.buffer.dtype
             _check_type("matmul", operand, _CUBE_TYPES[program.soc.name])

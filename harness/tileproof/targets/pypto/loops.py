@@ -91,6 +91,9 @@ class LoopNest:
         self.depth += 1
         return index
 
+    def cuts_for(self, node: Node) -> list[Cut]:
+        return self.cuts_of(node.shape)
+
     def cuts_of(self, shape: Shape) -> list[Cut]:
         return [_whole(1) if size == 1 else cut for cut, size in zip(self.cuts, shape, strict=True)]
 
@@ -99,7 +102,7 @@ class LoopNest:
         if list(cuts) == [_whole(size) for size in window.shape]:
             return tensor
         sizes = listed(size for size, _, _ in cuts)
-        return self.call(name, "view", tensor, sizes, _offsets(window, cuts), *_valid_shape(cuts))
+        return self.call(name, "view", tensor, sizes, _offsets(window, cuts), *valid_shape(cuts))
 
     def is_fused_with_cast(self, node: Node) -> bool:
         """Returns whether `node` is a matrix product whose only use is a cast back to its operands' 16-bit dtype."""
@@ -114,7 +117,7 @@ class LoopNest:
         if isinstance(node, Cast) and isinstance(node.args[0], Matmul) and self.is_fused_with_cast(node.args[0]):
             return self.multiply(node.args[0], node)
         args = [self.values[arg] for arg in node.args]
-        cuts = self.cuts_of(node.shape)
+        cuts = self.cuts_for(node)
         match node:
             case Scalar():
                 return literal(node.value)
@@ -126,7 +129,7 @@ class LoopNest:
                 return self.multiply(node, node)
             case Apply():
                 if node.primitive.name == "where" or node.dtype is not node.args[0].dtype:  # These take Elements.
-                    args = [_element(arg) if isinstance(arg, Scalar) else self.values[arg] for arg in node.args]
+                    args = [element(arg) if isinstance(arg, Scalar) else self.values[arg] for arg in node.args]
                 options = ["decimals=0"] if node.primitive.name == "round" else []
                 return self.call(node.label, spelling(node.primitive).function, *args, *options)
             case Scan():
@@ -143,10 +146,10 @@ class LoopNest:
             case Expand():
                 sizes, dtype = listed(size for size, _, _ in cuts), pypto_type(node.dtype)
                 if isinstance(node.args[0], Scalar):
-                    return self.call("fill", "full", sizes, _element(node.args[0]), dtype, *_valid_shape(cuts))
-                if [cut[0] for cut in self.cuts_of(node.args[0].shape)] == [cut[0] for cut in cuts]:
+                    return self.call("fill", "full", sizes, element(node.args[0]), dtype, *valid_shape(cuts))
+                if [cut[0] for cut in self.cuts_for(node.args[0])] == [cut[0] for cut in cuts]:
                     return args[0]
-                return self.call(node.label, "expand_clone", *args, sizes, *_valid_shape(cuts))
+                return self.call(node.label, "expand_clone", *args, sizes, *valid_shape(cuts))
         raise Unsupported(f"PyPTO has no operation for a {type(node).__name__} node")
 
     def take(self, node: Take, cuts: Sequence[Cut]) -> str:
@@ -172,7 +175,7 @@ class LoopNest:
         return value
 
     def reshape(self, name: str, value: str, cuts: Sequence[Cut]) -> str:
-        return self.call(name, "reshape", value, listed(size for size, _, _ in cuts), *_valid_shape(cuts))
+        return self.call(name, "reshape", value, listed(size for size, _, _ in cuts), *valid_shape(cuts))
 
     def multiply(self, node: Matmul, result: Node) -> str:
         cuts, depth = self.cuts_of(node.shape), _whole(node.depth)
@@ -200,7 +203,7 @@ class LoopNest:
             self.call(None, "index_put_", target, f"({rows},)", value, *options)
 
 
-def _element(scalar: Scalar) -> str:
+def element(scalar: Scalar) -> str:
     return f"pypto.Element({pypto_type(scalar.dtype)}, {literal(scalar.value)})"
 
 
@@ -215,7 +218,7 @@ def _offsets(window: Window, cuts: Sequence[Cut]) -> str:
     )
 
 
-def _valid_shape(cuts: Sequence[Cut]) -> list[str]:
+def valid_shape(cuts: Sequence[Cut]) -> list[str]:
     ragged = any(size != valid for size, _, valid in cuts)
     return [f"valid_shape={listed(valid for _, _, valid in cuts)}"] if ragged else []
 

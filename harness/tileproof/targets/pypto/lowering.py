@@ -12,11 +12,12 @@ from tileproof.scalars.dtypes import BOOL, FP16, FP32, INT32, INT64, DType
 from tileproof.scalars.rounding import Mode, convert
 from tileproof.targets.pypto.forms import Forms, storage
 from tileproof.targets.pypto.integers import integer_operation, narrowed, value_of
+from tileproof.targets.pypto.memory import with_places
 from tileproof.targets.pypto.spellings import spelling
 
 
 def lower(program: Program) -> Program:
-    return replace(program, stages=tuple(map(_lower_stage, program.stages)))
+    return replace(program, stages=tuple(stage.with_steps(_lower_stage) for stage in program.stages))
 
 
 def _lower_stage(stage: Stage) -> Stage:
@@ -36,7 +37,7 @@ def _lower_stage(stage: Stage) -> Stage:
     stores = (
         replace(store, value=stored(store.value), rows=store.rows and lowered[store.rows]) for store in stage.stores
     )
-    return replace(stage, stores=tuple(stores))
+    return with_places(replace(stage, stores=tuple(stores)))
 
 
 def _lower(forms: Forms, node: Node, args: list[Node]) -> Node:

@@ -6,12 +6,14 @@ from dataclasses import replace
 
 from tileproof.errors import TilingError
 from tileproof.kernel.program import Apply, Matmul, Node, Program, Scalar, Stage
+from tileproof.kernel.routine import Dot, Read
 from tileproof.kernel.soc import BLOCK_BYTES, Soc, align_up
 from tileproof.scalars.dtypes import Shape, format_shape
 from tileproof.targets.base import Allocation
 
 # PyPTO's docs allow a reduction at most 64 KB a tile.
 MOST_TILE_ELEMENTS = 16_384
+CUBE_TILE = 128
 
 
 def plan_memory(program: Program) -> list[Allocation]:
@@ -23,17 +25,27 @@ def plan_memory(program: Program) -> list[Allocation]:
         size = math.prod(buffer.shape) * buffer.dtype.size
         plan.append(Allocation(buffer.name, buffer.location, buffer.dtype, buffer.shape, start, size))
         ends[buffer.location] = start + size
-    return plan + [allocation for stage in program.stages for allocation in plan_stage(stage)]
+    return plan + [allocation for stage in program.steps for allocation in plan_stage(stage)]
 
 
 def plan_stage(stage: Stage) -> list[Allocation]:
     """Returns the on-chip allocations for one tile of the stage. Memory is reused once its last reader has run."""
+    return [place for _, place in _planned(stage)]
+
+
+def with_places(stage: Stage) -> Stage:
+    """Returns the stage with each node's place in UB, so that the simulator can follow the plan."""
+    found = {node: range(place.start, place.end) for node, place in _planned(stage) if place.location == "UB"}
+    return replace(stage, places=tuple(found.get(node, range(0)) for node in stage.nodes))
+
+
+def _planned(stage: Stage) -> list[tuple[Node, Allocation]]:
     last_use = stage.last_use
-    plan: list[Allocation] = []
+    plan: list[tuple[Node, Allocation]] = []
     live: dict[Node, Allocation] = {}
     for step, node in enumerate(stage.nodes):
-        if isinstance(node, Matmul):
-            plan += _cube_buffers(stage, node)
+        if isinstance(node, Matmul | Dot):
+            plan += [(node, place) for place in _cube_buffers(stage, node)]
         if not _is_in_ub(stage, node):
             continue
         spent = _written_over(node, step, last_use)
@@ -43,7 +55,7 @@ def plan_stage(stage: Stage) -> list[Allocation]:
             if start + wanted.size > place.start:
                 start = place.end
         live[node] = replace(wanted, start=start)
-        plan.append(live[node])
+        plan.append((node, live[node]))
     return plan
 
 
@@ -69,10 +81,16 @@ def vector_tile(stage: Stage) -> Shape:
     return (*batches, min(rows, max(MOST_TILE_ELEMENTS // columns, 1)), columns)
 
 
+def cube_tile(node: Dot) -> Shape:
+    """Returns the (m, k, n) in which the cube unit computes a product of two tiles."""
+    sizes = (node.shape[0], min(node.args[0].shape[1], node.depth_tile), node.shape[1])
+    return tuple(min(align_up(size, 32), CUBE_TILE) for size in sizes)
+
+
 def _each_operation_alone(stage: Stage) -> Iterator[Allocation]:
     last_use = stage.last_use
     for step, node in enumerate(stage.nodes):
-        if isinstance(node, Matmul):
+        if isinstance(node, Matmul | Dot):
             yield from _cube_buffers(stage, node)
         end = 0
         for held in dict.fromkeys(node.args if _written_over(node, step, last_use) else (*node.args, node)):
@@ -93,6 +111,9 @@ def _written_over(node: Node, step: int, last_use: dict[Node, int]) -> set[Node]
 def _is_in_ub(stage: Stage, node: Node) -> bool:
     if isinstance(node, Matmul):
         return any(node in other.args for other in stage.nodes)
+    if isinstance(node, Read):  # A tile that only the cube unit reads goes straight to L1.
+        readers = [other for other in stage.nodes if node in other.args]
+        return not readers or not all(isinstance(each, Dot) for each in readers)
     return not isinstance(node, Scalar)
 
 
@@ -102,12 +123,15 @@ def _in_ub(stage: Stage, node: Node, start: int) -> Allocation:
     return Allocation(f"{stage.name}.{node.label}", "UB", node.dtype, shape, start, size)
 
 
-def _cube_buffers(stage: Stage, node: Matmul) -> Iterator[Allocation]:
-    operand = node.left.buffer.dtype
-    fractal = 32 if operand.size == 1 else 16
-    rows, columns = (align_up(size, fractal) for size in map(min, stage.view[-2:], stage.tile[-2:]))
-    depth = align_up(min(node.depth, node.depth_tile), fractal)
-    left, right = f"{stage.name}.{node.left.buffer.name}", f"{stage.name}.{node.right.buffer.name}"
+def _cube_buffers(stage: Stage, node: Matmul | Dot) -> Iterator[Allocation]:
+    if isinstance(node, Dot):
+        operand, sizes, names = node.args[0].dtype, cube_tile(node), [arg.stem for arg in node.args]
+    else:
+        operand, names = node.left.buffer.dtype, [node.left.buffer.name, node.right.buffer.name]
+        height, width = map(min, stage.view[-2:], stage.tile[-2:])
+        sizes = (height, min(node.depth, node.depth_tile), width)
+    rows, depth, columns = (align_up(size, 32 if operand.size == 1 else 16) for size in sizes)
+    left, right = (f"{stage.name}.{name}" for name in names)
     left_size, right_size = rows * depth * operand.size, depth * columns * operand.size
     yield Allocation(left, "L1", operand, (rows, depth), 0, left_size)
     yield Allocation(right, "L1", operand, (depth, columns), left_size, right_size)

@@ -3,12 +3,14 @@
 from collections import Counter
 
 from tileproof.kernel.program import Buffer, Program, Stage
+from tileproof.kernel.routine import Routine
 from tileproof.kernel.soc import Soc
 from tileproof.scalars.dtypes import FLOATS, Shape, format_shape
 from tileproof.targets.base import Generated
 from tileproof.targets.pypto.forms import storage
 from tileproof.targets.pypto.loops import LoopNest
 from tileproof.targets.pypto.memory import plan_stage
+from tileproof.targets.pypto.routines import RoutineNest
 from tileproof.targets.pypto.syntax import INDENT, Names, index_list, listed, pypto_type, wrapped
 
 _DEVICE = 'DEVICE = "npu" if hasattr(torch, "npu") else "cpu"'
@@ -63,7 +65,8 @@ class _Module:
             lines += self.reshapes(stage, tensors)
             seen[stage.name] += 1
             label = stage.name + (str(seen[stage.name]) if seen[stage.name] > 1 else "")
-            lines += LoopNest(stage, label, tensors, self.names.taken).source(len(self.program.stages) == 1)
+            nest = RoutineNest if isinstance(stage, Routine) else LoopNest
+            lines += nest(stage, label, tensors, self.names.taken).source(len(self.program.stages) == 1)
         return lines
 
     def declared(self, buffer: Buffer) -> str:
@@ -114,6 +117,9 @@ def _allocation(buffer: Buffer, device: str) -> list[str]:
 
 
 def _summary(stage: Stage, soc: Soc) -> str:
-    peaks = {place.location: place.end for place in sorted(plan_stage(stage), key=lambda place: place.end)}
+    places = [place for step in stage.steps for place in plan_stage(step)]
+    peaks = {place.location: place.end for place in sorted(places, key=lambda place: place.end)}
     memory = ", ".join(f"{name} {100 * peaks[name] / soc.memories[name]:.0f}%" for name in sorted(peaks))
+    if isinstance(stage, Routine):
+        return f"loops over blocks; {memory}"
     return f"{stage.name} over {format_shape(stage.extent)} in views of {format_shape(stage.view)}; {memory}"

@@ -7,14 +7,14 @@ from tileproof.spec.call import Call
 from tileproof.targets.base import Allocation, Generated, Target
 from tileproof.targets.pypto.limits import check_program
 from tileproof.targets.pypto.lowering import lower
-from tileproof.targets.pypto.memory import plan_memory
+from tileproof.targets.pypto.memory import plan_memory, with_places
 from tileproof.targets.pypto.source import print_module
 from tileproof.targets.pypto.tiling import tile_stage
 
 
 class _Pypto(Target):
     def tiled(self, stage: Stage, soc: Soc) -> Stage:
-        return tile_stage(stage, soc)
+        return with_places(tile_stage(stage, soc))
 
     def memory_plan(self, program: Program) -> list[Allocation]:
         return plan_memory(program)

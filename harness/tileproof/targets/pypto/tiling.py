@@ -7,18 +7,24 @@ from tileproof.kernel.program import Matmul, Node, Scan, Sort, Stage
 from tileproof.kernel.soc import Soc, align_up
 from tileproof.kernel.tiling import Tiling
 from tileproof.scalars.dtypes import Shape
-from tileproof.targets.pypto.memory import MOST_TILE_ELEMENTS, check_fits, plan_stage
+from tileproof.targets.pypto.memory import CUBE_TILE, MOST_TILE_ELEMENTS, check_fits, plan_stage
 
 # PyPTO's docs allow a reduction's tile at most 255 elements on its second-last axis.
 _MOST_TILE_ROWS = 128
 # PyPTO unrolls the tiles of a view, so this bounds its compile time.
 _TILES_PER_VIEW = 32
 _LONGEST_WHOLE_ROW = 4096
-_CUBE_TILE = 128
 
 
 def tile_stage(stage: Stage, soc: Soc) -> Stage:
     """Returns the stage with its view, tile and trip counts set."""
+    if stage.is_one_tile:
+        # PyPTO cuts each operation into tiles of the vector unit. They hold whole rows, since rows are reduced.
+        view = tuple(map(max, *(node.shape for node in stage.nodes), (1, 1)))
+        width = min(align_up(view[1], 32), _LONGEST_WHOLE_ROW)
+        stage = replace(stage, view=view, tile=(min(view[0], _MOST_TILE_ROWS, MOST_TILE_ELEMENTS // 2 // width), width))
+        check_fits(stage, soc)
+        return stage
     wanted, extent = _allowed(stage), tuple(max(size, 1) for size in stage.extent)
     view = tuple(
         size if axis in stage.whole_axes or asked < 0 else min(asked, size)
@@ -48,14 +54,14 @@ def _allowed(stage: Stage) -> Tiling:
 
 def _with_depth_tile(node: Node) -> Node:
     if isinstance(node, Matmul) and not node.depth_tile:
-        return replace(node, depth_tile=min(_CUBE_TILE, align_up(max(node.depth, 1), 32)))
+        return replace(node, depth_tile=min(CUBE_TILE, align_up(max(node.depth, 1), 32)))
     return node
 
 
 def _choose_tile(stage: Stage, soc: Soc) -> Shape:
     """Returns the largest tile that leaves half of UB, the vector unit's buffer, free for double buffering."""
     if stage.has_matmul:
-        return (*stage.view[:-2], *(min(_CUBE_TILE, align_up(size, 32)) for size in stage.view[-2:]))
+        return (*stage.view[:-2], *(min(CUBE_TILE, align_up(size, 32)) for size in stage.view[-2:]))
     last = len(stage.view) - 1
     block = stage.block_elements
     if any(store.rows is not None for store in stage.stores) or last in stage.whole_axes:
