@@ -13,10 +13,12 @@ from hypothesis import given, strategies as st
 import tileproof as tp
 from tileproof import Element
 from tileproof.scalars.dtypes import TABLE, dtype_from_code
-from tileproof.scalars.rounding import widen
+from tileproof.scalars.rounding import ROUNDINGS, widen
 from tileproof.scalars.tensors import to_numpy, to_torch
 
 NARROW_FLOATS = [tp.FP16, tp.BF16, tp.dtype("e4m3"), tp.dtype("e5m2")]
+E2M1, E8M0 = tp.dtype("e2m1"), tp.dtype("e8m0")
+EVERY_BYTE = np.arange(256, dtype=np.uint8)
 
 
 @pytest.mark.parametrize(
@@ -27,6 +29,9 @@ NARROW_FLOATS = [tp.FP16, tp.BF16, tp.dtype("e4m3"), tp.dtype("e5m2")]
         ("fp32", ["FLOAT", "float32"]),
         ("fp64", ["DT_DOUBLE", "double"]),
         ("fp8e4m3", ["FLOAT8E4M3FN", torch.float8_e4m3fn]),
+        ("fp8e8m0", ["e8m0", "DT_FP8E8M0", ml_dtypes.float8_e8m0fnu]),
+        ("fp4e2m1", ["fp4", "e2m1", "FLOAT4E2M1", ml_dtypes.float4_e2m1fn]),
+        ("hf8", ["hifloat8", "DT_HF8"]),
     ],
 )
 def test_every_spelling_gives_one_type(name, spellings):
@@ -68,7 +73,7 @@ def test_floats_round_once(kind, value):
     assert float(tp.convert(value, kind)) == float(tp.convert([value], kind)[0]) == nearest_even(value, kind)
 
 
-@pytest.mark.parametrize("kind", NARROW_FLOATS)
+@pytest.mark.parametrize("kind", [*NARROW_FLOATS, E2M1])
 def test_every_tie_and_its_neighbours(kind):
     with np.errstate(invalid="ignore"):
         values = np.arange(2 ** (kind.bits - 1), dtype=f"u{kind.size}").view(kind.numpy).astype(np.float64)
@@ -81,7 +86,7 @@ def test_every_tie_and_its_neighbours(kind):
             (np.nextafter(ties, np.inf), values[1:]),
         ):
             assert tp.convert(sign * given_values, kind).tobytes() == (sign * wanted).astype(kind.numpy).tobytes()
-            for at in (0, 1, 2, 17, -1):  # a scalar takes another way
+            for at in (0, 1, 2, 17 % len(ties), -1):  # a scalar takes another way
                 assert tp.convert(sign * given_values[at], kind) == sign * wanted[at]
         assert tp.convert(np.float32(sign * ties), kind).tobytes() == (sign * evens).astype(kind.numpy).tobytes()
 
@@ -97,6 +102,83 @@ def test_every_fp16_widens_as_in_numpy():
     every = np.arange(2**16, dtype=np.uint16).view(np.float16)
     np.testing.assert_array_equal(widen(every), every.astype(np.float32))
     np.testing.assert_array_equal(np.signbit(widen(every)), np.signbit(every))
+
+
+@pytest.mark.parametrize(
+    ("kind", "values"),
+    [
+        (tp.dtype("int4"), [*range(8), *range(-8, 0)]),
+        (tp.dtype("uint4"), range(16)),
+        (E2M1, [sign * size for sign in (1.0, -1.0) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]),
+        (E8M0, [*(2.0**exponent for exponent in range(-127, 128)), math.nan]),
+    ],
+)
+def test_every_code_has_its_value_and_comes_back(kind, values):
+    codes = EVERY_BYTE[: 2**kind.bits]
+    for wider in (tp.FP64, tp.FP32, tp.BF16):
+        wide = tp.convert(codes.view(kind.numpy), wider)
+        np.testing.assert_array_equal(wide.astype(np.float64), list(values))
+        for mode in (None, *ROUNDINGS):
+            assert tp.convert(wide, kind, mode).tobytes() == codes.tobytes()
+
+
+def test_e2m1_saturates_and_rounds_by_mode():
+    assert tp.convert([7, 1e300, -np.inf, np.nan], E2M1).tolist() == [6, 6, -6, 0]
+    assert tp.convert([5, -100], E2M1).tolist() == [4, -6]
+    for mode, wanted in {"round": [0.5, -3, 6, 6], "floor": [0, -3, 4, 6], "ceil": [0.5, -2, 6, 6]}.items():
+        assert tp.convert([0.25, -2.5, 5, 9], E2M1, mode).tolist() == wanted
+
+
+def test_e8m0_rounds_once_between_every_two_codes():
+    codes, powers = EVERY_BYTE[:255], 2.0 ** np.arange(-127, 128)
+    for values, mode, wanted in (
+        (np.nextafter(1.5 * powers, 0), None, codes),
+        (1.5 * powers, None, codes + 1),
+        (np.float32(1.25 * powers), None, codes),
+        (np.nextafter(2 * powers, 0), "floor", codes),
+        (np.nextafter(powers, np.inf), "ceil", codes + 1),
+    ):
+        assert tp.convert(values, E8M0, mode).tobytes() == wanted.tobytes()
+    for mode in (None, *ROUNDINGS):
+        assert tp.convert([1e-300, 0, -1, np.inf, np.nan], E8M0, mode).view(np.uint8).tolist() == [0, *[255] * 4]
+        assert tp.convert([4, 0, -4], E8M0, mode).view(np.uint8).tolist() == [129, 255, 255]
+
+
+def hifloat8_value(code):
+    """By reading the bits one field at a time."""
+    sign, bits = -1 if code & 0x80 else 1, f"{code & 0x7F:07b}"
+    if bits.startswith("0000"):
+        return sign * 2.0 ** (int(bits, 2) - 23) if int(bits, 2) else math.nan if sign < 0 else 0.0
+    if bits == "1101111":
+        return sign * math.inf
+    width, prefix = next((n, each) for n, each in enumerate(["0001", "001", "01", "10", "11"]) if bits.startswith(each))
+    exponent, fraction = bits[len(prefix) :][:width], bits[len(prefix) + width :]
+    power = (-1) ** int(exponent[0]) * int("1" + exponent[1:], 2) if width else 0
+    return sign * int("1" + fraction, 2) * 2.0 ** (power - len(fraction))
+
+
+def test_every_hifloat8_code_has_its_value_and_comes_back():
+    values = tp.decode_hifloat8(EVERY_BYTE)
+    np.testing.assert_array_equal(values, [hifloat8_value(code) for code in range(256)])
+    assert values[[0x01, 0x08, 0x6E]].tolist() == [2.0**-22, 1, 2.0**15]
+    for kind in (tp.FP64, *tp.FLOATS):
+        assert tp.encode_hifloat8(tp.convert(values, kind)).tobytes() == EVERY_BYTE.tobytes()
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_every_hifloat8_tie_goes_away_from_zero(sign):
+    values = np.sort(tp.decode_hifloat8(EVERY_BYTE[:128])).astype(np.float64)
+    ties = np.minimum((values[:-1] + values[1:]) / 2, 1.25 * 2**15)
+    for given_values, wanted in ((ties, values[1:]), (np.nextafter(ties, 0), values[:-1])):
+        np.testing.assert_array_equal(tp.decode_hifloat8(tp.encode_hifloat8(sign * given_values)), sign * wanted)
+
+
+def test_hifloat8_at_its_limits():
+    assert tp.encode_hifloat8([1e9, -np.inf, np.nan, -0.0]).tolist() == [0x6F, 0xEF, 0x80, 0]
+    assert tp.encode_hifloat8([1e9, -np.inf, np.nan, -0.0], saturate=True).tolist() == [0x6E, 0xEE, 0, 0]
+    assert tp.decode_hifloat8(tp.encode_hifloat8(17)) == 16
+    with pytest.raises(tp.BadInput, match="must be uint8, not int8"):
+        tp.decode_hifloat8(np.int8(-1))
 
 
 def test_floats_truncate_and_saturate_to_integers():

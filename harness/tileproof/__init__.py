@@ -64,7 +64,12 @@ if TYPE_CHECKING:
         mul_and_carry_shift as mul_and_carry_shift,
     )
     from tileproof.scalars.quantisation import Padding as Padding, QuantParam as QuantParam, ValueRange as ValueRange
-    from tileproof.scalars.rounding import convert as convert, ulp as ulp
+    from tileproof.scalars.rounding import (
+        convert as convert,
+        decode_hifloat8 as decode_hifloat8,
+        encode_hifloat8 as encode_hifloat8,
+        ulp as ulp,
+    )
     from tileproof.scalars.tensors import import_torch as import_torch, torch_dtype as torch_dtype
     from tileproof.spec import attributes as attributes, data as data, inputs as inputs, suites as suites
     from tileproof.spec.elementwise import broadcast as broadcast, elementwise as elementwise

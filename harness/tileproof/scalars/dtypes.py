@@ -142,6 +142,7 @@ TABLE = (
     DType("fp8e4m3",    "float",    8,  ml_dtypes.float8_e4m3fn, "float8_e4m3fn",  "DT_FP8E4M3",   18,  "FLOAT8E4M3FN", 17, None,      None),
     DType("fp8e5m2",    "float",    8,  ml_dtypes.float8_e5m2,   "float8_e5m2",    "DT_FP8E5M2",   17,  "FLOAT8E5M2",   19, None,      None),
     DType("fp8e8m0",    "float",    8,  ml_dtypes.float8_e8m0fnu, "float8_e8m0fnu", "DT_FP8E8M0",  19,  "FLOAT8E8M0",   24, None,      None),
+    DType("fp4e2m1",    "float",    4,  ml_dtypes.float4_e2m1fn, None,             None,         None,  "FLOAT4E2M1",   23, None,      None),
     DType("fp8",        "float",    8,  None,                    None,             "DT_FP8",        5,  None,         None, None,      None),
     DType("hf4",        "float",    4,  None,                    None,             "DT_HF4",        9,  None,         None, None,      None),
     DType("hf8",        "float",    8,  None,                    None,             "DT_HF8",       10,  None,         None, None,      None),
@@ -158,7 +159,8 @@ _BY_NAME = {
     for spelling in (row.name, row.scalar and row.numpy.name, row.torch, row.pypto, row.onnx, row.webnn)
     if spelling
 }
-_BY_NAME |= {"half": _BY_NAME["fp16"], "e4m3": _BY_NAME["fp8e4m3"], "e5m2": _BY_NAME["fp8e5m2"]}
+_BY_NAME |= {"half": _BY_NAME["fp16"], "fp4": _BY_NAME["fp4e2m1"], "hifloat8": _BY_NAME["hf8"]}
+_BY_NAME |= {name[3:]: _BY_NAME[name] for name in ("fp8e4m3", "fp8e5m2", "fp8e8m0", "fp4e2m1")}
 
 
 def dtype(spelling: object) -> DType:
@@ -191,6 +193,7 @@ def dtype_from_code(library: Literal["pypto", "onnx", "nncase"], code: int) -> D
 FP16, BF16, FP32, FP64 = map(as_dtype, ("fp16", "bf16", "fp32", "fp64"))
 INT8, INT16, INT32, INT64 = map(as_dtype, ("int8", "int16", "int32", "int64"))
 UINT8, UINT16, UINT32, UINT64 = map(as_dtype, ("uint8", "uint16", "uint32", "uint64"))
+E2M1, E8M0 = as_dtype("e2m1"), as_dtype("e8m0")
 BOOL, BOTTOM = as_dtype("bool"), as_dtype("bottom")
 
 FLOATS = (FP32, FP16, BF16)

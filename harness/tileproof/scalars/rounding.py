@@ -5,13 +5,15 @@ torch and ml_dtypes take fp64 to 16 bits through fp32, which rounds twice, and n
 
 import math
 from collections.abc import Callable
+from functools import cache
 from typing import Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from tileproof.compiling import jit
-from tileproof.scalars.dtypes import BF16, FP16, FP32, FP64, INT8, Array, DType, as_dtype, bits_of
+from tileproof.errors import BadInput
+from tileproof.scalars.dtypes import BF16, E2M1, E8M0, FP16, FP32, FP64, INT8, Array, DType, as_dtype, bits_of
 
 Mode: TypeAlias = Literal["rint", "round", "floor", "ceil", "trunc", "odd"]
 # Each of PyPTO's rounding modes has a function that rounds to a whole number.
@@ -25,15 +27,19 @@ ROUNDINGS: dict[Mode, Callable[[Array], Array]] = {
 }
 HIGH_WORD_DIGITS = 20
 _EXPONENT_FIELD = 0x7FF << 52
+# A HiFloat8 code is a sign, a prefix, an exponent and a fraction. The prefix tells how many bits the exponent has.
+_HIFLOAT8_PREFIXES = {"0001": 0, "001": 1, "01": 2, "10": 3, "11": 4}
+_HIFLOAT8_INFINITY, _HIFLOAT8_NAN = 0x6F, 0x80
 
 
 def widen(values: Array) -> Array:
     """Returns floats narrower than fp32 as fp32, and 4-bit integers as int8, for speed. Other dtypes are unchanged."""
-    if as_dtype(values.dtype).bits < 8:
+    dtype = as_dtype(values.dtype)
+    if dtype.is_integer and dtype.bits < 8:
         return values.astype(np.int8)
     if values.dtype == np.float16:
         return _from_fp16(values, np.float32)
-    return values.astype(as_dtype(values.dtype).accumulator.numpy, copy=False)
+    return values.astype(dtype.accumulator.numpy, copy=False)
 
 
 def to_fp64(values: Array) -> Array:
@@ -48,15 +54,23 @@ def convert(values: ArrayLike, to: DType, mode: Mode | None = None) -> Array:
 
     A float result is rounded once, to nearest even. An integer wraps to a narrower one. A float becomes an integer by
     truncation, saturating at the limits, with NaN as 0. `mode` chooses another way to round.
+
+    e2m1 has no infinity or NaN, so it saturates, with NaN as 0. e8m0 holds only powers of two: a tie goes up, a tiny
+    positive value gives the least of them, and zero, a negative value or an overflow gives NaN.
     """
     array = np.asarray(values)
     if array.dtype == to.numpy:
         return array
     array = widen(array)
-    if to.bits < 8:
+    if to.is_integer and to.bits < 8:
         whole = convert(array, INT8, mode)
         return (whole.clip(to.min, to.max) if array.dtype.kind == "f" else whole).astype(to.numpy)
     with np.errstate(over="ignore", invalid="ignore"):
+        if to is E2M1:
+            array = np.where(np.isnan(array), 0, to_fp64(array).clip(to.min, to.max))
+        if to is E8M0:
+            exact = array if array.dtype.kind == "f" else _to_fp64_rounding_to_odd(array)
+            array = np.where(exact > 0, np.maximum(exact, to.min), np.nan)
         if mode and to.is_float and to is not FP64:
             return _round_by_mode(array, to, mode)
         if mode and array.dtype.kind == "f" and to.is_integer:
@@ -74,6 +88,46 @@ def ulp(values: Array, of: DType) -> Array:
     out = np.empty(values.shape)
     _fill_ulps(values.ravel(), *of.spacing, out.reshape(-1))
     return out
+
+
+def decode_hifloat8(codes: ArrayLike) -> Array:
+    """Returns, in fp32, the values of HiFloat8 codes, which must be uint8.
+
+    Huawei's 8-bit float has more fraction bits near 1 than far from it. numpy has no such dtype, so arrays hold codes.
+    """
+    array = np.asarray(codes)
+    if array.dtype != np.uint8:
+        raise BadInput(f"HiFloat8 codes must be uint8, not {array.dtype}")
+    sizes = np.where(np.arange(128) == _HIFLOAT8_INFINITY, np.inf, _hifloat8_sizes())
+    values = np.concatenate([sizes, -sizes], dtype=np.float32)
+    values[_HIFLOAT8_NAN] = np.nan
+    return np.asarray(values[array])
+
+
+def encode_hifloat8(values: ArrayLike, saturate: bool = False) -> Array:
+    """Returns the uint8 codes of the nearest HiFloat8 values. A tie goes away from zero, as the format defines.
+
+    With `saturate`, an overflow or an infinity gives ±32,768, and NaN gives 0.
+    """
+    exact, sizes = to_fp64(np.asarray(values)), _hifloat8_sizes()
+    in_order = np.argsort(sizes)[: -1 if saturate else None]
+    ties = (sizes[in_order[:-1]] + sizes[in_order[1:]]) / 2
+    codes = in_order[np.searchsorted(ties, np.abs(exact), side="right")]
+    # There is one zero, since NaN has the code that -0 would have.
+    signed = np.where((exact < 0) & (codes != 0), codes | 0x80, codes)
+    return np.where(np.isnan(exact), 0 if saturate else _HIFLOAT8_NAN, signed).astype(np.uint8)
+
+
+@cache
+def _hifloat8_sizes() -> Array:
+    """Returns the values of the codes 0 to 127. Infinity's code has its finite reading, which places the last tie."""
+    sizes = [0.0, *(2.0**exponent for exponent in range(-22, -15))]  # The prefix 0000 marks these subnormals.
+    for prefix, width in _HIFLOAT8_PREFIXES.items():
+        # An exponent is a sign and a magnitude, whose leading 1 is not stored.
+        exponents = [sign * size for sign in (1, -1) for size in range(2 ** (width - 1), 2**width)] if width else [0]
+        fractions = 2 ** (7 - len(prefix) - width)
+        sizes += [math.ldexp(1 + at / fractions, exponent) for exponent in exponents for at in range(fractions)]
+    return np.array(sizes)
 
 
 def _from_fp16(values: Array, dtype: type) -> Array:
