@@ -37,10 +37,10 @@ def _output(x: tp.TensorType, to: tp.DType, block: int) -> tuple[tp.TensorType, 
     return q, tp.TensorType((*rows, _block_count(x, block) // 2, 2), tp.UINT8)
 
 
-def _greatest_in_blocks(x: tp.Array, block: int) -> tp.Array:
+def _greatest_in_blocks(x: tp.Array, block: int) -> Any:
     count = _block_count(x, block)
     padded = np.pad(np.abs(x), [*[(0, 0)] * (x.ndim - 1), (0, count * block - x.shape[-1])])
-    return np.asanyarray(padded.reshape(*x.shape[:-1], count, block).max(-1))
+    return padded.reshape(*x.shape[:-1], count, block).max(-1)
 
 
 def _reference(x: tp.Array, to: tp.DType, block: int) -> Any:
