@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 import tileproof as tp
 from tileproof import tl
 from tileproof_ops.move import gather_along
-from tileproof_ops.shared import MOVED, RAGGED, TILED, by_device
+from tileproof_ops.shared import MOVED, RAGGED, TILED, by_device, positions
 
 _MOST_EXPERTS_ON_NPU = 2048
 # Ascend sorts experts' numbers as fp32, so they and their count must stay below this.
@@ -222,12 +223,29 @@ def _permuted(tokens: tp.Array, experts: tp.Array) -> tuple[tp.Array, tp.Array]:
 
 
 def _permute_kernel(tokens: tl.Tensor, experts: tl.Tensor) -> Any:
-    def ordering(keys: tl.Tensor) -> Any:
-        return tl.rows(lambda tile: tl.argsort(tile.to(tp.INT32).to(tp.FP32)), keys, axis=[0])
+    """Returns the permuted tokens and their rows, by a radix sort.
+
+    PyPTO sorts only fp32, and leaves equal keys in any order. So each pass sorts one digit of the experts' numbers,
+    with the current position in the rest of fp32's 24 bits.
+    """
+    count, k = experts.size, experts.shape[1]
+    if (bits := 24 - count.bit_length()) < 1:
+        raise tp.Unsupported("the kernel sorts fewer than 2^23 copies, so that a digit and a position fit in fp32")
+
+    def by_digit(expert: tl.Tile, position: tl.Tile, shift: int) -> tl.Tile:
+        upper = tl.floor(expert * 2.0**-shift)
+        digit = upper - tl.floor(upper * 2.0**-bits) * 2.0**bits
+        return tl.argsort(digit * count + position.to(tp.FP32))
 
     with tl.automatic_tiling():
-        order = ordering(experts.reshape((experts.size,)))
-        sources, rows = tl.map(lambda copy: copy // experts.shape[1], order), ordering(order)
+        keys = tl.map(lambda expert: expert.to(tp.INT32).to(tp.FP32), experts.reshape((count,)))
+        in_turn = positions((count,), 0)
+        order = tl.rows(partial(by_digit, shift=0), keys, in_turn, axis=[0])
+        for shift in range(bits, 24, bits):
+            step = tl.rows(partial(by_digit, shift=shift), tl.move(keys, [order]), in_turn, axis=[0])
+            order = tl.move(order, [step])
+        sources = tl.map(lambda copy: copy // k, order)
+        rows = tl.rows(lambda copy: tl.argsort(copy.to(tp.FP32)), order, axis=[0])
     return tl.move(tokens, [sources, None]), rows
 
 
@@ -256,6 +274,7 @@ def _permute_samples(dtype: tp.DType) -> Iterator[tp.Sample]:
     yield tp.sample(RAGGED, (37, 2), data=[None, tp.data.between(5, 5)], smoke=True, **TILED)
     yield tp.sample(RAGGED, tp.TensorType((37, 6), tp.INT64), **TILED)
     yield tp.sample(RAGGED, (37, 2), data=[None, tp.data.between(_SORT_LIMIT - 9, _SORT_LIMIT - 1)])
+    yield tp.sample((1030, 5), (1030, 8), data=[None, tp.data.between(0, _SORT_LIMIT - 1)])
     yield tp.sample((0, 32), (0, 2))
     yield tp.sample((5, 7168), (5, 8), data=[None, tp.data.Data("of_256", lambda request: _routing(request, 256))])
 
@@ -309,10 +328,10 @@ def _unpermute_kernel(permuted: tl.Tensor, rows: tl.Tensor, weights: tl.Tensor |
     def body(copies: tl.Tile, weight: tl.Tile) -> tl.Tile:
         return tl.sum(copies.to(tp.FP32) * weight.to(tp.FP32)).to(permuted.dtype)
 
-    in_order = tl.move(permuted, [rows, None])
     if weights is None:
-        return in_order
-    copies = in_order.reshape((*weights.shape, permuted.shape[1]))
+        return tl.move(permuted, [rows, None])
+    with tl.automatic_tiling():
+        copies = tl.move(permuted, [rows, None]).reshape((*weights.shape, permuted.shape[1]))
     return tl.rows(body, copies, weights.reshape((*weights.shape, 1)), axis=[1])
 
 
