@@ -67,7 +67,8 @@ def _gated(x: Any, bias: Any, **attributes: Any) -> tuple[Any, Any]:
     """
     gate = _Gate(**attributes)
     scores = x.softmax(1) if gate.score == "softmax" else x.sigmoid()
-    merits = scores if bias is None else scores + bias
+    # Scores that underflow in fp32 count as tied.
+    merits = scores.clamp(min=tp.FP32.smallest_normal) if bias is None else scores + bias
     if gate.drops_groups:
         grouped = merits.unflatten(1, (gate.groups, -1))
         of_groups = grouped.amax(2) if gate.group_score == "max" else grouped.topk(2).values.sum(2)

@@ -60,9 +60,10 @@ def _causal_conv1d(x: tp.Array, weight: tp.Array, state: tp.Array, bias: Any, st
     y = line[token_places - kept] * weight[0]
     for tap in range(1, kept + 1):
         y = y + line[token_places - kept + tap] * weight[tap]
-    y = y if bias is None else y + bias
-    y = y / (1 + np.exp(-y)) if activation == "silu" else y
-    return y.reshape(x.shape), line[state_places + np.diff(starts)[:, None]]
+    y = (y if bias is None else y + bias).reshape(x.shape)
+    # As one step, silu gets the error of all its usual forms.
+    y = tp.on_torch(torch_function("nn.functional.silu"))(y) if activation == "silu" else y
+    return y, line[state_places + np.diff(starts)[:, None]]
 
 
 def _batched_windows(x: tl.Tensor, state: tl.Tensor) -> tuple[list[tl.Tensor], tl.Tensor]:
