@@ -150,8 +150,16 @@ def _masked(request: tp.data.Request) -> tp.Array:
     return logits
 
 
+def _impossible(request: tp.data.Request) -> tp.Array:
+    """Returns logits with -inf at the first row's target, whose loss is then infinite."""
+    logits = request.ordinary().reshape(request.tensor.shape)
+    logits[0, request.input("target")[0] % logits.shape[1]] = -np.inf
+    return logits
+
+
 def _samples(dtype: tp.DType) -> Iterator[tp.Sample]:
     ragged, weighted = (RAGGED, RAGGED[:1]), (RAGGED, RAGGED[:1], RAGGED[1:])
+    tiny = dtype.smallest_normal / 8
     yield tp.sample(*ragged, reduction="none", smoke=True, **TILED)
     yield tp.sample(*ragged, data=tp.data.Data("masked", _masked), smoke=True, **TILED)
     yield tp.sample(*weighted, label_smoothing=0.1, ignore_index=3, smoke=True, **TILED)
@@ -164,6 +172,8 @@ def _samples(dtype: tp.DType) -> Iterator[tp.Sample]:
         yield tp.sample((0, 5), (0,), reduction=reduction)
     yield tp.sample(*ragged, reduction="none", label_smoothing=0.25, **TILED)
     yield tp.sample(RAGGED, tp.TensorType(RAGGED[:1], tp.INT32), ignore_index=-1, **TILED)
+    yield tp.sample((9, 33), (9,), (33,), reduction="none", data=[None, None, tp.data.between(0, tiny)])
+    yield tp.sample((9, 33), (9,), reduction="none", data=tp.data.Data("impossible", _impossible))
     yield tp.sample((33, 1), (33,))
     yield tp.sample((4099, 10), (4099,))
     yield tp.sample((3, 151_936), (3,), reduction="none")
