@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import tileproof as tp
+from outside import cann_bench, sgl_function
 from support import case_of, program_of, simulated_verdict
 from tileproof import tl
 from tileproof.scalars.tensors import to_torch
@@ -120,3 +121,33 @@ def test_a_kernel_that_takes_its_output_is_not_given_the_mask_in_its_place():
 
     spec = replace(tp.with_kernel("attention", kernel), stress=False)
     assert {each.status for each in tp.assert_kernel(spec, kernel, dtype="fp32")} == {"passed"}
+
+
+def tensors(operator, *shapes):
+    return [to_torch(x) for x in case_of(operator, tp.FP32, *shapes).generate_inputs()]
+
+
+def test_the_references_agree_with_those_of_others(outside_data):
+    q, keys, values, table, lengths = given = tensors(
+        "paged_attention", (3, 4, 8), (9, 4, 2, 8), (9, 4, 2, 6), (3, 3), (3,)
+    )
+    golden = sgl_function(outside_data, "test_decode_attention.py", "decode_gqa_golden")
+    tp.assert_matches(
+        "paged_attention",
+        *given,
+        scale=0.25,
+        actual=golden(q.clone(), keys, values, [1] * 3, lengths.tolist(), table, 0.25),
+    )
+
+    x, weight, ends = given = tensors("grouped_matmul", (20, 8), (4, 8, 5), (4,))
+    parts = cann_bench(outside_data, 3, "grouped_matmul")(x, weight, group_list=ends.tolist())
+    tp.assert_matches("grouped_matmul", *given, actual=torch.cat(parts))
+
+    *sequences, state = given = tensors(
+        "gated_delta_rule", *[(2, 9, 3, 8)] * 2, (2, 9, 3, 5), *[(2, 9, 3)] * 2, (2, 3, 5, 8)
+    )
+    chunked = sgl_function(
+        outside_data, "../sgl_kernel_npu/fla/chunk.py", "chunk_gated_delta_rule_native", "inv_tril_inplace"
+    )
+    out, final = chunked(*sequences, chunk_size=4, initial_state=state.mT, output_final_state=True)
+    tp.assert_matches("gated_delta_rule", *given, actual=(out, final.mT))

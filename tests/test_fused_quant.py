@@ -1,13 +1,11 @@
 """The fused norms and quantisations: against others' references, on known values, and on bad calls."""
 
-import ast
-import runpy
-
 import numpy as np
 import pytest
 import torch
 
 import tileproof as tp
+from outside import cann_bench, sgl_function
 from tileproof.scalars.tensors import to_numpy
 
 pytestmark = pytest.mark.usefixtures("one_thread")
@@ -16,18 +14,6 @@ pytestmark = pytest.mark.usefixtures("one_thread")
 def normal(*shapes, dtype=torch.bfloat16):
     generator = torch.Generator().manual_seed(0)
     return [torch.randn(shape, generator=generator).to(dtype) for shape in shapes]
-
-
-def cann_bench(outside_data, level, name):
-    return runpy.run_path(str(outside_data / "cann_bench" / f"level{level}" / name / "golden.py"))[name]
-
-
-def sgl_function(outside_data, file, name):
-    """Only the function is loaded, because its file imports kernels that need a card."""
-    tree = ast.parse((outside_data / "sgl_kernel_npu" / "tests" / file).read_text())
-    tree.body = [node for node in tree.body if getattr(node, "name", "") == name]
-    exec(compile(tree, file, "exec"), names := {"np": np, "torch": torch})
-    return names[name]
 
 
 def assert_passes(operator, *operands, **options):
@@ -44,13 +30,16 @@ def test_add_rms_norm_agrees_with_torch(row):
     np.testing.assert_allclose(total * inverse_rms, to_numpy(torch.rms_norm(x + residual, row, None, 0.25)), rtol=1e-6)
 
 
-def test_a_norm_of_the_rounded_sum_needs_16_bit_steps():
+def test_a_norm_of_the_rounded_sum_passes_but_not_one_in_16_bits():
     x, residual, weight = normal((37, 256), (37, 256), 256)
     total = x + residual
     inverse_rms = (total.float().square().mean(-1, keepdim=True) + 1e-6).rsqrt()
     actual = (total * inverse_rms).bfloat16() * weight, inverse_rms, total
-    assert not tp.judge("add_rms_norm", x, residual, weight, actual=actual).passed
-    assert_passes("add_rms_norm", x, residual, weight, actual=actual, accept="16-bit-steps")
+    assert_passes("add_rms_norm", x, residual, weight, actual=actual)
+    narrow = (total.square().mean(-1, keepdim=True) + 1e-6).rsqrt()
+    assert not tp.judge(
+        "add_rms_norm", x, residual, weight, actual=(total * narrow * weight, narrow.float(), total)
+    ).passed
 
 
 def test_add_rms_norm_quant_agrees_with_sgl(outside_data):

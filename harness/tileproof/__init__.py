@@ -79,6 +79,7 @@ if TYPE_CHECKING:
     from tileproof.spec.sample import Sample as Sample, sample as sample
     from tileproof.spec.spec import ExpectedFailure as ExpectedFailure, Operand as Operand, Spec as Spec
     from tileproof.spec.user_kernel import adapter as adapter
+    from tileproof.trace.numpy_calls import may_round as may_round
     from tileproof.trace.references import on_torch as on_torch
     from tileproof.verdict.verdict import Verdict as Verdict
 

@@ -81,8 +81,9 @@ def _add_rms_norm_output(
 
 def _add_rms_norm(x: tp.Array, residual: tp.Array, weight: tp.Array, eps: float) -> Any:
     total = x + residual
-    inverse_rms = 1 / np.sqrt(np.square(total).mean(_normalised_axes(x, weight), keepdims=True) + eps)
-    return total * inverse_rms * weight, inverse_rms, total
+    stored = tp.may_round(total)  # Most kernels normalise the sum as they have stored it.
+    inverse_rms = 1 / np.sqrt(np.square(stored).mean(_normalised_axes(x, weight), keepdims=True) + eps)
+    return tp.may_round(stored * inverse_rms) * weight, inverse_rms, total
 
 
 def _add_rms_norm_tiles(x: tl.Tile, residual: tl.Tile, weight: tl.Tile, n: int, eps: float) -> tuple[tl.Tile, ...]:

@@ -71,6 +71,16 @@ def for_reference(operand: Array) -> Array:
     return wide.copy() if wide is operand else wide
 
 
+def may_round(values: Array) -> Array:
+    """Returns the values, and tells the traced budget that a kernel may round them to the case's 16-bit type."""
+    run = ACTIVE.get()
+    if run is None or run.trace.narrow is None or not isinstance(values, Tracked):
+        return values
+    rounded = np.array(values, order="C")
+    run.round(rounded.reshape(-1), run.trace.narrow)
+    return rounded.view(Tracked)
+
+
 def _result(run: Run, value: Any) -> Array:
     if hasattr(value, "traced_values"):  # It comes from a function inside tp.on_torch.
         return np.asarray(value.traced_values())
