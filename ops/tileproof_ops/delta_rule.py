@@ -131,7 +131,7 @@ def _delta_samples(dtype: tp.DType) -> Iterator[tp.Sample]:
         yield tp.sample(*_delta_shapes(shape))
     for values in (tp.data.SUBNORMAL, tp.data.RARE):
         yield tp.sample(*usual, data=[None, None, values, None, None, values])
-    yield tp.sample(*_delta_shapes((2, 1, 1, 1, 8, 40)), data=[None, None, tp.data.SPECIAL, None, None, None])
+    yield tp.sample(*_delta_shapes((3, 1, 1, 1, 8, 128)), data=[None, None, tp.data.SPECIAL, None, None, None])
     yield tp.sample(*_delta_shapes((1, 2, 1, 1, 1030, 8)), data=[tp.data.POSITIVE, *[None] * 4, tp.data.POSITIVE])
 
 

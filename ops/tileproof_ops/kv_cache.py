@@ -120,6 +120,7 @@ def _samples(dtype: tp.DType) -> Iterator[tp.Sample]:
     yield tp.sample(*ragged, data=with_slots(tp.data.between(_PADDING, _PADDING)), **TILED)
     yield tp.sample(*ragged[:4], tp.TensorType((37,), tp.INT64), **TILED)
     yield tp.sample(*_shapes((48, 2, 32), (3, 16)), data=with_slots(unpadded), **TILED)
+    yield tp.sample(*_shapes((21, 2, 50), (7, 5)), **TILED)
     yield tp.sample(*_shapes((0, 2, 32), (3, 16)))
     yield tp.sample(*_shapes((1, 8, 128), (2, 128)), data=with_slots(unpadded))
     yield tp.sample(*_shapes((9, 1, 576), (2, 128), 512))

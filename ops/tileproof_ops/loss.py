@@ -175,7 +175,7 @@ def _samples(dtype: tp.DType) -> Iterator[tp.Sample]:
     yield tp.sample((9, 33), (9,), (33,), reduction="none", data=[None, None, tp.data.between(0, tiny)])
     yield tp.sample((9, 33), (9,), reduction="none", data=tp.data.Data("impossible", _impossible))
     yield tp.sample((33, 1), (33,))
-    yield tp.sample((4099, 10), (4099,))
+    yield from (tp.sample((4099, 10), (4099,), reduction=reduction) for reduction in ("mean", "none"))
     yield tp.sample((3, 151_936), (3,), reduction="none")
 
 

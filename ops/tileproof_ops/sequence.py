@@ -192,6 +192,7 @@ def _convolution_samples(dtype: tp.DType) -> Iterator[tp.Sample]:
     yield tp.sample(*shapes((300, 128), 3, bias=False, batch=3))
     yield tp.sample(*shapes((1030, 33), batch=130), activation="silu")
     yield tp.sample(*shapes((9, 33), batch=1))
+    yield tp.sample(*shapes((40, 8), batch=2500))  # A 16-bit sum could not count so many sequences.
     yield tp.sample(*shapes((2, 1, 8192), bias=False), activation="silu")
 
 
@@ -214,5 +215,6 @@ causal_conv1d = tp.Spec(
     torch=by_device(_convolution_on_npu, _convolution_on_torch),
     shapes_for=lambda shape: [each for each in _convolution_shapes(shape) if each is not None],
     any_data=False,
+    equivalent_faults={"reduction padded with zeros": "the only maximum is over starts, which are not negative"},
     samples=_convolution_samples,
 )
