@@ -187,6 +187,23 @@ def test_a_node_that_cannot_run_is_named_and_the_rest_run(rows_of, nodes, status
     assert after.case.description == "exp-fp32-4x3"
 
 
+@pytest.mark.parametrize(
+    ("sizes", "attributes", "weight", "status", "reason"),
+    [
+        ("1, 2, 4, 4, 4", "", (3, 2, 2, 2, 2), "unsupported", "it has 3 spatial axes, but conv2d takes at most 2"),
+        ("1, 2, 4, 4", '<auto_pad = "FULL">', (3, 2, 2, 2), "unsupported", "Conv(auto_pad=FULL)"),
+        ("1, 2, 4, 4", "<kernel_shape = [3, 3]>", (3, 2, 2, 2), "error", "kernel_shape"),
+        ("1, 2, 4, 4", "<strides = [2]>", (3, 2, 2, 2), "error", "strides"),
+        ("1, 2, 4, 4", "<pads = [1, 1]>", (3, 2, 2, 2), "error", "pads"),
+        ("1, 2, 4, 4", "<group = 2>", (3, 1, 2, 2), "error", "group"),
+    ],
+)
+def test_a_convolution_that_cannot_run_says_why(rows_of, sizes, attributes, weight, status, reason):
+    unknown = ", ".join("?" * len(weight))
+    (row,) = rows_of(f"(float[{sizes}] x) => (float[{unknown}] y) {{ y = Conv{attributes}(x, w) }}", w=floats(*weight))
+    assert row.status == status and reason in row.reason
+
+
 def test_a_shape_that_nothing_gives_is_traced_to_its_cause(rows_of):
     rows = rows_of("(float[4] x) => (float[4] y) { a = NonZero(x) b = Abs(a) c = Neg(b) y = Exp(x) }")
     assert [row.status for row in rows] == ["unsupported"] * 3 + [""]
@@ -239,6 +256,12 @@ def softmax(x, axis):
         (13, "ArgMax<select_last_index = 1, axis = 2>(x)", X.round(), {}, None),
         (13, "MatMulInteger(x, x)", np.int8([[-128, 127], [5, -7]]), {}, None),
         (13, "MatMulInteger(x, x, p, q)", BYTES, {"p": np.uint8([3, 250]), "q": np.uint8([128, 0])}, LESS_ZEROS),
+        (11, "Conv(x, a, b)", IMAGE, {"a": floats(5, 4, 3, 2), "b": floats(5)}, None),
+        (11, "Conv<group = 2, pads = [2, 1, 2, 1], dilations = [2, 1]>(x, a)", IMAGE, {"a": floats(6, 2, 3, 2)}, None),
+        (11, "Conv<pads = [0, 1, 2, 0], strides = [2, 1]>(x, a)", IMAGE, {"a": floats(5, 4, 3, 2)}, None),
+        (11, 'Conv<auto_pad = "SAME_UPPER", strides = [2, 1]>(x, a)', IMAGE, {"a": floats(5, 4, 3, 2)}, None),
+        (11, 'Conv<auto_pad = "SAME_LOWER", strides = [2, 1]>(x, a)', IMAGE, {"a": floats(5, 4, 3, 2)}, None),
+        (11, "Conv<pads = [1, 1], strides = [2], dilations = [2]>(x, a)", X, {"a": floats(5, 3, 2)}, None),
         (13, "Tile(x, a)", X, {"a": ints(2, 1, 3)}, None),
         (13, "GatherND<batch_dims = 1>(x, a)", X, {"a": ints([[2, -1]], [[0, 1]])}, None),
         (13, "OneHot<axis = 0>(x, a, b)", ints([1, -2], [0, 3]), {"a": np.int64(4), "b": floats(2)}, None),

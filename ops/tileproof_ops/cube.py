@@ -16,15 +16,19 @@ _CUBE_TILED: dict[str, Any] = {"view": (32, 64), "tile": (16, 32, 32)}
 def _matrix_shape(name: str, x: Any, layout: str, transposed: bool) -> tp.Shape:
     """Returns the shape of the operand as plain matrices, after its layout and any transposition are undone.
 
-    In the NZ layout a matrix is [columns / c, rows / 16, 16, c], where c elements are 32 bytes.
+    In the NZ layout a matrix is [columns / c, rows / 16, 16, c], where c elements are 32 bytes. As in torch, a vector
+    is a row if it is `a`, and a column if it is `b`.
     """
     shape = tuple(x.shape)
     if layout == "nz":
         if len(shape) < 4 or shape[-2:] != (16, 32 // x.dtype.size):
             raise tp.BadInput(f"{name} has shape {shape}, but NZ layout needs (..., n, m, 16, {32 // x.dtype.size})")
         shape = (*shape[:-4], shape[-3] * 16, shape[-4] * shape[-1])
-    if len(shape) < 2:
-        raise tp.BadInput(f"{name} has shape {shape}, but needs at least 2 dimensions")
+    if len(shape) < 1 + transposed:
+        needed = "2 dimensions to be transposed" if transposed else "1 dimension"
+        raise tp.BadInput(f"{name} has shape {shape}, but needs at least {needed}")
+    if len(shape) == 1:
+        return (1, *shape) if name == "a" else (*shape, 1)
     return (*shape[:-2], shape[-1], shape[-2]) if transposed else shape
 
 
@@ -35,9 +39,8 @@ def _product_type(a: tp.TensorType, b: tp.TensorType, bias: Any, scale: Any, **h
         raise tp.BadInput(f"needs matrices of MxK and KxN, but K is {left[-1]} in a and {right[-2]} in b")
     batches = tp.broadcast(tp.TensorType(left[:-2], a.dtype), tp.TensorType(right[:-2], a.dtype)).shape
     floats = tp.FP32 if how["wide"] else a.dtype
-    result = tp.TensorType(
-        (*batches, left[-2], right[-1]), floats if a.dtype.is_float else tp.FP16 if scale else tp.INT32
-    )
+    sizes = [size for size, x in ((left[-2], a), (right[-1], b)) if x.ndim > 1]
+    result = tp.TensorType((*batches, *sizes), floats if a.dtype.is_float else tp.FP16 if scale else tp.INT32)
     if how["wide"] and not a.dtype.is_float:
         raise tp.BadInput(f"wide is set and a is {a.dtype}, but wide is allowed only for floats")
     if scale and a.dtype.is_float:
@@ -71,8 +74,19 @@ def _matmul(a: tp.Array, b: tp.Array, bias: Any, scale: Any, **how: Any) -> Any:
     return product if scale is None else product * scale
 
 
+def _with_unit_axis(x: Any, after: int) -> Any:
+    """Returns the tensor, if there is one, with an axis of size 1 before its last `after` axes."""
+    at = x and max(x.ndim - after, 0)
+    return x and x.reshape((*x.shape[:at], 1, *x.shape[at:]))
+
+
 def _matmul_kernel(a: tl.Tensor, b: tl.Tensor, bias: Any, scale: Any, **how: Any) -> tl.Tensor:
     result = _product_type(a, b, bias, scale, **how).dtype
+    # A vector becomes a matrix, and the bias and the scale gain the axis that the product does.
+    if b.ndim == 1:
+        b, bias, scale = (_with_unit_axis(x, 0) for x in (b, bias, scale))
+    if a.ndim == 1:
+        a, bias, scale = (_with_unit_axis(x, 1) for x in (a, bias, scale))
     with tl.automatic_tiling():
         left, right = (
             _from_nz(x, tl.transpose) if how[f"{side}_layout"] == "nz" else x for x, side in ((a, "a"), (b, "b"))
@@ -134,6 +148,12 @@ def _samples(dtype: tp.DType) -> Iterator[tp.Sample]:
         yield tp.sample(*ragged, tp.TensorType((37, 70), tp.INT32), data=[None, None, data.SPECIAL], **tiled)
         yield tp.sample(*ragged, None, (37, 70), data=[None, None, data.WIDE], **tiled)
         yield tp.sample(*ragged, None, (37, 70), data=[None, None, data.SPECIAL], **tiled)
+    for left, right in (((100,), (100, 70)), ((37, 100), (100,)), ((100,), (3, 100, 70)), ((3, 37, 100), (100,))):
+        each = (*left[:-1], *right[:-2], *right[1:][-1:])
+        yield tp.sample(left, right, tp.TensorType(each, bias.dtype), None if dtype.is_float else each[-1:], **tiled)
+    yield tp.sample((100,), (70, 100), transpose_b=True, **tiled)
+    for values in (None, data.CONSTANT):
+        yield tp.sample((4099,), (4099,), data=values)
 
 
 _BIAS = tp.data.Data(

@@ -57,7 +57,10 @@ class Sum(_Summation):
 
 @dataclass(frozen=True)
 class Matmul(_Summation):
-    """The budget for a batched matmul. `factors(*operands, **attributes)` returns (left, right, bias or None)."""
+    """The budget for a batched matmul. `factors(*operands, **attributes)` returns (left, right, bias or None).
+
+    Either factor may be a vector, as in numpy's matmul.
+    """
 
     factors: Callable[..., tuple[Array, Array, Array | None]] = lambda left, right: (left, right, None)
     on_the_cube: ClassVar[bool] = True
@@ -84,14 +87,16 @@ class Matmul(_Summation):
 
     def terms(self, problem: Problem, index: tuple[Array, ...]) -> Array:
         left, right, bias = self.factors(*problem.operands, **problem.attributes)
-        batches = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
-        rows = np.broadcast_to(left, batches + left.shape[-2:])[index[:-1]]
-        columns = np.broadcast_to(right, batches + right.shape[-2:]).swapaxes(-1, -2)[(*index[:-2], index[-1])]
-        products = to_fp64(rows) * to_fp64(columns)
+        # Each factor gets the output's axes, followed by the axis that is summed.
+        if right.ndim > 1:
+            right = right.swapaxes(-1, -2)
+            left, right = (left[..., None, :], right[..., None, :, :]) if left.ndim > 1 else (left, right)
+        left, right = np.broadcast_arrays(left, right)
+        last = (left.ndim - 1,)
+        products = rows_at(left, last, index) * rows_at(right, last, index)
         if bias is None:
             return np.asarray(products)
-        shape = (*batches, left.shape[-2], right.shape[-1])
-        return np.column_stack([to_fp64(np.broadcast_to(bias, shape)[index]), products])
+        return np.column_stack([rows_at(np.broadcast_to(bias, left.shape[:-1])[..., None], last, index), products])
 
 
 @dataclass(frozen=True)

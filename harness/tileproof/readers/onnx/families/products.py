@@ -1,5 +1,6 @@
-"""Matrix products, attention, and rotary embeddings."""
+"""Matrix products, convolution, attention, and rotary embeddings."""
 
+from tileproof.errors import BadInput, Unsupported
 from tileproof.readers.onnx.families.conversions import cast
 from tileproof.readers.onnx.families.moves import repeated
 from tileproof.readers.onnx.node import AsDefined, Handler, Node
@@ -55,6 +56,41 @@ def _gemm(node: Node, a: Value, b: Value, c: Value | None = None) -> Value:
     return (node.call("add", product, bias) if bias else product).reshape(*node.output_shape)
 
 
+def _conv_pads(node: Node, x: Value, weight: Value, strides: list[int], dilations: list[int]) -> list[tuple[int, int]]:
+    """Returns the padding before and after each spatial axis."""
+    mode, count = node.attribute("auto_pad"), x.ndim - 2
+    if mode in ("NOTSET", "VALID"):
+        pads = node.attribute("pads", [0] * 2 * count)
+        return list(zip(pads[:count], pads[count:], strict=True))
+    if mode not in ("SAME_UPPER", "SAME_LOWER"):
+        raise node.refuse("auto_pad")
+    totals = [
+        max((size - 1) // stride * stride + (taps - 1) * gap + 1 - size, 0)
+        for size, taps, stride, gap in zip(x.shape[2:], weight.shape[2:], strides, dilations, strict=True)
+    ]
+    less_and_more = [(total // 2, total - total // 2) for total in totals]
+    return less_and_more if mode == "SAME_UPPER" else [(more, less) for less, more in less_and_more]
+
+
+def _conv(node: Node, x: Value, weight: Value, bias: Value | None = None) -> Value:
+    """Returns Conv's output. A sequence runs as an image of one row, and unequal padding is a `pad` of its own."""
+    count = x.ndim - 2
+    if count > 2:
+        raise Unsupported(f"it has {count} spatial axes, but conv2d takes at most 2")
+    if (stated := tuple(node.attribute("kernel_shape", weight.shape[2:]))) != weight.shape[2:]:
+        raise BadInput(f"kernel_shape is {stated}, but the weight's filters are {weight.shape[2:]}")
+    strides, dilations = (node.attribute(name, [1] * count) for name in ("strides", "dilations"))
+    pads = _conv_pads(node, x, weight, strides, dilations)
+    if any(before != after for before, after in pads):
+        x, pads = node.call("pad", x, pads=pads), [(0, 0)] * count
+    if count == 1:
+        x, weight = (each.reshape(*each.shape[:2], 1, each.shape[2]) for each in (x, weight))
+        strides, dilations, pads = [1, *strides], [1, *dilations], [(0, 0), *pads]
+    how = {"stride": strides, "padding": [before for before, _ in pads], "dilation": dilations}
+    result = node.call("conv2d", x, weight, *filter(None, [bias]), groups=node.attribute("group"), **how)
+    return result.reshape(*result.shape[:2], *result.shape[-count:])
+
+
 def _attention(node: Node, q: Value, k: Value, v: Value, *masks_and_caches: Value | None) -> Value:
     causal, scale = node.attribute("is_causal"), node.attribute("scale")
     is_plain = q.ndim == 4 and q.onnx_type == v.onnx_type and scale != 0 and not any(masks_and_caches)
@@ -86,6 +122,7 @@ def _rotary_embedding(node: Node, x: Value, cos: Value, sin: Value, positions: V
 
 HANDLERS: dict[str, Handler] = {
     "Attention": _attention,
+    "Conv": _conv,
     "Gemm": _gemm,
     "MatMul": _matmul,
     "MatMulInteger": _matmul_integer,
