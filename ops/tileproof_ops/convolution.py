@@ -65,9 +65,11 @@ def _conv2d(x: tp.Array, weight: tp.Array, bias: Any, stride: Pair, padding: Pai
     ]
     shifted = np.stack([padded[..., down, across] for down, across in itertools.product(*by_axis)], 2)
     (height, width), terms = shifted.shape[-2:], weight[0].size
-    product = weight.reshape(groups, -1, terms) @ shifted.reshape(len(x), groups, terms, height * width)
-    result = product.reshape(len(x), len(weight), height, width)
-    return result if bias is None else result + bias[:, None, None]
+    filters, patches = weight.reshape(groups, -1, terms), shifted.reshape(len(x), groups, terms, height * width)
+    if bias is not None:  # It is one of the terms, since a kernel may start its sum from it.
+        filters = np.concatenate([bias.reshape(groups, -1, 1), filters], -1)
+        patches = np.pad(patches, [(0, 0), (0, 0), (1, 0), (0, 0)], constant_values=1)
+    return (filters @ patches).reshape(len(x), len(weight), height, width)
 
 
 def _patches(x: tl.Tensor, taps: tp.Shape, sizes: tp.Shape, stride: Pair, padding: Pair, dilation: Pair) -> tl.Tensor:
@@ -126,7 +128,7 @@ def _samples(dtype: tp.DType) -> Iterator[tp.Sample]:
     for values in (data.POSITIVE, data.WHOLE, data.CONSTANT, data.NARROW):
         yield tp.sample((1, 457, 5, 6), (9, 457, 3, 3), data=values)
     # These are depthwise, with one filter and with two for each channel.
-    yield tp.sample((2, 6, 9, 13), (6, 1, 3, 3), (6,), padding=1, groups=6, smoke=True)
+    yield tp.sample((2, 6, 3, 300), (6, 1, 3, 3), (6,), padding=1, groups=6, smoke=True)
     yield tp.sample((1, 6, 9, 13), (12, 1, 5, 5), padding=2, stride=2, groups=6)
     for options in ({}, {"stride": 2}, {"padding": (0, 2)}):
         yield tp.sample((2, 40, 9, 13), (37, 40, 1, 1), bias, **options, **_TILED)

@@ -297,7 +297,7 @@ def _weighted_samples(dtype: tp.DType) -> Iterator[tp.Sample]:
     yield sample((37, 192, 72), 4, 64, plain=True, smoke=True, **_TILED)
     # A scale of 1 leaves the weights whole, so that every sum is exact.
     whole = [data.WHOLE, data.WHOLE, data.between(1, 1)]
-    yield sample(ragged, plain=True, data=whole, smoke=True, **_TILED)
+    yield sample((37, 100, 300), plain=True, data=whole, smoke=True, **_TILED)
     yield sample(ragged, plain=True, data=[data.RARE, None, None], smoke=True, **_TILED)
     yield sample(ragged, plain=True, data=[data.SUBNORMAL, None, None])
     yield sample(ragged, 4, view=(20, 50), tile=(16, 64, 32))
