@@ -148,9 +148,9 @@ def _samples(dtype: tp.DType) -> Iterator[tp.Sample]:
         yield tp.sample(*ragged, tp.TensorType((37, 70), tp.INT32), data=[None, None, data.SPECIAL], **tiled)
         yield tp.sample(*ragged, None, (37, 70), data=[None, None, data.WIDE], **tiled)
         yield tp.sample(*ragged, None, (37, 70), data=[None, None, data.SPECIAL], **tiled)
-    for left, right in (((100,), (100, 70)), ((37, 100), (100,)), ((100,), (3, 100, 70)), ((3, 37, 100), (100,))):
-        each = (*left[:-1], *right[:-2], *right[1:][-1:])
-        yield tp.sample(left, right, tp.TensorType(each, bias.dtype), None if dtype.is_float else each[-1:], **tiled)
+    for a, b in (((100,), (100, 70)), ((37, 100), (100,)), ((100,), (3, 100, 70)), ((3, 37, 100), (100,))):
+        each = (*a[:-1], *b[:-2], *b[1:][-1:])
+        yield tp.sample(a, b, tp.TensorType(each, bias.dtype), None if dtype.is_float else each[-1:], **tiled)
     yield tp.sample((100,), (70, 100), transpose_b=True, **tiled)
     for values in (None, data.CONSTANT):
         yield tp.sample((4099,), (4099,), data=values)

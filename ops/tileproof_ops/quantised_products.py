@@ -288,7 +288,7 @@ def _weighted_samples(dtype: tp.DType) -> Iterator[tp.Sample]:
         """Returns a sample of MxKxN. Unless it is `plain`, it has an offset and a bias."""
         x, (k, n), scale = _weighted_shapes(sizes, group_size)
         weight = tp.TensorType((k, n), tp.INT8) if bits == 8 else tp.TensorType((k, n // _PER_WORD), tp.INT32)
-        rest = [] if plain else [scale, tp.TensorType((n,), dtype)]
+        rest: list[Any] = [] if plain else [scale, tp.TensorType((n,), dtype)]
         return tp.sample(x, weight, scale, *rest, group_size=group_size, **options)
 
     data, ragged = tp.data, (37, 100, 72)
