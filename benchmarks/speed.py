@@ -21,7 +21,7 @@ from tileproof.report.table import results_table
 from tileproof.run.runner import Runner
 from tileproof.run.selection import select
 from tileproof.scalars.rounding import widen
-from tileproof.scalars.tensors import to_numpy
+from tileproof.scalars.tensors import to_numpy, to_torch
 from tileproof.settings import CaseOptions, Settings
 from timing import TILEPROOF, Row, command, medians
 
@@ -106,6 +106,24 @@ def schedules(folder: Path) -> Iterator[Row]:
         simulated = partial(tp.execute, work.split()[1], *operands, backend="sim", **attributes)
         assert np.allclose(simulated(), plain(), atol=1e-3)
         yield Row(f"`sim` beside numpy at 16M: {work}", *medians(simulated, plain), 3)
+
+
+def model_operators(folder: Path) -> Iterator[Row]:
+    """The peer is the spec's torch form on the CPU, with its floats in fp32."""
+    rows, cache = "2048x4096", "8x32x8x128x2048"
+    shapes = dict.fromkeys(("add_rms_norm", "add_rms_norm_quant", "dynamic_quant", "swiglu_quant", "mx_quant"), rows)
+    shapes |= {"attention": "1x8x2048x128", "paged_attention": cache, "kv_cache_write": "2048x8x128"}
+    shapes |= {"quant_matmul": "256x2048x2048", "weight_quant_matmul": "256x4096x4096", "conv2d": "8x64x56x56"}
+    shapes |= {"grouped_matmul": "8x2048x2048x768", "moe_gating_topk": "4096x256", "moe_permute": "512x4096"}
+    shapes |= {"moe_unpermute": "512x4096", "causal_conv1d": "1x2048x4096", "cross_entropy": "128x32000"}
+    for name, shape in (shapes | {"gated_delta_rule": "1x64x16x32x128x128"}).items():
+        dtype = "int8" if name == "quant_matmul" else "bf16"
+        case = select([name], CaseOptions(dtype=(dtype,), shape=(shape,)))[0].case
+        call, inputs = case.call, case.generate_inputs()
+        wide = [to_torch(x).float() if tp.dtype(x.dtype) in tp.FLOATS else to_torch(x) for x in inputs]
+        plain = partial(call.spec.torch, *call.arguments(wide, lambda scalar: scalar.value), **call.attributes)
+        simulated = partial(tp.execute, name, *call.arguments(inputs, lambda scalar: scalar), backend="sim")
+        yield Row(f"`sim` beside torch: {name}, {shape}", *medians(simulated, plain, rounds=3), 3)
 
 
 def whole_case(folder: Path) -> Iterator[Row]:
@@ -340,7 +358,20 @@ def fused(folder: Path) -> Iterator[Row]:
             )
 
 
-SECTIONS = [compare, fused, interpreter, schedules, whole_case, tables, start, memory, scaling, card, page]
+SECTIONS = [
+    compare,
+    fused,
+    interpreter,
+    schedules,
+    model_operators,
+    whole_case,
+    tables,
+    start,
+    memory,
+    scaling,
+    card,
+    page,
+]
 
 if __name__ == "__main__":
     print(f"On {len(os.sched_getaffinity(0))} cores.\n\n| work | ours | peer | ratio | target | met |\n{'|---' * 6}|")

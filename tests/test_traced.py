@@ -317,3 +317,14 @@ def test_weights_from_a_rounded_log_sum_exp_pass_but_not_on_an_inputs_offset(tak
 def test_a_scan_carries_its_errors_along_a_row(seed):
     x = torch.randn(3, 3333, generator=torch.Generator().manual_seed(seed))
     tp.assert_matches(lambda x: x.cumsum(1), x, actual=torch.from_numpy(x.numpy().cumsum(1, dtype=np.float32)))
+
+
+def test_a_products_sum_may_start_from_its_bias():
+    torch.manual_seed(0)
+    a, b, bias = 1e-3 * torch.randn(16, 2048), torch.randn(2048, 64), 4 + torch.rand(64)
+    total = bias.expand(16, -1)
+    for column, row in zip(a.T, b, strict=True):
+        total = total + column[:, None] * row
+    for reference in (lambda a, b, bias: a @ b + bias, lambda a, b, bias: torch.addmm(bias, a, b)):
+        tp.assert_matches(reference, a, b, bias, actual=total)
+        assert not tp.judge(reference, a, b, bias, actual=total - a[:, :1] * b[:1]).passed

@@ -169,6 +169,7 @@ class Trial(Following):
         self.untraced_scale = trials.type_of(self.work).unit_roundoff / self.work.unit_roundoff
         self._grids: dict[Hashable, Grid] = {}
         self._last_subtracted: Any = 0.0
+        self._last_product: tuple[Step, Any] | None = None
 
     def grid(self, name: Hashable) -> Grid:
         if name not in self._grids:
@@ -202,7 +203,11 @@ class Trial(Following):
         if step.role in DECIDING:
             self.trials.margins.observe(step, self.exact.deciding.get(step.key))
         if step.role in _PRODUCTS:
-            return self._product(step)
+            self._last_product = step, self._product(step)
+            return self._last_product[1]
+        previous, self._last_product = self._last_product, None
+        if previous and step.name == "add" and previous[0].role is Role.PRODUCT:
+            return self._added_to_product(step, *previous)
         if step.site in self.exact.written_out_products:
             step.operands = self._for_the_cube(step)
         if step.role is Role.OTHER or (step.role is Role.FUNCTION and step.name not in _ULPS):
@@ -268,6 +273,18 @@ class Trial(Following):
         operands, known = self._for_the_cube(step), self.exact.products.get(step.key)
         is_unchanged = step.reads_only_inputs and all(a is b for a, b in zip(operands, step.operands, strict=True))
         return self._sum(step, known.copy() if is_unchanged and known is not None else step.result(operands))
+
+    def _added_to_product(self, step: Step, product: Step, total: Array) -> Any:
+        """Returns a product plus a bias. A kernel may start its sum from the bias, so each term is rounded beside it."""
+        result, operands = step.result(), step.operands[:2]
+        others = [x for x in operands if not (is_float_array(x) and np.may_share_memory(x, total))]
+        if len(others) != 1 or not is_float_array(result) or not is_float_array(others[0]):
+            return result
+        factor = sums.Arithmetic(self.work, self.trace.narrow is not None, 0, False).factor(
+            product.operands[0].shape[-1], True
+        )
+        sizes = np.nan_to_num(factor * np.abs(others[0]), posinf=0)
+        return self._with_errors("bias", result, 0, np.broadcast_to(sizes, result.shape))
 
     def _sum(self, step: Step, result: Any) -> Any:
         totals = list(result) if isinstance(result, tuple | list) else [result]
