@@ -371,6 +371,7 @@ def _paged_samples(dtype: tp.DType) -> Iterator[tp.Sample]:
     usual = _paged_shapes((5, 8, 2, 64, 96), 32)
     yield tp.sample(*usual, smoke=True, view=(32, 64))
     yield tp.sample(*_paged_shapes((2, 3, 3, 24, 40), 16), smoke=True, scale=0.3)
+    yield tp.sample(*_paged_shapes((1, 24, 2, 128, 512)), smoke=True)
     yield tp.sample((3, 4, 32), (4, 16, 1, 32), (4, 16, 1, 48), (3, 3), (3,))
     for shape in ((1, 1, 1, 1, 1), (4, 32, 8, 128, 200), (2, 12, 1, 256, 1000), (0, 2, 1, 8, 8)):
         yield tp.sample(*_paged_shapes(shape))

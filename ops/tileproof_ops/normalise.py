@@ -18,7 +18,6 @@ from tileproof_ops.shared import (
     TILED,
     half_a_subnormal,
     sizes_along,
-    torch_cpu_fault,
     torch_function,
     underflow_before_scaling,
 )
@@ -89,6 +88,14 @@ def _log_softmax_error(r: Rounding, x: tp.Array, axis: Axes) -> Any:
     return of_the_sum + r.u * (8 + 8 * np.log(count(x, axis) + 1) + 3 * np.abs(r.g))
 
 
+def _shows_a_rounded_sum(x: tp.Array, axis: tp.Shape) -> bool | None:
+    """Returns whether a 16-bit sum must fail, or None if it may. It shows only in results that are near zero."""
+    results = _log_softmax(tp.convert(x, tp.FP64), axis)
+    if (len(axis) < 2 and x.ndim - 1 not in axis) or not (np.abs(results + 1) < 1).any():
+        return False
+    return True if np.count_nonzero((results > -0.25) & (results < -0.01)) >= 400 else None
+
+
 log_softmax = tp.Spec(
     name="log_softmax",
     operands=[tp.Operand("x")],
@@ -99,13 +106,12 @@ log_softmax = tp.Spec(
     torch=partial(_torch_along, "log_softmax"),
     equivalent_faults={NO_SUBNORMALS: "the logarithm's own rounding is far larger than any subnormal"},
     expected_failures=[
-        torch_cpu_fault(
+        tp.ExpectedFailure(
             "log_softmax-??16-*",
+            "torch",
             "along the last axis, torch rounds the sum of the exponentials to 16 bits: it gives -0.04581 for -0.04611",
-            lambda x, axis: (
-                (len(axis) > 1 or x.ndim - 1 in axis) & (np.abs(_log_softmax(tp.convert(x, tp.FP64), axis) + 1) < 1)
-            ),
-            surely=400,
+            device="cpu",
+            when=_shows_a_rounded_sum,
         )
     ],
     batch_axes=axes_before,

@@ -2,9 +2,11 @@
 
 import importlib
 import importlib.util
+import logging
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from types import ModuleType
@@ -68,8 +70,20 @@ class _AbsentTorchNpu(ModuleType):
         raise AttributeError(f"torch_npu.{name} needs an NPU host, and torch_npu does not load here")
 
 
+@contextmanager
+def without_pyptos_logging() -> Iterator[None]:
+    """Undoes the `logging.basicConfig` that pypto calls as it loads, which turns on every library's debug output."""
+    was_loaded, level, handlers = "pypto" in sys.modules, logging.root.level, list(logging.root.handlers)
+    try:
+        yield
+    finally:
+        if not was_loaded and "pypto" in sys.modules:
+            logging.root.setLevel(level)
+            logging.root.handlers[:] = handlers
+
+
 def _imported(execute: Callable[[], ModuleType]) -> Loaded:
-    with undone(kept=(ENVIRONMENT,)) as state:
+    with undone(kept=(ENVIRONMENT,)) as state, without_pyptos_logging():
         module = _with_torch_npu_if_needed(execute)
     return Loaded(module, state_of(module) | state)
 

@@ -1,7 +1,6 @@
 """What the two PyPTO back ends share: a generated kernel is loaded from its source, and launched like any other."""
 
 import importlib
-import logging
 import runpy
 from collections.abc import Hashable, Sequence
 from functools import partial
@@ -20,6 +19,7 @@ from tileproof.kernel.soc import Soc
 from tileproof.kernel.tiling import Tiling
 from tileproof.scalars.dtypes import Array
 from tileproof.spec.call import Call
+from tileproof.spec.importing import without_pyptos_logging
 from tileproof.targets.base import Generated
 from tileproof.targets.pypto.limits import check_shapes, is_finite, why_not_finite
 from tileproof.targets.pypto.spellings import spelling
@@ -79,17 +79,13 @@ class PyptoBackend(Backend):
 
 
 def import_pypto() -> None:
-    """Imports pypto, and undoes its call of `logging.basicConfig`, which would turn on every library's debug output."""
-    level, handlers = logging.root.level, list(logging.root.handlers)
     try:
-        importlib.import_module("pypto")
+        with without_pyptos_logging():
+            importlib.import_module("pypto")
     except ModuleNotFoundError as error:
         raise BackendUnavailable(f"{error.name} is not installed; install tileproof's `pypto` extra") from None
     except Exception as error:
         raise BackendUnavailable(f"pypto is installed but does not load ({first_line(error)})") from None
-    finally:
-        logging.root.setLevel(level)
-        logging.root.handlers[:] = handlers
 
 
 def check_values(program: Program, inputs: Sequence[Array]) -> None:

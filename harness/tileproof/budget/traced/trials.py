@@ -275,7 +275,7 @@ class Trial(Following):
         return self._sum(step, known.copy() if is_unchanged and known is not None else step.result(operands))
 
     def _added_to_product(self, step: Step, product: Step, total: Array) -> Any:
-        """Returns a product plus a bias. A kernel may start its sum from the bias, so each term is rounded beside it."""
+        """Returns a product plus a bias. A kernel may start its sum from the bias, which adds to each rounding."""
         result, operands = step.result(), step.operands[:2]
         others = [x for x in operands if not (is_float_array(x) and np.may_share_memory(x, total))]
         if len(others) != 1 or not is_float_array(result) or not is_float_array(others[0]):
