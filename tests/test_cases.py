@@ -48,9 +48,11 @@ def test_ids_are_readable():
 
 
 def test_smoke_is_part_of_full_and_full_has_the_awkward_cases():
-    smoke, full = ({entry.id: entry for entry in select([], CaseOptions(suite))} for suite in ("smoke", "full"))
+    operators = ("add", "exp", "cast", "softmax", "reduce_sum", "pad")
+    chosen = [*operators, "attention", "matmul", "scatter_nd"]
+    smoke, full = ({entry.id: entry for entry in select(chosen, CaseOptions(suite))} for suite in ("smoke", "full"))
     assert smoke.keys() < full.keys()
-    for operator in ("add", "exp", "cast", "softmax", "reduce_sum", "pad"):
+    for operator in operators:
         cases = [entry.case for entry in full.values() if entry.operator == operator]
         assert {case.call.inputs[0].shape for case in cases} >= {(), (0, 5), (3, 126), (33, 1), (7, 31), (9, 33)}
         assert any(case.data[0] is tp.data.SPECIAL for case in cases)

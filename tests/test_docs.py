@@ -47,3 +47,9 @@ def test_the_toy_reader_and_implementation_of_the_architecture_page(tmp_path, mo
         ("exp-exp-fp32-7", "passed"),
         ("exp-exp-fp32-300", "passed"),
     ]
+
+
+def test_the_flash_attention_of_the_operators_page_on_the_simulator(project):
+    (block,) = (each for each in BLOCKS["operators.md"] if "def flash" in each)
+    project.write("flash.py", f"import tileproof as tp\nfrom tileproof import tl\n{block}")
+    assert "3 passed, 0 failed on sim" in project.run("run", "flash.py")
