@@ -10,10 +10,12 @@ from pathlib import Path
 import pytest
 
 import tileproof as tp
-from tileproof.kernel import program
+from tileproof.kernel import program, routine
 from tileproof.kernel.soc import SOCS
+from tileproof.readers.entry import STRESS
 from tileproof.run.selection import select
 from tileproof.settings import CaseOptions
+from tileproof.targets.pypto.spellings import spelling
 from tileproof.targets.pypto.target import PYPTO
 
 CHECKOUTS = [Path(each) for each in os.environ.get("PYPTO_SOURCE", "").split(":") if each]
@@ -33,11 +35,11 @@ def used():
     """Returns the dotted names, the forms of the calls, and each SoC, operation and type, over the full suite."""
     names, calls, types, sources = set(), set(), set(), set()
     for entry in select([], CaseOptions("full")):
-        for soc in SOCS.values():
+        for soc in () if entry.source == STRESS else SOCS.values():  # Stress cases differ only in sizes and values.
             with suppress(tp.Unsupported, tp.BadInput):
                 generated = PYPTO.generate(entry.case.call, soc, entry.case.tiling)
                 sources.add(generated.definitions)
-                types |= {(soc.name, *each) for stage in generated.program.stages for each in operations(stage)}
+                types |= {(soc.name, *each) for stage in generated.program.steps for each in operations(stage)}
     for node in (node for source in sources for node in ast.walk(ast.parse(source))):
         if isinstance(node, ast.Attribute) and (name := ast.unparse(node)).startswith("pypto."):
             names.add(name.removeprefix("pypto."))
@@ -50,13 +52,17 @@ def operations(stage):
     for node in stage.nodes:
         match node:
             case program.Apply():
-                yield node.primitive.pypto, node.args[-1].dtype.pypto
+                yield spelling(node.primitive).function, node.args[-1].dtype.pypto
             case program.Reduce():
-                yield node.reduction.pypto, node.dtype.pypto
+                yield spelling(node.reduction).function, node.dtype.pypto
             case program.Cast() if not isinstance(node.args[0], program.Matmul):
                 yield "cast", node.args[0].dtype.pypto, node.dtype.pypto
             case program.Matmul():
                 yield "matmul", node.left.buffer.dtype.pypto
+            case routine.Dot():
+                yield "matmul", node.args[0].dtype.pypto
+            case routine.Fill():
+                yield "full", node.dtype.pypto
             case program.Expand() if isinstance(node.args[0], program.Scalar):
                 yield "full", node.dtype.pypto
             case program.Expand() if any(

@@ -10,7 +10,7 @@ import tileproof as tp
 from tileproof import tl
 from tileproof_ops.shared import by_device, tensor_at, torch_function
 
-_QUERY_BLOCK, _KEY_BLOCK = 128, 128
+_QUERY_BLOCK, _KEY_BLOCK = 128, 512
 _TILED: dict[str, Any] = {"view": (32, 64), "tile": (16, 32)}
 
 
