@@ -105,6 +105,11 @@ def test_a_failed_pass_gives_its_cause_and_the_next_case_runs(pypto_cpu):
     assert tp.execute("exp", np.zeros(3, np.float32), backend="pypto-cpu").tolist() == [1, 1, 1]
 
 
+def test_log1p_is_right_where_pyptos_own_overflows(pypto_cpu):
+    x = np.array([1e-10, 2**24, 3.4e38, np.inf, -1], np.float32)
+    tp.assert_matches("log1p", x, actual=tp.execute("log1p", x, backend="pypto-cpu"))
+
+
 def test_chained_schedules_and_two_outputs(pypto_cpu):
     def kernel(x):
         shifted = tl.map(lambda tile: 1 - tile, x)

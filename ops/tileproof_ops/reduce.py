@@ -388,6 +388,16 @@ def _argsort_kernel(x: tl.Tensor, axis: Axes, descending: bool, index_type: tp.D
     return tl.rows(lambda tile: tl.argsort(tile, descending).to(index_type), x, axis=axis)
 
 
+def _interpreter_missorts(x: tp.Array, axis: Axes, descending: bool) -> bool | None:
+    """Returns whether PyPTO's interpreter sorts `x` wrongly, or None if that depends on the order of equal values."""
+    if not axis:
+        return False
+    is_nan = x != x
+    if not descending and (is_nan.any(axis) & ~is_nan.all(axis)).any():
+        return True
+    return None if (x == (-np.inf if descending else np.inf)).any() else False
+
+
 argsort = _along_one_axis(
     "argsort",
     attributes={"descending": tp.attributes.flag()},
@@ -398,6 +408,15 @@ argsort = _along_one_axis(
     samples=lambda dtype: [
         *tp.suites.rows(dtype, False),
         tp.sample(RAGGED, descending=True, data=tp.data.SPECIAL, **TILED),
+    ],
+    expected_failures=[
+        tp.ExpectedFailure(
+            "argsort-*",
+            "pypto-cpu",
+            "PyPTO 0.2.0's interpreter (BitSort in calc_torch.cpp) puts NaN first in ascending order, "
+            "and can take its padding for an infinite value",
+            when=_interpreter_missorts,
+        )
     ],
 )
 

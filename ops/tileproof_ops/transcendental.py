@@ -163,8 +163,7 @@ def _acosh(x: tl.Tile) -> tl.Tile:
 def _atanh(x: tl.Tile) -> tl.Tile:
     size = tl.minimum(tl.abs(x), 2)
     ratio = size * 2 / (1 - size)
-    # PyPTO's log1p gives NaN for infinity.
-    return tl.copysign(tl.where(size == 1, ratio, tl.log1p(ratio)) * 0.5, x)
+    return tl.copysign(tl.log1p(ratio) * 0.5, x)
 
 
 asinh = _function("asinh", _asinh, np.arcsinh, [(-1e-3, 1e-3)])

@@ -16,7 +16,7 @@ function unpack(id) {
 
 const { rows, details, trends } = await unpack("data");
 
-const short = (value) => String(Number(value.toPrecision(3)));
+const short = (value) => (value < 1e6 ? String(Number(value.toPrecision(3))) : value.toExponential(1).replace("+", ""));
 const whole = (value) => value.toLocaleString("en");
 const percent = (value) => (value < 10 ? `${(100 * value).toFixed(1)}%` : `${short(value)}×`);
 const duration = (value) => (value < 1e-3 ? `${short(value * 1e6)} µs` : value < 1 ? `${short(value * 1e3)} ms` : `${short(value)} s`);

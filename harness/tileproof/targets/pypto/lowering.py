@@ -1,4 +1,4 @@
-"""Rewriting a tile program into the operations and types that PyPTO documents. Every rewrite is exact.
+"""Rewriting a tile program into the operations and types that PyPTO documents. No rewrite loses accuracy.
 
 PyPTO computes on hardly any unsigned type, so an unsigned tensor is passed as the signed type of its width.
 """
@@ -56,6 +56,8 @@ def _lower(forms: Forms, node: Node, args: list[Node]) -> Node:
             numbers = [*args[:kept], *(_cast(forms, arg, BOOL, FP16, None) for arg in args[kept:])]
             result = forms.apply(node.primitive.name, *numbers)
             return result if result.dtype is BOOL else forms.apply("ne", result, 0)
+        case Apply() if node.primitive.name == "log1p":
+            return _log1p(forms, args[0])
         case Apply():
             return forms.apply(node.primitive.name, *args)
         case Reduce() if dtype not in spelling(node.reduction).dtypes:
@@ -66,6 +68,11 @@ def _lower(forms: Forms, node: Node, args: list[Node]) -> Node:
             sums = replace(node, dtype=INT64, args=(forms.cast(args[0], INT32),))
             return narrowed(forms, forms.cast(sums, INT32), dtype)
     return replace(node, dtype=storage(node.dtype), args=tuple(args))
+
+
+def _log1p(forms: Forms, x: Node) -> Node:
+    """Returns log(1 + x). From 2^24 on, that is log(x) in fp32, where 0.2.0's log1p can overflow or give NaN."""
+    return forms.apply("where", forms.apply("ge", x, 2**24), forms.apply("log", x), forms.apply("log1p", x))
 
 
 def _through_fp32(forms: Forms, node: Reduce | Sort, value: Node, dtype: DType) -> Node:

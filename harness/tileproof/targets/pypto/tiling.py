@@ -68,7 +68,9 @@ def _choose_tile(stage: Stage, soc: Soc) -> Shape:
         widest = MOST_TILE_ELEMENTS
     else:
         widest = 128 if stage.whole_axes else 512
-    elements = MOST_TILE_ELEMENTS
+    # PyPTO's scheduler finds no room to sort and merge longer pieces of a row.
+    sorts_pieces = any(isinstance(node, Sort) and stage.view[node.axis] > _LONGEST_WHOLE_ROW for node in stage.nodes)
+    elements = _LONGEST_WHOLE_ROW if sorts_pieces else MOST_TILE_ELEMENTS
     while True:
         tile = [max(block, min(align_up(stage.view[last], block), widest, elements))]
         for size in reversed(stage.view[:last]):
