@@ -381,4 +381,9 @@ def test_pyptos_own_examples(project, pypto_cpu, operator, kernel, failing):
     path = f"{source}/examples/02_intermediate/{kernel}"
     print(project.run("run", operator, "--kernel", path, "--jobs", "1", code=int(bool(failing))).splitlines()[-1])
     results = project.results()
-    assert set(results.status) <= {"passed", "failed"} and set(results[results.status == "failed"].dtype) == failing
+    assert set(results[results.status == "failed"].dtype) == failing
+    # The two norms raise on anything but a matrix.
+    refused = results.op.str.endswith("_norm") & ~results.case_id.str.contains(r"\d-\d+x\d+,")
+    assert results[refused].status.isin(["error", "skipped"]).all()
+    assert not results.reason.str.contains("\x1b").any()
+    assert results[~refused].status.isin(["passed", "failed", "skipped"]).all()

@@ -17,6 +17,8 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, TypeVar
 
+from rich.text import Text
+
 from tileproof.backends.base import Backend, Kernel
 from tileproof.backends.poison import FIRST_POISON
 from tileproof.backends.pypto.base import WITHOUT_CANN, PyptoBackend, import_pypto
@@ -170,6 +172,6 @@ def _interpret(
 
 
 def _first_lines(printed: Path) -> str:
-    """Returns the start of what PyPTO printed, without its stack traces."""
-    lines = [line.strip() for line in printed.read_text(errors="replace").splitlines()]
+    """Returns the start of what PyPTO printed, without its colours and stack traces."""
+    lines = [line.strip() for line in Text.from_ansi(printed.read_text(errors="replace")).plain.splitlines()]
     return " ".join([line for line in lines if line and not re.match(r"lib\w|location:", line)][:2])[:600]
