@@ -12,7 +12,9 @@ from pathlib import Path
 import pytest
 
 pytestmark = pytest.mark.conformance
-ONE = ("--dtype", "fp32", "--shape", "37x100", "--device", "1", "-k", "not strided and not offset")
+# Copying any other layout takes an operator, which computes nothing on the stub.
+CONTIGUOUS = "not (strided or sliced or transposed or offset)"
+ONE = ("--dtype", "fp32", "--shape", "37x100", "--device", "1", "-k", CONTIGUOUS)
 KERNELS = """
     import sys, torch, torch_npu
 
