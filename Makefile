@@ -24,6 +24,7 @@ conformance: .venv/.installed-dev .venv-npu/.installed .venv-triton/.installed
 	TORCH_NPU_PYTHON=.venv-npu/bin/python TRITON_ASCEND_PYTHON=.venv-triton/bin/python \
 		$(BIN)/pytest tests -m conformance -n 2 --dist worksteal -q -rP
 	$(BIN)/python benchmarks/verdicts.py
+	$(BIN)/python benchmarks/verdicts.py --models --cases 2000 --no-mutants
 	$(BIN)/python benchmarks/opinfo.py
 	$(BIN)/python benchmarks/kernelbench.py --every 3
 	$(BIN)/python benchmarks/cann_bench.py

@@ -103,6 +103,8 @@ def right_kernels(case, random):
     other = Tiling(
         tuple(random.choices([3, 16, 50, 256], k=2)), (random.choice([1, 4, 16]), random.choice([8, 16, 64, 256]))
     )
+    if call.spec.name == "attention":  # Thousands of queries and keys take the simulator hours in tiles that small.
+        other = Tiling(None, tuple(random.choices([32, 64], k=2)))
     for tiling in dict.fromkeys([case.tiling, Tiling(), other]):
         yield "sim", lambda tiling=tiling: prepare(call, tiling, sim)
     yield "torch", lambda: prepare(call, Tiling(), open_backend("torch", "cpu"))

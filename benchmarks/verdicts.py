@@ -1,6 +1,6 @@
 """Prints docs/accuracy.md's tables: wrong kernels passed and right kernels failed, for each standard.
 
-    python benchmarks/verdicts.py [--cases N] [--seed N] [--no-fused] [OPERATOR...]
+    python benchmarks/verdicts.py [--cases N] [--seed N] [--no-fused] [--models | OPERATOR...]
 
 It exits with 1 if tileproof's own verdict is ever wrong.
 """
@@ -30,6 +30,27 @@ from tileproof.verdict.verdict import OUR_STANDARD, Criteria, judge_launch
 
 TRACED = "tileproof, traced in place of written"
 WITH_TRACED = ("matmul", "reduce_sum", "softmax")
+# A case of these takes far longer, so they run apart.
+OF_MODELS = [
+    "attention",
+    "paged_attention",
+    "kv_cache_write",
+    "add_rms_norm",
+    "dynamic_quant",
+    "add_rms_norm_quant",
+    "swiglu_quant",
+    "mx_quant",
+    "quant_matmul",
+    "weight_quant_matmul",
+    "grouped_matmul",
+    "conv2d",
+    "moe_gating_topk",
+    "moe_permute",
+    "moe_unpermute",
+    "causal_conv1d",
+    "gated_delta_rule",
+    "cross_entropy",
+]
 # The other standards are slow, so they judge every so many cases.
 STANDARDS_EVERY = 10
 
@@ -102,12 +123,16 @@ def share(tally, part, whole, name):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("operators", nargs="*", default=list(catalogue()))
+    single = [name for name in catalogue() if name not in OF_MODELS]
+    parser.add_argument("operators", nargs="*", default=single)
+    parser.add_argument("--models", action="store_true", help="take the operators of language models instead")
     parser.add_argument("--cases", type=int, default=100_000)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--no-mutants", action="store_true")
     parser.add_argument("--no-fused", action="store_true", help="leave out the tables of fused_verdicts.py")
     options = parser.parse_args()
+    if options.models:
+        options.operators = OF_MODELS
     kernels = [(name, kind) for name in options.operators for kind in catalogue()[name].dtypes]
     # Rounding is where a verdict can go wrong, so a float type gets four times the cases.
     weights = [4 if kind.is_float else 1 for _, kind in kernels]
@@ -140,7 +165,7 @@ def main():
     print(f"{tally['inconclusive', OUR_STANDARD]:,} right outputs are inconclusive.")
     print(f"{tally['really wrong', 'torch']:,} of torch's outputs are left out as expected failures.")
     print(f"The diagnosis names the planted cause for {tally['named']:,} of {tally['wrong', OUR_STANDARD]:,} mutants.")
-    if options.operators != list(catalogue()) or options.no_fused:
+    if options.operators != single or options.no_fused:
         return int(bool(mistakes))
     return fused_verdicts.main(["--first-seed", str(options.seed)]) or int(bool(mistakes))
 

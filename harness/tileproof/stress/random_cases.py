@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
+from tileproof.budget.traced.budget import Traced
 from tileproof.errors import BadInput
 from tileproof.scalars.dtypes import DType
 from tileproof.scalars.stream import Stream
@@ -22,6 +23,8 @@ def random_cases(spec: Spec, dtype: DType, seed: int) -> Iterator[Case]:
     """Yields the spec's samples with random sizes and data, until no more are valid. Equal sizes stay equal."""
     stream = Stream(f"random cases/{spec.name}/{dtype}/{seed}")
     samples = list(spec.samples(dtype))
+    # A fused reference can hold the square of a size, as attention's scores do, and tracing it keeps several copies.
+    most_bits = 10 if isinstance(spec.budget, Traced) else 13
 
     def between(low: int, high: int) -> int:
         return int(stream.integers(low, high, 1)[0])
@@ -37,7 +40,7 @@ def random_cases(spec: Spec, dtype: DType, seed: int) -> Iterator[Case]:
             continue
         for _ in range(20):
             names = [name for name in free.usual if name not in free.allowed and between(0, 3)]
-            sizes = {name: between(1, 1 << between(1, 13)) for name in names}
+            sizes = {name: between(1, 1 << between(1, most_bits)) for name in names}
             # With named sizes, making a case runs its reference, so a large one must be refused before that.
             growth = (
                 math.prod(max(size / max(free.usual[name], 1), 1) for name, size in sizes.items()) if spec.sizes else 0
