@@ -39,6 +39,10 @@ class Sequential(np.ndarray):
 
 
 def product_in_order(a, b):
+    if b.ndim == 1:
+        return product_in_order(a, b[:, None])[..., 0]
+    if a.ndim == 1:
+        return product_in_order(a[None], b)[..., 0, :]
     if a.size * b.shape[-1] < 1 << 18:
         terms = a[..., None] * b[..., None, :, :]
         return in_order(terms, (terms.ndim - 2,))
@@ -73,6 +77,7 @@ def scatter_nd(data, indices, updates, reduction):
 
 # Where an operator has no entry, numpy runs its reference in working precision.
 NUMPY = {
+    "cumprod": lambda x, axis: x.cumprod(*axis) if axis else x,
     "exp": exp_through_exp2,
     "matmul": matmul,
     "reduce_prod": lambda x, axis, keepdims: x.prod(axis, x.dtype, keepdims=keepdims),

@@ -110,3 +110,11 @@ def test_the_reference_of_fmod_is_exact():
             wanted, found = np.fmod(a, by), tp.reference("fmod", a, by)
         np.testing.assert_array_equal(found, wanted)
         assert (np.signbit(found) == np.signbit(wanted))[wanted == 0].all()
+
+
+def test_cumprod_admits_an_underflow_between_two_large_factors():
+    """A scan may multiply the two small factors first, which gives 0. With no such underflow, 0 is wrong."""
+    x = np.array([1e20, 1e-24, 1e-24, 1e20], np.float32)
+    assert tp.judge("cumprod", x, actual=np.array([1e20, 1e-4, 1e-28, 0], np.float32))
+    x = np.array([1e20, 1e-14, 1e-14, 1e20], np.float32)
+    assert not tp.judge("cumprod", x, actual=np.array([1e20, 1e6, 1e-8, 0], np.float32))

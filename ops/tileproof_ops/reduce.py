@@ -317,18 +317,19 @@ def _cumprod_error(r: Rounding, x: tp.Array, axis: Axes) -> Any:
     """Returns the error allowed in each element of a cumulative product.
 
     Each multiplication rounds once. A scan may multiply any run of neighbouring factors first, so the greatest product
-    of such a run may overflow, or magnify an underflow of the least.
+    of such a run may overflow. The least may underflow, and the factors on both sides of it then magnify that error.
     """
     if not axis:
         return None
     logs = np.log2(np.where(np.isfinite(x) & (x != 0), np.abs(x), 1)).cumsum(axis[0])
-    growth, decay = (
-        np.exp2(extreme.accumulate(logs - opposite(opposite.accumulate(logs, axis[0]), 0), axis[0]))
+    greatest, least = (
+        extreme.accumulate(logs - opposite(opposite.accumulate(logs, axis[0]), 0), axis[0])
         for extreme, opposite in ((np.maximum, np.minimum), (np.minimum, np.maximum))
     )
-    underflows = decay < r.compute.smallest_normal
+    growth, around = np.exp2(greatest), np.exp2(np.maximum(greatest, logs - least))
+    underflows = np.exp2(least) < r.compute.smallest_normal
     steps: tp.Array = np.indices(x.shape, sparse=True)[axis[0]]
-    error = steps * (r.u * np.abs(r.g) + np.where(underflows, r.compute.smallest_subnormal * growth, 0))
+    error = steps * (r.u * np.abs(r.g) + np.where(underflows, r.compute.smallest_subnormal * around, 0))
     overflows = (growth >= r.compute.max) | (underflows & np.logical_or.accumulate(np.isinf(x), axis[0]))
     return tp.budgets.Bound(error, overflows, undefined=underflows & (growth >= r.compute.max))
 
