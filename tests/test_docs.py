@@ -32,7 +32,6 @@ def test_a_pages_python(project, page):
 
 
 def test_the_readmes_test_fails_as_the_readme_shows(project):
-
     printed = project.pytest(project.write("test_norm.py", BLOCKS["README.md"][0]), code=1)
     assert "FAILED reference-kernel-bf16-8x512,512-tiny_rows" in printed
     assert "likely cause: eps (eps is 1e-05 in place of 1e-06, at test_norm.py, line 6: " in printed
